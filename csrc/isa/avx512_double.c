@@ -1,0 +1,2 @@
+#define PS_DOUBLE
+#include "isa/avx512.c"

@@ -1,0 +1,2 @@
+#define PS_DOUBLE
+#include "isa/portable.c"

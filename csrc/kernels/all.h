@@ -1,0 +1,59 @@
+/* Every kernel, and the tables that expose them. Include after one simd header, with ISA(name)
+ * defined. Each instruction set is compiled twice: as is, and with PS_DOUBLE. */
+#include "kernels/vector.h"
+
+#include "kernels/exp.h"
+#include "kernels/move.h"
+#include "kernels/softmax.h"
+
+#ifdef PS_DOUBLE
+#define REAL_KERNELS ISA(f64)
+#else
+#define REAL_KERNELS ISA(f32)
+#endif
+
+const real_kernels REAL_KERNELS = {
+    .dtype = REAL_DTYPE,
+    .read = read_rows,
+    .read_transposed = read_transposed,
+    .write = write_rows,
+    .write_transposed = write_transposed,
+    .hide = hide,
+    .max = row_max,
+    .exp_sum = exp_sum,
+    .scale = scale,
+    .log_probs = log_probs,
+    .find_above = find_above,
+    .short_rows = short_rows,
+};
+
+#ifndef PS_DOUBLE
+#include "kernels/attention_score.h"
+
+#include "kernels/attention_narrow.h"
+#include "kernels/attention_wide.h"
+#include "kernels/sampling.h"
+
+static const attention_kernels attention = {
+    .lanes = LANES,
+    .wide_rows = WIDE_BLOCK,
+    .wide_tile = wide_tile,
+    .narrow_tile = narrow_tile,
+    .narrow_scores = narrow_scores,
+    .all_finite = all_finite,
+};
+
+static const sampling_kernels sampling = {
+    .survey = survey,
+    .ban = ban,
+    .sum = sum_weights,
+    .keep = keep,
+    .find_equal = find_equal,
+    .split_mass = split_mass,
+    .keep_side = keep_side,
+    .finite_moments = finite_moments,
+};
+
+extern const real_kernels ISA(f64);
+const kernel_table ISA(kernels) = {FUSED_FMA, &ISA(f32), &ISA(f64), &attention, &sampling};
+#endif

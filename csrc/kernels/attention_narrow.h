@@ -1,0 +1,181 @@
+/* Attention for few queries. Lanes run along the head dimension, and K and V are read where they
+ * lie, once for all rows. Memory is the limit, so V is fetched while the scores are computed, and
+ * the next K while the values are summed. */
+
+/* Values are summed this many keys at a time, so that they stay in the L1 cache between passes. */
+enum { VALUE_RUN = 32 };
+
+TEMPLATE void prefetch_rows(prefetch_list *list, size_t rows) {
+    for (; rows && list->rows; rows--, list->rows--) {
+        uintptr_t start = (uintptr_t)list->data + (uintptr_t)*list->row_offsets++;
+        for (size_t byte = 0; byte < list->row_bytes; byte += CACHE_LINE)
+            PREFETCH(start + byte);
+    }
+}
+
+/* How many of the rows that are left to take next. One row alone makes the least of each load. */
+TEMPLATE size_t next_rows(size_t left) {
+    return left == NARROW_ROWS + 1 && NARROW_ROWS > 2 ? left / 2 : min_size(left, NARROW_ROWS);
+}
+
+/* Calls function(rows, ...) with a constant number of rows. */
+#define WITH_ROWS(rows, function, ...)                                                             \
+    if (rows == 1)                                                                                 \
+        function(1, __VA_ARGS__);                                                                  \
+    else if (rows == 2)                                                                            \
+        function(2, __VA_ARGS__);                                                                  \
+    else if (rows == 3 && NARROW_ROWS > 3)                                                         \
+        function(min_size(3, NARROW_ROWS), __VA_ARGS__);                                           \
+    else                                                                                           \
+        function(NARROW_ROWS, __VA_ARGS__)
+
+TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const char *const keys[4], size_t dim,
+                            const float *queries, size_t pitch, float *scores) {
+    vec sums[NARROW_ROWS][4];
+    UNROLL
+    for (size_t row = 0; row < rows; row++)
+        for (int j = 0; j < 4; j++)
+            sums[row][j] = vzero();
+    for (size_t i = 0; i < dim; i += LANES) {
+        UNROLL
+        for (int j = 0; j < 4; j++) {
+            vec key = vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype));
+            UNROLL
+            for (size_t row = 0; row < rows; row++)
+                sums[row][j] = vfma(key, vload(queries + row * pitch + i), sums[row][j]);
+        }
+    }
+    UNROLL
+    for (size_t row = 0; row < rows; row++)
+        vsum_four(scores + row * KEY_TILE, sums[row]);
+}
+
+TEMPLATE void narrow_dots(ps_dtype dtype, query_block block, key_tile tile, prefetch_list ahead) {
+    for (size_t key = tile.first / 4 * 4; key < tile.end; key += 4) {
+        const char *keys[4];
+        UNROLL
+        for (size_t j = 0; j < 4; j++) {
+            size_t nearest = min_size(max_size(key + j, tile.first), tile.end - 1);
+            keys[j] = tile.keys.data + tile.keys.row_offsets[nearest];
+        }
+        prefetch_rows(&ahead, 4);
+        for (size_t row = 0, rows; row < block.rows; row += rows) {
+            rows = next_rows(block.rows - row);
+            WITH_ROWS(rows, dot_four_keys, dtype, keys, block.key_dim,
+                      block.queries + row * block.query_pitch, block.query_pitch,
+                      block.scores + row * KEY_TILE + key);
+        }
+    }
+}
+
+static void narrow_scores(const query_block *block, const key_tile *tile, const score_rule *rule,
+                          prefetch_list ahead) {
+    if (tile->keys.dtype == PS_F16)
+        narrow_dots(PS_F16, *block, *tile, ahead);
+    else if (tile->keys.dtype == PS_BF16)
+        narrow_dots(PS_BF16, *block, *tile, ahead);
+    else
+        narrow_dots(PS_F32, *block, *tile, ahead);
+
+    for (size_t key = tile->first / LANES * LANES; key < tile->end; key += LANES) {
+        if (key >= rule->plain_first && key + LANES <= rule->plain_end)
+            continue;
+        vec keys = vadd(vsplat((float)key), vlane_numbers());
+        for (size_t row = 0; row < block->rows; row++) {
+            row_rule own = {vsplat(rule->first[row]), vsplat(rule->end[row]),
+                            vsplat(rule->anchor[row]), vsplat(rule->slope[row])};
+            size_t index = row * KEY_TILE + key;
+            vstore(block->scores + index,
+                   apply_rule(vload(block->scores + index), rule, &own, keys, index));
+        }
+    }
+}
+
+/* Turns one row's scores into weights, and shrinks its totals if its maximum grew. */
+static void narrow_weights(const query_block *block, size_t row, size_t first, size_t end) {
+    float *scores = block->scores + row * KEY_TILE, old_max = block->max[row];
+    vec max = vsplat(old_max), sum = vzero();
+    for (size_t key = first; key < end; key += LANES)
+        max = vmax(max, vload(scores + key));
+    block->max[row] = vmax_across(max);
+    vec shift = shift_for(vsplat(block->max[row]));
+    for (size_t key = first; key < end; key += LANES) {
+        vec weight = vexp(vsub(vload(scores + key), shift));
+        vstore(scores + key, weight);
+        sum = vadd(sum, weight);
+    }
+    float carry = 1;
+    if (block->max[row] != old_max) {
+        carry = vmax_across(vexp(vsub(vsplat(old_max), shift)));
+        scale(block->totals + row * block->total_pitch, round_up(block->value_dim, LANES), carry);
+    }
+    block->sum[row] = (float)((double)block->sum[row] * carry + vsum_across(sum));
+}
+
+/* Adds weighted values to `vectors` vectors of the totals of `rows` rows. */
+TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char *values,
+                         const ptrdiff_t *offsets, size_t keys, const float *weights, float *totals,
+                         size_t pitch) {
+    vec sums[NARROW_ROWS][4];
+    UNROLL
+    for (size_t row = 0; row < rows; row++)
+        for (size_t j = 0; j < vectors; j++)
+            sums[row][j] = vzero();
+    for (size_t key = 0; key < keys; key++) {
+        UNROLL
+        for (size_t j = 0; j < vectors; j++) {
+            vec value = vload_as(dtype, values + offsets[key] + j * LANES * dtype_size(dtype));
+            UNROLL
+            for (size_t row = 0; row < rows; row++)
+                sums[row][j] = vfma(vsplat(weights[row * KEY_TILE + key]), value, sums[row][j]);
+        }
+    }
+    UNROLL
+    for (size_t row = 0; row < rows; row++) {
+        UNROLL
+        for (size_t j = 0; j < vectors; j++) {
+            float *total = totals + row * pitch + j * LANES;
+            vstore(total, vadd(vload(total), sums[row][j]));
+        }
+    }
+}
+
+TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile, prefetch_list ahead) {
+    size_t dim = round_up(block.value_dim, LANES);
+    size_t passes = ceil_div(dim, 4 * LANES) * ceil_div(block.rows, NARROW_ROWS);
+    size_t ahead_per_pass = ceil_div(VALUE_RUN, max_size(passes, 1));
+    for (size_t key = tile.first, keys; key < tile.end; key += keys) {
+        keys = min_size(VALUE_RUN - key % VALUE_RUN, tile.end - key);
+        for (size_t i = 0, vectors; i < dim; i += vectors * LANES) {
+            vectors = dim - i >= 4 * LANES ? 4 : dim - i >= 2 * LANES ? 2 : 1;
+            for (size_t row = 0, rows; row < block.rows; row += rows) {
+                rows = next_rows(block.rows - row);
+                prefetch_rows(&ahead, ahead_per_pass);
+#define ADD_VALUES(vectors)                                                                        \
+    WITH_ROWS(rows, add_values, vectors, dtype, tile.values.data + i * dtype_size(dtype),          \
+              tile.values.row_offsets + key, keys, block.scores + row * KEY_TILE + key,            \
+              block.totals + row * block.total_pitch + i, block.total_pitch)
+                if (vectors == 4) {
+                    ADD_VALUES(4);
+                } else if (vectors == 2) {
+                    ADD_VALUES(2);
+                } else {
+                    ADD_VALUES(1);
+                }
+            }
+        }
+    }
+}
+
+static void narrow_tile(const query_block *block, const key_tile *tile, const score_rule *rule,
+                        prefetch_list values, prefetch_list next_keys) {
+    narrow_scores(block, tile, rule, values);
+    for (size_t row = 0; row < block->rows; row++)
+        narrow_weights(block, row, tile->first / LANES * LANES, tile->end);
+    if (tile->values.dtype == PS_F16)
+        narrow_values(PS_F16, *block, *tile, next_keys);
+    else if (tile->values.dtype == PS_BF16)
+        narrow_values(PS_BF16, *block, *tile, next_keys);
+    else
+        narrow_values(PS_F32, *block, *tile, next_keys);
+}

@@ -1,0 +1,53 @@
+/* The one definition of a score, shared by both attention paths. A vector holds many rows and one
+ * key on the wide path, and one row and many keys on the narrow one. */
+
+/* cap * tanh(score / cap), written as base - base * ratio so that a small ratio adds little error.
+ */
+TEMPLATE vec soft_capped(vec score, const score_rule *rule) {
+    vec x = vabs(vmul(score, vsplat(rule->inverse_softcap))), square = vmul(x, x);
+    vmask small = vless(x, vsplat(0.75f));
+    /* Near 0, Lambert's continued fraction. Further out, tanh x = 1 - 2e / (1 + e), e = exp(-2x).
+     */
+    vec e = vexp(vmul(x, vsplat(-2)));
+    vec top = vselect(small, vmul(square, vfma(square, vsplat(14), vsplat(315))), vadd(e, e));
+    vec bottom = vselect(small, vfma(vfma(square, vsplat(15), vsplat(420)), square, vsplat(945)),
+                         vadd(e, vsplat(1)));
+    vec cap = vselect(vless(score, vzero()), vsplat(-rule->softcap), vsplat(rule->softcap));
+    vec base = vselect(small, score, cap);
+    return vsub(base, vmul(base, vdiv(top, bottom)));
+}
+
+typedef struct {
+    vec first, end, anchor, slope;
+} row_rule;
+
+/* `index` is where the vector lies among the scores. */
+TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, vec key,
+                        size_t index) {
+    if (rule->softcap != 0)
+        score = soft_capped(score, rule);
+    if (rule->alibi)
+        score = vsub(score, vmul(row->slope, vabs(vsub(row->anchor, key))));
+    if (rule->bias) {
+        vec bias = vload(rule->bias + index);
+        score = vselect(vequal(bias, vminus_inf()), bias, vadd(score, bias));
+    }
+    score = vselect(vless(key, row->first), vminus_inf(), score);
+    return vselect(vless(key, row->end), score, vminus_inf());
+}
+
+/* What to subtract from scores before exp: their maximum, or 0 while a row has seen no key. */
+TEMPLATE vec shift_for(vec max) { return vzero_where(vequal(max, vminus_inf()), max); }
+
+static bool all_finite(const float *rows, size_t count, size_t length, size_t pitch) {
+    vec poison = vzero(); /* x - x is NaN unless x is finite */
+    for (size_t row = 0; row < count; row++) {
+        vec of_row = vzero();
+        for (size_t i = 0; i < length; i += LANES) {
+            vec x = vload(rows + row * pitch + i);
+            of_row = vadd(of_row, vsub(x, x));
+        }
+        poison = vadd(poison, of_row);
+    }
+    return vsum_across(poison) == 0;
+}

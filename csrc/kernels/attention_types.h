@@ -1,0 +1,61 @@
+/* What the attention kernels and their driver hand to each other. */
+#ifndef PS_ATTENTION_TYPES_H
+#define PS_ATTENTION_TYPES_H
+
+#include "runtime/layout.h"
+
+/* Keys are taken a tile at a time, and tiles start at multiples of KEY_TILE. */
+enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4 };
+
+/* How q . k becomes a score, for one block of rows and one tile. Keys count from the tile's start.
+ * A score is hidden by replacing it with -inf, never by adding, so a hidden NaN is dropped. */
+typedef struct {
+    float softcap, inverse_softcap; /* 0 if off */
+    bool alibi;
+    const float *bias; /* null, or laid out like the scores */
+    /* Keys in this range need none of the rule. */
+    size_t plain_first, plain_end;
+    /* For each row. It sees keys [first, end), and loses slope * |anchor - key|. */
+    float first[MAX_BLOCK_ROWS], end[MAX_BLOCK_ROWS], anchor[MAX_BLOCK_ROWS], slope[MAX_BLOCK_ROWS];
+} score_rule;
+
+/* A block of query rows and its running softmax: for each row the largest score so far, the sum
+ * of exp(score - max), and the sum of values weighted by the same.
+ *
+ * A wide block has one row to a lane: queries and totals are [dim][wide_rows], and scores
+ * [key][wide_rows]. A narrow block's are [row][pitch] and [row][KEY_TILE]. */
+typedef struct {
+    size_t rows, key_dim, value_dim, query_pitch, total_pitch;
+    const float *queries;
+    float *scores, *max, *sum, *totals;
+} query_block;
+
+/* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A wide block needs them packed
+ * as floats, with TILE_OVERSHOOT spare rows and columns. A narrow block needs row offsets and whole
+ * vectors of float, float16 or bfloat16. */
+typedef struct {
+    matrix keys, values;
+    size_t first, end;
+} key_tile;
+
+/* Rows to bring into the cache while the kernel computes. */
+typedef struct {
+    const char *data;
+    const ptrdiff_t *row_offsets;
+    size_t rows, row_bytes;
+} prefetch_list;
+
+typedef struct {
+    size_t lanes, wide_rows;
+    /* Fold a tile into a block's running softmax. */
+    void (*wide_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
+    void (*narrow_tile)(const query_block *block, const key_tile *tile, const score_rule *rule,
+                        prefetch_list values, prefetch_list next_keys);
+    /* Only the scores, with -inf for the keys of the last vector that are not in the tile. */
+    void (*narrow_scores)(const query_block *block, const key_tile *tile, const score_rule *rule,
+                          prefetch_list ahead);
+    /* Reads whole vectors. */
+    bool (*all_finite)(const float *rows, size_t count, size_t length, size_t pitch);
+} attention_kernels;
+
+#endif

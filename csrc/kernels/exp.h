@@ -1,0 +1,51 @@
+/* The vector exponential. derive_exp.py derives the coefficients. */
+#ifdef PS_DOUBLE
+static const real exp_coefficients[] = {1.0,
+                                        0.5000000000000012,
+                                        0.16666666666666216,
+                                        0.04166666666651771,
+                                        0.008333333333549865,
+                                        0.0013888888946387429,
+                                        0.00019841269436552048,
+                                        2.4801490597546503e-05,
+                                        2.755762682195095e-06,
+                                        2.7631048897379173e-07,
+                                        2.49914201682442e-08};
+#define EXP_FLOOR -708.39
+#define EXP_ROUNDER (0x1.8p52 + 1023)
+#define LN2_HIGH 0x1.62e42feep-1
+#define LN2_LOW 0x1.a39ef35793c76p-33
+#else
+static const real exp_coefficients[] = {0.9999997f, 0.4999915f, 0.16667637f, 0.041897975f,
+                                        0.008290307f};
+#define EXP_FLOOR -87.33f
+#define EXP_ROUNDER (0x1.8p23f + 127)
+#define LN2_HIGH 0x1.62e4p-1f
+#define LN2_LOW 0x1.7f7d1cp-20f
+#endif
+
+/* exp(x) for x <= 0. It is exactly 1 at 0, 0 where it would be subnormal, and NaN for NaN.
+ * The relative error is under (4 + |x| / 16) * 2^-24 in float, and 4 * 2^-53 in double. */
+TEMPLATE vec vexp(vec x) {
+    /* Adding the rounder leaves n = round(x / ln 2), plus the exponent bias, in the lowest bits. */
+    vec rounded = vfma(x, vsplat((real)1.4426950408889634), vsplat(EXP_ROUNDER));
+    vec n = vsub(rounded, vsplat(EXP_ROUNDER));
+
+    /* r = x - n ln 2. LN2_HIGH is short enough for its product with n to be exact. */
+#if FUSED_FMA && !defined(PS_DOUBLE)
+    vec r = vfma(n, vsplat(-(LN2_HIGH + LN2_LOW)), x);
+#else
+    vec r = vfma(n, vsplat(-LN2_LOW), vfma(n, vsplat(-LN2_HIGH), x));
+#endif
+
+    enum { DEGREE = sizeof exp_coefficients / sizeof(real) };
+    vec exp_r = vsplat(exp_coefficients[DEGREE - 1]);
+    UNROLL
+    for (int i = DEGREE - 2; i >= 0; i--)
+        exp_r = vfma(exp_r, r, vsplat(exp_coefficients[i]));
+    exp_r = vfma(exp_r, r, vsplat(1));
+
+    /* Below the floor, and at -inf, both factors are garbage. */
+    vmask underflows = vless(x, vsplat(EXP_FLOOR));
+    return vzero_where(underflows, vmul(exp_r, vshift_to_exponent(rounded)));
+}

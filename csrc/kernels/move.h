@@ -1,0 +1,236 @@
+/* Moves strided data of any type into and out of the plain buffers that kernels work on. */
+
+/* Calls function(dtype, ...) with a constant dtype. */
+#define WITH_DTYPE(dtype, function, ...)                                                           \
+    switch (dtype) {                                                                               \
+    case PS_F64:                                                                                   \
+        function(PS_F64, __VA_ARGS__);                                                             \
+        break;                                                                                     \
+    case PS_F16:                                                                                   \
+        function(PS_F16, __VA_ARGS__);                                                             \
+        break;                                                                                     \
+    case PS_BF16:                                                                                  \
+        function(PS_BF16, __VA_ARGS__);                                                            \
+        break;                                                                                     \
+    case PS_BOOL:                                                                                  \
+        function(PS_BOOL, __VA_ARGS__);                                                            \
+        break;                                                                                     \
+    default:                                                                                       \
+        function(PS_F32, __VA_ARGS__);                                                             \
+    }
+
+TEMPLATE void gather_as(ps_dtype dtype, const char *from, ptrdiff_t stride, size_t n, real *to) {
+    for (size_t i = 0; i < n; i++)
+        to[i] = (real)read_real(dtype, from + (ptrdiff_t)i * stride);
+}
+
+TEMPLATE void scatter_as(ps_dtype dtype, char *to, ptrdiff_t stride, size_t n, const real *from) {
+    for (size_t i = 0; i < n; i++)
+        write_real(dtype, to + (ptrdiff_t)i * stride, from[i]);
+}
+
+static NOINLINE void gather(ps_dtype dtype, const char *from, ptrdiff_t stride, size_t n,
+                            real *to) {
+    if (n % LANES)
+        vstore(to + n - n % LANES, vzero());
+    WITH_DTYPE(dtype, gather_as, from, stride, n, to)
+}
+
+static NOINLINE void scatter(ps_dtype dtype, char *to, ptrdiff_t stride, size_t n,
+                             const real *from){WITH_DTYPE(dtype, scatter_as, to, stride, n, from)}
+
+/* A whole vector of adjacent elements. */
+TEMPLATE vec vload_as(ps_dtype dtype, const char *from) {
+    if (dtype == REAL_DTYPE)
+        return vload(from);
+#ifndef PS_DOUBLE
+    if (dtype != PS_F64)
+        return dtype == PS_F16    ? vload_f16(from)
+               : dtype == PS_BF16 ? vload_bf16(from)
+                                  : vload_bool(from);
+#endif
+    real lanes[LANES];
+    gather_as(dtype, from, dtype_size(dtype), LANES, lanes);
+    return vload(lanes);
+}
+
+TEMPLATE void vstore_as(ps_dtype dtype, char *to, vec a) {
+    real lanes[LANES];
+    if (dtype == REAL_DTYPE) {
+        vstore(to, a);
+#ifndef PS_DOUBLE
+    } else if (dtype == PS_F16) {
+        vstore_f16(to, a);
+#endif
+    } else {
+        vstore(lanes, a);
+        scatter_as(dtype, to, dtype_size(dtype), LANES, lanes);
+    }
+}
+
+TEMPLATE void read_rows_as(ps_dtype dtype, matrix m, size_t rows, size_t columns, real *to,
+                           size_t pitch) {
+    ptrdiff_t size = dtype_size(dtype);
+    for (size_t row = 0; row < rows; row++, to += pitch) {
+        const char *from = matrix_row(&m, row);
+        if (m.column_stride != size) {
+            gather(dtype, from, m.column_stride, columns, to);
+            continue;
+        }
+        size_t i = 0;
+        for (; i + LANES <= columns; i += LANES, from += LANES * size)
+            vstore(to + i, vload_as(dtype, from));
+        if (i < columns && dtype == REAL_DTYPE)
+            vstore(to + i, vload_first(from, columns - i));
+        else if (i < columns)
+            gather(dtype, from, size, columns - i, to + i);
+    }
+}
+
+TEMPLATE void write_rows_as(ps_dtype dtype, matrix m, size_t rows, size_t columns, const real *from,
+                            size_t pitch) {
+    ptrdiff_t size = dtype_size(dtype);
+    for (size_t row = 0; row < rows; row++, from += pitch) {
+        char *to = matrix_row(&m, row);
+        if (m.column_stride != size) {
+            scatter(dtype, to, m.column_stride, columns, from);
+            continue;
+        }
+        size_t i = 0;
+        for (; i + LANES <= columns; i += LANES, to += LANES * size)
+            vstore_as(dtype, to, vload(from + i));
+        if (i < columns && dtype == REAL_DTYPE)
+            vstore_first(to, vload(from + i), columns - i);
+        else if (i < columns)
+            scatter(dtype, to, size, columns - i, from + i);
+    }
+}
+
+static void copy_in(const matrix *from, size_t rows, size_t columns, real *to, size_t pitch) {
+    WITH_DTYPE(from->dtype, read_rows_as, *from, rows, columns, to, pitch)
+}
+
+static void copy_out(const matrix *to, size_t rows, size_t columns, const real *from, size_t pitch){
+    WITH_DTYPE(to -> dtype, write_rows_as, *to, rows, columns, from, pitch)}
+
+/* Transposing goes band by band: up to LANES rows, a square at a time. */
+TEMPLATE void read_square(char *const band[LANES], size_t rows, size_t column, size_t columns,
+                          real *to, size_t pitch) {
+    vec square[LANES];
+    UNROLL
+    for (size_t i = 0; i < LANES; i++)
+        square[i] = i >= rows         ? vzero()
+                    : columns < LANES ? vload_first(band[i] + column * sizeof(real), columns)
+                                      : vload(band[i] + column * sizeof(real));
+    vtranspose(square);
+    UNROLL
+    for (size_t i = 0; i < LANES; i++)
+        if (i < columns)
+            vstore(to + (column + i) * pitch, square[i]);
+}
+
+TEMPLATE void write_square(char *const band[LANES], size_t rows, size_t column, size_t columns,
+                           const real *from, size_t pitch) {
+    vec square[LANES];
+    UNROLL
+    for (size_t i = 0; i < LANES; i++)
+        square[i] = i < columns ? vload(from + (column + i) * pitch) : vzero();
+    vtranspose(square);
+    UNROLL
+    for (size_t i = 0; i < LANES; i++)
+        if (i < rows)
+            vstore_up_to(band[i] + column * sizeof(real), square[i], columns);
+}
+
+TEMPLATE void move_band(bool reading, char *const band[LANES], size_t rows, size_t columns,
+                        real *buffer, size_t pitch) {
+    size_t column = 0;
+    for (; rows == LANES && column + LANES <= columns; column += LANES) {
+        if (reading)
+            read_square(band, LANES, column, LANES, buffer, pitch);
+        else
+            write_square(band, LANES, column, LANES, buffer, pitch);
+    }
+    for (; column < columns; column += LANES) {
+        if (reading)
+            read_square(band, rows, column, columns - column, buffer, pitch);
+        else
+            write_square(band, rows, column, columns - column, buffer, pitch);
+    }
+}
+
+/* Rows that are strided or of another type pass through a small buffer, a piece at a time. */
+TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t columns,
+                              real *buffer, size_t pitch) {
+    enum { PIECE = 64 };
+    real staged[LANES][PIECE];
+    bool native = m->dtype == REAL_DTYPE && m->column_stride == sizeof(real);
+    size_t step = native ? columns : PIECE;
+    for (size_t row = 0; row < rows; row += LANES) {
+        size_t height = min_size(rows - row, LANES);
+        char *band[LANES];
+        for (size_t i = 0; i < LANES; i++)
+            band[i] = native && i < height ? matrix_row(m, row + i) : (char *)staged[i];
+        for (size_t column = 0; column < columns; column += step) {
+            size_t width = min_size(columns - column, step);
+            matrix piece = submatrix(m, row, column);
+            if (reading && !native)
+                copy_in(&piece, height, width, staged[0], PIECE);
+            move_band(reading, band, height, width, buffer + column * pitch + row, pitch);
+            if (!reading && !native)
+                copy_out(&piece, height, width, staged[0], PIECE);
+        }
+    }
+}
+
+static void transpose_in(const matrix *from, size_t rows, size_t columns, real *to, size_t pitch) {
+    move_transposed(true, from, rows, columns, to, pitch);
+}
+
+static void transpose_out(const matrix *to, size_t rows, size_t columns, const real *from,
+                          size_t pitch) {
+    move_transposed(false, to, rows, columns, (real *)from, pitch);
+}
+
+/* If the elements of a column lie side by side, and not those of a row, the matrix is better read
+ * as its own transpose. Then copying and transposing trade places. */
+static bool flip(const matrix *m, size_t rows, matrix *flipped) {
+    ptrdiff_t size = dtype_size(m->dtype);
+    *flipped = (matrix){m->data, m->dtype, m->column_stride, m->row_stride, NULL};
+    return !m->row_offsets && rows > 1 && m->row_stride == size && m->column_stride != size;
+}
+
+static void read_rows(const matrix *from, size_t rows, size_t columns, void *to, size_t pitch) {
+    matrix flipped;
+    if (flip(from, rows, &flipped))
+        transpose_in(&flipped, columns, rows, to, pitch);
+    else
+        copy_in(from, rows, columns, to, pitch);
+}
+
+static void read_transposed(const matrix *from, size_t rows, size_t columns, void *to,
+                            size_t pitch) {
+    matrix flipped;
+    if (flip(from, rows, &flipped))
+        copy_in(&flipped, columns, rows, to, pitch);
+    else
+        transpose_in(from, rows, columns, to, pitch);
+}
+
+static void write_rows(const matrix *to, size_t rows, size_t columns, const void *from,
+                       size_t pitch) {
+    matrix flipped;
+    if (flip(to, rows, &flipped))
+        transpose_out(&flipped, columns, rows, from, pitch);
+    else
+        copy_out(to, rows, columns, from, pitch);
+}
+
+static void write_transposed(const matrix *to, size_t rows, size_t columns, const void *from,
+                             size_t pitch) {
+    matrix flipped;
+    if (flip(to, rows, &flipped))
+        copy_out(&flipped, columns, rows, from, pitch);
+    else
+        transpose_out(to, rows, columns, from, pitch);
+}

@@ -1,0 +1,151 @@
+/* Passes over logits and weights, from which the sampling stages are built. */
+
+static bool has_nan(const float *x, size_t n) {
+    bool found = false;
+    for (size_t i = 0; i < n; i++)
+        found |= x[i] != x[i];
+    return found;
+}
+
+/* The lane-wise maximum of a block. Its elements are also added to `poison`, which any NaN spoils.
+ */
+TEMPLATE vec survey_block(const float *x, size_t n, vec *poison) {
+    vec max = vload_up_to(x, n, vminus_inf()), sum = max;
+    UNROLL
+    for (size_t i = LANES; i < SURVEY_BLOCK; i += LANES) {
+        vec next = i < n ? vload_up_to(x + i, n - i, vminus_inf()) : vminus_inf();
+        max = vmax(max, next);
+        sum = vadd(sum, next);
+    }
+    *poison = vadd(*poison, sum);
+    return max;
+}
+
+static float survey(const float *x, size_t n, float *block_max) {
+    vec overall = vminus_inf(), poison = vzero();
+    size_t i = 0;
+    /* One transposition reduces LANES blocks. */
+    for (; i + LANES * SURVEY_BLOCK <= n; i += LANES * SURVEY_BLOCK) {
+        vec maxima[LANES];
+        UNROLL
+        for (int j = 0; j < LANES; j++)
+            maxima[j] = survey_block(x + i + j * SURVEY_BLOCK, SURVEY_BLOCK, &poison);
+        vtranspose(maxima);
+        UNROLL
+        for (int j = 1; j < LANES; j++)
+            maxima[0] = vmax(maxima[0], maxima[j]);
+        vstore(block_max + i / SURVEY_BLOCK, maxima[0]);
+        overall = vmax(overall, maxima[0]);
+    }
+    for (; i < n; i += SURVEY_BLOCK) {
+        vec max = survey_block(x + i, n - i, &poison);
+        block_max[i / SURVEY_BLOCK] = vmax_across(max);
+        overall = vmax(overall, max);
+    }
+    /* Infinities of both signs spoil the sum too. */
+    return isnan(vsum_across(poison)) && has_nan(x, n) ? NAN : vmax_across(overall);
+}
+
+static void ban(float *x, size_t n, const uint32_t *bits) {
+    for (size_t i = 0; i < n; i += LANES)
+        vstore(x + i, vselect(vclear_bits(bits[i / 32] >> i % 32), vminus_inf(), vload(x + i)));
+}
+
+static double sum_weights(const float *weights, size_t n) {
+    exact_sum even = exact_zero(), odd = exact_zero();
+    size_t i = 0;
+    for (; i + 2 * LANES <= n; i += 2 * LANES) {
+        exact_add(&even, vload(weights + i));
+        exact_add(&odd, vload(weights + i + LANES));
+    }
+    for (; i < n; i += LANES)
+        exact_add(&even, vload_up_to(weights + i, n - i, vzero()));
+    return exact_total(even) + exact_total(odd);
+}
+
+/* Lanes past the end hold a NaN key, which no comparison chooses. */
+TEMPLATE vec load_keys(const float *keys, size_t left) {
+    return vload_up_to(keys, left, vsplat(NAN));
+}
+
+TEMPLATE size_t keep_vector(const float *keys, size_t i, size_t left, vec threshold,
+                            const token_arrays *from, const token_arrays *to, size_t kept) {
+    vmask chosen = vat_least(load_keys(keys + i, left), threshold);
+    vec ids = from->ids ? vload_up_to(from->ids + i, left, vzero())
+                        : vcount_from((uint32_t)(from->first_id + i));
+    vstore_chosen(to->ids + kept, chosen, ids);
+    if (from->weights)
+        vstore_chosen(to->weights + kept, chosen, vload_up_to(from->weights + i, left, vzero()));
+    return vstore_chosen(to->logits + kept, chosen, vload_up_to(from->logits + i, left, vzero()));
+}
+
+static size_t keep(const float *keys, size_t n, float threshold, const token_arrays *source,
+                   const token_arrays *destination) {
+    token_arrays from = *source, to = *destination; /* so that stores can't alias the pointers */
+    size_t kept = 0, i = 0;
+    for (; i + LANES <= n; i += LANES)
+        kept += keep_vector(keys, i, LANES, vsplat(threshold), &from, &to, kept);
+    if (i < n)
+        kept += keep_vector(keys, i, n - i, vsplat(threshold), &from, &to, kept);
+    return kept;
+}
+
+static size_t find_equal(const float *x, size_t n, float value) {
+    size_t i = 0;
+    while (i + LANES <= n && !vany(vequal(vsplat(value), vload(x + i))))
+        i += LANES;
+    while (i < n && x[i] != value)
+        i++;
+    return i;
+}
+
+static mass_split split_mass(const float *keys, const float *weights, size_t n, float pivot) {
+    enum { RUN = 4096 }; /* short enough for the float sums to stay exact */
+    mass_split split = {0, 0};
+    for (size_t start = 0; start < n; start += RUN) {
+        exact_sum above = exact_zero(), equal = exact_zero();
+        for (size_t i = start; i < min_size(start + RUN, n); i += LANES) {
+            vec key = load_keys(keys + i, n - i);
+            vec weight = weights ? vload_up_to(weights + i, n - i, vzero()) : vsplat(1);
+            exact_add(&above, vkeep_where(vless(vsplat(pivot), key), weight));
+            vmask ties = vequal(vsplat(pivot), key);
+            if (vany(ties))
+                exact_add(&equal, vkeep_where(ties, weight));
+        }
+        split.above += exact_total(above);
+        split.equal += exact_total(equal);
+    }
+    return split;
+}
+
+static size_t keep_side(const float *keys, const float *weights, size_t n, float pivot, bool above,
+                        float *kept_keys, float *kept_weights) {
+    size_t kept = 0;
+    for (size_t i = 0; i < n; i += LANES) {
+        vec key = load_keys(keys + i, n - i);
+        vmask chosen = above ? vless(vsplat(pivot), key) : vless(key, vsplat(pivot));
+        if (weights)
+            vstore_chosen(kept_weights + kept, chosen, vload_up_to(weights + i, n - i, vzero()));
+        kept += vstore_chosen(kept_keys + kept, chosen, key);
+    }
+    return kept;
+}
+
+/* In double, since squares of float logits can overflow. The compiler vectorises the inner loop. */
+static moments finite_moments(const float *x, size_t n, double origin) {
+    enum { WAYS = 16 };
+    double count[WAYS] = {0}, sum[WAYS] = {0}, squares[WAYS] = {0};
+    for (size_t i = 0; i < n; i += WAYS) {
+        size_t ways = min_size(n - i, WAYS);
+        for (size_t j = 0; j < ways; j++) {
+            double d = x[i + j] - origin, finite = d > -INFINITY ? d : 0;
+            count[j] += d > -INFINITY ? 1.0 : 0.0;
+            sum[j] += finite;
+            squares[j] += finite * finite;
+        }
+    }
+    moments total = {0, 0, 0};
+    for (size_t j = 0; j < WAYS; j++)
+        total = (moments){total.count + count[j], total.sum + sum[j], total.squares + squares[j]};
+    return total;
+}

@@ -1,0 +1,135 @@
+/* What the kernels of one instruction set offer to the drivers. Kernels never allocate or fail. */
+#ifndef PS_TABLE_H
+#define PS_TABLE_H
+
+#include "kernels/attention_types.h"
+#include "runtime/layout.h"
+
+/* Kernels find (x - max) / value as (x * shrink - max * shrink) * (high + low). The power of two
+ * `shrink` keeps the difference from overflowing, and the split reciprocal adds no error. */
+typedef struct {
+    double value;
+    float shrink, high, low;
+} temperature;
+
+/* The float kernels can't take a lower one. */
+#define LEAST_FLOAT_TEMPERATURE 0x1p-60
+
+static inline temperature make_temperature(double value) {
+    temperature t = {value, value > 0x1p60 ? 0x1p-64f : value > 1 ? 0.5f : 1.0f, 0, 0};
+    double inverse = 1 / (value * t.shrink);
+    /* Both parts stay above zero, so that -inf times either is -inf. */
+    inverse = inverse < 0x1p-90 ? 0x1p-90 : inverse;
+    t.high = (float)(inverse * (1 - 0x1p-22));
+    t.low = (float)(inverse - t.high);
+    return t;
+}
+
+/* (x - max) / temperature for one element, with the kernels' rules for infinities. */
+static inline double tempered(double x, double max, const temperature *t) {
+    if (x == max)
+        return max == -INFINITY ? max : 0;
+    return (x * t->shrink - max * t->shrink) / (t->value * t->shrink);
+}
+
+/* With d = (x - max) / temperature: high + low is the sum of exp(d), and moment that of d * exp(d).
+ * high is a round number, so (high - 1) + low keeps terms that are tiny beside the maximum's 1. */
+typedef struct {
+    double max, high, low, moment;
+} exp_sums;
+
+/* The log of the sum, precise also near 0. It is 0 for a row of -inf, whose d stay -inf. */
+static inline double log_of_sum(const exp_sums *sums) {
+    return sums->high + sums->low == 0 ? 0 : log1p((sums->high - 1) + sums->low);
+}
+
+typedef enum {
+    EXP_STORE,       /* store each exp(d); the sum is good to float precision only */
+    EXP_STORE_EXACT, /* store them, and sum with almost no rounding */
+    EXP_SUM,         /* only sum them, likewise */
+    EXP_MOMENT       /* and find the moment too; store them if given a place */
+} exp_mode;
+
+/* Rows up to this long are worked on side by side, one to a lane. */
+enum { SHORT_ROW = 32 };
+
+/* Kernels that exist for both float and double. Their void pointers are to that type. */
+typedef struct {
+    ps_dtype dtype;
+
+    /* Convert between a matrix and a buffer that holds a row, or a column, every `pitch` elements.
+     * Reading fills up the last vector of each such line with zeros. */
+    void (*read)(const matrix *from, size_t rows, size_t columns, void *to, size_t pitch);
+    void (*read_transposed)(const matrix *from, size_t rows, size_t columns, void *to,
+                            size_t pitch);
+    void (*write)(const matrix *to, size_t rows, size_t columns, const void *from, size_t pitch);
+    void (*write_transposed)(const matrix *to, size_t rows, size_t columns, const void *from,
+                             size_t pitch);
+
+    /* Sets x to -inf where bias is, in whole vectors. */
+    void (*hide)(void *x, const void *bias, size_t n);
+    /* May overlook a NaN. */
+    double (*max)(const void *x, size_t n);
+    /* Meanwhile fetches n elements at `ahead` into the cache. */
+    exp_sums (*exp_sum)(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
+                        void *to, const void *ahead);
+    void (*scale)(void *x, size_t n, double factor);
+    void (*log_probs)(const void *x, size_t n, double max, const temperature *t, double log_sum,
+                      void *to);
+    /* The first index whose element is above the threshold, or n. */
+    size_t (*find_above)(const void *x, size_t n, double threshold);
+    /* For rows stored as columns: the softmax or its log in place, else each row's sums. */
+    void (*short_rows)(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
+                       const temperature *t, exp_sums *sums);
+} real_kernels;
+
+enum { SURVEY_BLOCK = 64 };
+
+/* Parallel arrays. Null ids stand for first_id, first_id + 1, ...; weights may be null too. */
+typedef struct {
+    float *logits, *weights;
+    int32_t *ids;
+    size_t first_id;
+} token_arrays;
+
+typedef struct {
+    double above, equal;
+} mass_split;
+
+typedef struct {
+    double count, sum, squares;
+} moments;
+
+/* Outputs of these kernels need room for MAX_LANES elements more than they hold. */
+typedef struct {
+    /* The maximum of each SURVEY_BLOCK elements. Returns the overall one, or NaN if there is any.
+     */
+    float (*survey)(const float *x, size_t n, float *block_max);
+    /* Sets x to -inf where its bit is clear. */
+    void (*ban)(float *x, size_t n, const uint32_t *bits);
+    /* Sums numbers in [0, 1] with almost no rounding. */
+    double (*sum)(const float *weights, size_t n);
+    /* Copies the tokens whose key is at least the threshold, in place if need be; counts them. */
+    size_t (*keep)(const float *keys, size_t n, float threshold, const token_arrays *from,
+                   const token_arrays *to);
+    /* The first index that holds the value, or n. */
+    size_t (*find_equal)(const float *x, size_t n, float value);
+    /* For these two, null weights are all 1. */
+    mass_split (*split_mass)(const float *keys, const float *weights, size_t n, float pivot);
+    size_t (*keep_side)(const float *keys, const float *weights, size_t n, float pivot, bool above,
+                        float *kept_keys, float *kept_weights);
+    /* Of x - origin, over the finite x. */
+    moments (*finite_moments)(const float *x, size_t n, double origin);
+} sampling_kernels;
+
+typedef struct {
+    bool fused_fma;
+    const real_kernels *f32, *f64;
+    const attention_kernels *attention;
+    const sampling_kernels *sampling;
+} kernel_table;
+
+/* Call once per job: another thread may switch instruction sets at any time. */
+const kernel_table *current_kernels(void);
+
+#endif

@@ -1,0 +1,50 @@
+/* Scratch memory: one allocation, made before any task runs, so that tasks can't fail.
+ *
+ * A driver lays its scratch out twice with the same code: on an empty arena, which only adds up
+ * the sizes, and then on each seat's share of the allocation. */
+#ifndef PS_ARENA_H
+#define PS_ARENA_H
+
+#include "runtime/base.h"
+
+typedef struct {
+    char *base;
+    size_t used;
+} arena;
+
+/* Sizes stick at this value instead of wrapping, and no allocation of it is tried. */
+#define TOO_LARGE (SIZE_MAX / 4)
+
+static inline size_t size_product(size_t a, size_t b) {
+    bool small = (a | b) < (size_t)1 << (4 * sizeof(size_t) - 1);
+    return small || b == 0 || a < TOO_LARGE / b ? a * b : TOO_LARGE;
+}
+
+static inline void *arena_take(arena *a, size_t count, size_t item_size) {
+    void *start = a->base ? a->base + a->used : NULL;
+    a->used = min_size(a->used + round_up(size_product(count, item_size), CACHE_LINE), TOO_LARGE);
+    return start;
+}
+
+typedef struct {
+    void *allocation;
+    size_t seat_bytes;
+} scratch;
+
+static inline bool scratch_allocate(scratch *s, const arena *measured, size_t seats) {
+    size_t bytes = size_product(measured->used, seats);
+    *s = (scratch){bytes < TOO_LARGE ? malloc(bytes + CACHE_LINE) : NULL, measured->used};
+    return s->allocation != NULL;
+}
+
+static inline arena scratch_of_seat(const scratch *s, size_t seat) {
+    char *start = s->allocation;
+    return (arena){start + (0 - (uintptr_t)start) % CACHE_LINE + seat * s->seat_bytes, 0};
+}
+
+static inline void scratch_free(scratch *s) {
+    free(s->allocation);
+    s->allocation = NULL;
+}
+
+#endif

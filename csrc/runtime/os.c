@@ -1,0 +1,80 @@
+#define _POSIX_C_SOURCE 200809L
+#include "runtime/os.h"
+
+#include <stdint.h>
+
+#ifdef _WIN32
+
+#include <process.h>
+#include <windows.h>
+
+static SRWLOCK lock = SRWLOCK_INIT;
+static CONDITION_VARIABLE events[OS_EVENTS];
+
+void os_lock(void) { AcquireSRWLockExclusive(&lock); }
+void os_unlock(void) { ReleaseSRWLockExclusive(&lock); }
+void os_wait(os_event event) { SleepConditionVariableSRW(&events[event], &lock, INFINITE, 0); }
+void os_wake_one(os_event event) { WakeConditionVariable(&events[event]); }
+
+static unsigned __stdcall run_body(void *body) {
+    ((void (*)(void))(uintptr_t)body)();
+    return 0;
+}
+
+bool os_start_thread(void (*body)(void)) {
+    uintptr_t thread = _beginthreadex(NULL, 0, run_body, (void *)(uintptr_t)body, 0, NULL);
+    if (thread)
+        CloseHandle((HANDLE)thread);
+    return thread != 0;
+}
+
+bool os_on_fork(void (*forget_threads)(void)) {
+    (void)forget_threads;
+    return true;
+}
+
+#else
+
+#include <pthread.h>
+#include <signal.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t events[OS_EVENTS] = {PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+void os_lock(void) { pthread_mutex_lock(&lock); }
+void os_unlock(void) { pthread_mutex_unlock(&lock); }
+void os_wait(os_event event) { pthread_cond_wait(&events[event], &lock); }
+void os_wake_one(os_event event) { pthread_cond_signal(&events[event]); }
+
+static void *run_body(void *body) {
+    ((void (*)(void))(uintptr_t)body)();
+    return NULL;
+}
+
+bool os_start_thread(void (*body)(void)) {
+    sigset_t all, callers;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, run_body, (void *)(uintptr_t)body) == 0;
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    if (started)
+        pthread_detach(thread);
+    return started;
+}
+
+static void (*child_hook)(void);
+
+static void in_child(void) {
+    pthread_mutex_init(&lock, NULL);
+    for (int event = 0; event < OS_EVENTS; event++)
+        pthread_cond_init(&events[event], NULL);
+    child_hook();
+}
+
+bool os_on_fork(void (*forget_threads)(void)) {
+    child_hook = forget_threads;
+    return pthread_atfork(NULL, NULL, in_child) == 0;
+}
+
+#endif

@@ -1,0 +1,113 @@
+/* Calls land between the matmuls of a BLAS whose own threads spin, so this pool must be harmless
+ * when no core is free: workers sleep, the caller takes tasks too, and nobody waits for a worker
+ * that has not begun a task. */
+#include "runtime/pool.h"
+
+#include <stdatomic.h>
+
+#include "runtime/fp_mode.h"
+#include "runtime/os.h"
+
+/* Waking a worker takes tens of microseconds, so each thread should have this much to do. */
+#define SEAT_NANOSECONDS 60e3
+#define TASK_NANOSECONDS 10e3
+/* About as long as it takes to fall asleep and be woken. */
+#define POLLS_BEFORE_SLEEP 100000
+
+typedef struct {
+    task_function *function;
+    const void *job;
+    size_t tasks, seats, seats_taken;
+    uint64_t fp_mode;
+    atomic_size_t next_task, helpers;
+} posting;
+
+static atomic_int thread_limit = 1;
+static atomic_bool busy, fork_safe;
+
+/* Guarded by the lock. */
+static posting *posted;
+static size_t workers;
+
+int ps_get_num_threads(void) { return thread_limit; }
+void ps_set_num_threads(int count) { thread_limit = count < 1 ? 1 : count; }
+
+size_t pool_seats(size_t tasks, double nanoseconds) {
+    size_t seats = min_size(tasks, (size_t)thread_limit);
+    if (nanoseconds < (double)seats * SEAT_NANOSECONDS)
+        seats = (size_t)(nanoseconds / SEAT_NANOSECONDS);
+    return max_size(seats, 1);
+}
+
+size_t pool_items_per_task(double nanoseconds_each) {
+    return 1 + (size_t)(TASK_NANOSECONDS / (nanoseconds_each + 1));
+}
+
+static void take_tasks(posting *p, size_t seat) {
+    for (size_t task; (task = p->next_task++) < p->tasks;)
+        p->function(p->job, task, seat);
+}
+
+static void work_forever(void) {
+    os_lock();
+    for (;;) {
+        posting *p = posted;
+        if (!p || p->seats_taken == p->seats || p->next_task >= p->tasks) {
+            os_wait(WORK_POSTED);
+            continue;
+        }
+        size_t seat = p->seats_taken++;
+        p->helpers++;
+        os_unlock();
+        os_wake_one(WORK_POSTED); /* Passing the call on keeps system calls off the caller. */
+        fp_mode_set(p->fp_mode);
+        take_tasks(p, seat);
+        os_lock();
+        if (--p->helpers == 0) /* p may be gone from here on. */
+            os_wake_one(WORK_FINISHED);
+    }
+}
+
+static void forget_threads(void) {
+    posted = NULL;
+    workers = 0;
+    busy = false;
+    fork_safe = true;
+}
+
+static bool claim_pool(void) {
+    if (atomic_exchange(&busy, true))
+        return false;
+    if (!fork_safe)
+        fork_safe = os_on_fork(forget_threads);
+    if (fork_safe)
+        return true;
+    busy = false;
+    return false;
+}
+
+void pool_run(task_function *function, const void *job, size_t tasks, size_t seats) {
+    if (seats < 2 || !claim_pool()) {
+        for (size_t task = 0; task < tasks; task++)
+            function(job, task, 0);
+        return;
+    }
+    posting p = {function, job, tasks, seats, 1, fp_mode_get(), 0, 0};
+    os_lock();
+    while (workers < seats - 1 && os_start_thread(work_forever))
+        workers++;
+    posted = &p;
+    os_unlock();
+    os_wake_one(WORK_POSTED);
+
+    take_tasks(&p, 0);
+
+    for (int poll = 0; poll < POLLS_BEFORE_SLEEP && p.helpers; poll++) {
+    }
+    os_lock();
+    posted = NULL;
+    while (p.helpers)
+        os_wait(WORK_FINISHED);
+    os_unlock();
+    busy = false;
+}

@@ -1,0 +1,139 @@
+/* AVX-512F. portable.h says what each operation means. */
+#ifdef PS_DOUBLE
+typedef double real;
+typedef __m512d vec;
+typedef __mmask8 vmask;
+#define LANES 8
+#define OP(name) _mm512_##name##_pd
+#define COMPARE _mm512_cmp_pd_mask
+#define SHUFFLE_QUARTERS _mm512_shuffle_f64x2
+#else
+typedef float real;
+typedef __m512 vec;
+typedef __mmask16 vmask;
+#define LANES 16
+#define OP(name) _mm512_##name##_ps
+#define COMPARE _mm512_cmp_ps_mask
+#define SHUFFLE_QUARTERS _mm512_shuffle_f32x4
+#endif
+
+#define FUSED_FMA 1
+#define WIDE_VECTORS 2
+#define WIDE_ROWS 12
+#define NARROW_ROWS 4
+
+TEMPLATE vec vsplat(real x) { return OP(set1)(x); }
+TEMPLATE vec vadd(vec a, vec b) { return OP(add)(a, b); }
+TEMPLATE vec vsub(vec a, vec b) { return OP(sub)(a, b); }
+TEMPLATE vec vmul(vec a, vec b) { return OP(mul)(a, b); }
+TEMPLATE vec vdiv(vec a, vec b) { return OP(div)(a, b); }
+TEMPLATE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
+TEMPLATE vec vabs(vec a) { return OP(abs)(a); }
+TEMPLATE vec vmax(vec a, vec b) { return OP(max)(a, b); }
+
+TEMPLATE vmask vless(vec a, vec b) { return COMPARE(a, b, _CMP_LT_OQ); }
+TEMPLATE vmask vat_least(vec a, vec b) { return COMPARE(a, b, _CMP_GE_OQ); }
+TEMPLATE vmask vequal(vec a, vec b) { return COMPARE(a, b, _CMP_EQ_OQ); }
+TEMPLATE vec vzero_where(vmask m, vec a) { return OP(maskz_mov)((vmask)~m, a); }
+TEMPLATE vec vselect(vmask m, vec yes, vec no) { return OP(mask_blend)(m, no, yes); }
+TEMPLATE bool vany(vmask m) { return m != 0; }
+
+TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
+TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }
+TEMPLATE vec vload_first(const void *from, size_t count) {
+    return OP(maskz_loadu)((vmask)((1u << count) - 1), from);
+}
+TEMPLATE void vstore_first(void *to, vec a, size_t count) {
+    OP(mask_storeu)(to, (vmask)((1u << count) - 1), a);
+}
+
+TEMPLATE real vmax_across(vec a) { return OP(reduce_max)(a); }
+
+/* Transposes the 128-bit quarters of four vectors that lie `step` apart. */
+TEMPLATE void transpose_quarters(vec *to, const vec *from, int step) {
+    vec even_low = SHUFFLE_QUARTERS(from[0], from[step], 0x88);
+    vec odd_low = SHUFFLE_QUARTERS(from[0], from[step], 0xdd);
+    vec even_high = SHUFFLE_QUARTERS(from[2 * step], from[3 * step], 0x88);
+    vec odd_high = SHUFFLE_QUARTERS(from[2 * step], from[3 * step], 0xdd);
+    to[0] = SHUFFLE_QUARTERS(even_low, even_high, 0x88);
+    to[step] = SHUFFLE_QUARTERS(odd_low, odd_high, 0x88);
+    to[2 * step] = SHUFFLE_QUARTERS(even_low, even_high, 0xdd);
+    to[3 * step] = SHUFFLE_QUARTERS(odd_low, odd_high, 0xdd);
+}
+
+TEMPLATE void vtranspose(vec rows[LANES]) {
+    vec pairs[LANES];
+    for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = OP(unpacklo)(rows[i], rows[i + 1]);
+        pairs[i + 1] = OP(unpackhi)(rows[i], rows[i + 1]);
+    }
+#ifdef PS_DOUBLE
+    const vec *quarters = pairs;
+#else
+    vec quarters[LANES];
+    for (int i = 0; i < LANES; i += 4)
+        for (int j = 0; j < 2; j++) {
+            quarters[i + 2 * j] = _mm512_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0x44);
+            quarters[i + 2 * j + 1] = _mm512_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0xee);
+        }
+#endif
+    for (int i = 0; i < LANES / 4; i++)
+        transpose_quarters(rows + i, quarters + i, LANES / 4);
+}
+
+#ifdef PS_DOUBLE
+
+TEMPLATE vec vshift_to_exponent(vec a) {
+    return _mm512_castsi512_pd(_mm512_slli_epi64(_mm512_castpd_si512(a), 52));
+}
+TEMPLATE double vsum_across(vec a) { return _mm512_reduce_add_pd(a); }
+
+#else
+
+TEMPLATE __m256 high_half(vec a) { return _mm512_castps512_ps256(SHUFFLE_QUARTERS(a, a, 0xee)); }
+
+TEMPLATE vec vshift_to_exponent(vec a) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
+}
+TEMPLATE double vsum_across(vec a) {
+    return _mm512_reduce_add_pd(
+        _mm512_add_pd(_mm512_cvtps_pd(_mm512_castps512_ps256(a)), _mm512_cvtps_pd(high_half(a))));
+}
+
+TEMPLATE vec vload_f16(const char *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
+}
+TEMPLATE vec vload_bf16(const char *from) {
+    __m512i words = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(words, 16));
+}
+TEMPLATE vec vload_bool(const char *from) {
+    __m128i hidden = _mm_cmpeq_epi8(_mm_loadu_si128((const void *)from), _mm_setzero_si128());
+    return _mm512_maskz_mov_ps((vmask)_mm_movemask_epi8(hidden), vsplat(-INFINITY));
+}
+TEMPLATE void vstore_f16(char *to, vec a) {
+    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
+    vec low = vadd(_mm512_unpacklo_ps(a[0], a[1]), _mm512_unpackhi_ps(a[0], a[1]));
+    vec high = vadd(_mm512_unpacklo_ps(a[2], a[3]), _mm512_unpackhi_ps(a[2], a[3]));
+    vec quarters = vadd(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee));
+    __m256 halves = _mm256_add_ps(_mm512_castps512_ps256(quarters), high_half(quarters));
+    _mm_storeu_ps(sums,
+                  _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+}
+
+TEMPLATE vec vcount_from(uint32_t first) {
+    __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    return _mm512_castsi512_ps(_mm512_add_epi32(_mm512_set1_epi32((int)first), lanes));
+}
+TEMPLATE vmask vclear_bits(uint32_t bits) { return (vmask)~bits; }
+
+/* Compresses in a register, because Zen 4 is very slow at compressing into memory. */
+TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
+    vstore(to, _mm512_maskz_compress_ps(chosen, a));
+    return (size_t)_mm_popcnt_u32(chosen);
+}
+
+#endif

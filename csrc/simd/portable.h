@@ -1,0 +1,136 @@
+/* Vectors in plain C, for any CPU. This header also defines what each operation means.
+ *
+ * `real` is double if PS_DOUBLE is defined, else float. Loads and stores need no alignment. */
+#ifdef PS_DOUBLE
+typedef double real;
+typedef uint64_t real_bits;
+#define LANES 2
+#else
+typedef float real;
+typedef uint32_t real_bits;
+#define LANES 4
+#endif
+
+/* Whether vfma rounds once. */
+#define FUSED_FMA 0
+/* Attention's register tiles: WIDE_VECTORS x WIDE_ROWS sums for many queries, and NARROW_ROWS x 4
+ * for few. They should fill the registers and leave room for the operands. */
+#define WIDE_VECTORS 2
+#define WIDE_ROWS 4
+#define NARROW_ROWS 2
+
+typedef union {
+    real lane[LANES];
+    real_bits bits[LANES];
+} vec;
+typedef vec vmask;
+
+#define EACH_LANE(field, value)                                                                    \
+    vec result;                                                                                    \
+    for (int i = 0; i < LANES; i++)                                                                \
+        result.field[i] = (value);                                                                 \
+    return result
+
+TEMPLATE vec vsplat(real x) { EACH_LANE(lane, x); }
+TEMPLATE vec vadd(vec a, vec b) { EACH_LANE(lane, a.lane[i] + b.lane[i]); }
+TEMPLATE vec vsub(vec a, vec b) { EACH_LANE(lane, a.lane[i] - b.lane[i]); }
+TEMPLATE vec vmul(vec a, vec b) { EACH_LANE(lane, a.lane[i] * b.lane[i]); }
+TEMPLATE vec vdiv(vec a, vec b) { EACH_LANE(lane, a.lane[i] / b.lane[i]); }
+TEMPLATE vec vfma(vec a, vec b, vec c) { return vadd(vmul(a, b), c); }
+TEMPLATE vec vabs(vec a) { EACH_LANE(bits, a.bits[i] << 1 >> 1); }
+/* Either operand if one is NaN. */
+TEMPLATE vec vmax(vec a, vec b) { EACH_LANE(lane, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
+/* Moves the lowest bits into the exponent field. */
+TEMPLATE vec vshift_to_exponent(vec a) { EACH_LANE(bits, a.bits[i] << (LANES == 2 ? 52 : 23)); }
+
+/* Comparisons with NaN are false. */
+TEMPLATE vmask vless(vec a, vec b) { EACH_LANE(bits, 0 - (real_bits)(a.lane[i] < b.lane[i])); }
+TEMPLATE vmask vat_least(vec a, vec b) { EACH_LANE(bits, 0 - (real_bits)(a.lane[i] >= b.lane[i])); }
+TEMPLATE vmask vequal(vec a, vec b) { EACH_LANE(bits, 0 - (real_bits)(a.lane[i] == b.lane[i])); }
+TEMPLATE vec vzero_where(vmask m, vec a) { EACH_LANE(bits, ~m.bits[i] & a.bits[i]); }
+TEMPLATE vec vselect(vmask m, vec yes, vec no) {
+    EACH_LANE(bits, (m.bits[i] & yes.bits[i]) | (~m.bits[i] & no.bits[i]));
+}
+TEMPLATE bool vany(vmask m) {
+    real_bits any = 0;
+    for (int i = 0; i < LANES; i++)
+        any |= m.bits[i];
+    return any != 0;
+}
+
+TEMPLATE vec vload(const void *from) {
+    vec result;
+    memcpy(&result, from, sizeof result);
+    return result;
+}
+TEMPLATE void vstore(void *to, vec a) { memcpy(to, &a, sizeof a); }
+/* These two touch only count < LANES elements. The lanes not loaded are zero. */
+TEMPLATE vec vload_first(const void *from, size_t count) {
+    vec result = vsplat(0);
+    for (size_t i = 0; i < LANES - 1; i++)
+        if (i < count)
+            memcpy(&result.lane[i], (const char *)from + i * sizeof(real), sizeof(real));
+    return result;
+}
+TEMPLATE void vstore_first(void *to, vec a, size_t count) {
+    for (size_t i = 0; i < LANES - 1; i++)
+        if (i < count)
+            memcpy((char *)to + i * sizeof(real), &a.lane[i], sizeof(real));
+}
+
+TEMPLATE real vmax_across(vec a) {
+    real max = a.lane[0];
+    for (int i = 1; i < LANES; i++)
+        max = a.lane[i] > max ? a.lane[i] : max;
+    return max;
+}
+/* Adds in double precision. */
+TEMPLATE double vsum_across(vec a) {
+    double sum = a.lane[0];
+    for (int i = 1; i < LANES; i++)
+        sum += a.lane[i];
+    return sum;
+}
+
+TEMPLATE void vtranspose(vec rows[LANES]) {
+    for (int i = 0; i < LANES; i++)
+        for (int j = 0; j < i; j++) {
+            real held = rows[i].lane[j];
+            rows[i].lane[j] = rows[j].lane[i];
+            rows[j].lane[i] = held;
+        }
+}
+
+#ifndef PS_DOUBLE
+TEMPLATE vec vload_f16(const char *from) { EACH_LANE(lane, (real)read_real(PS_F16, from + 2 * i)); }
+TEMPLATE vec vload_bf16(const char *from) {
+    EACH_LANE(lane, (real)read_real(PS_BF16, from + 2 * i));
+}
+/* 0 for a true byte, -inf for a false one. */
+TEMPLATE vec vload_bool(const char *from) { EACH_LANE(lane, from[i] ? 0.0f : -INFINITY); }
+TEMPLATE void vstore_f16(char *to, vec a) {
+    for (int i = 0; i < LANES; i++)
+        write_real(PS_F16, to + 2 * i, a.lane[i]);
+}
+
+/* sums[i] = the sum of the lanes of a[i]. */
+TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
+    for (int i = 0; i < 4; i++)
+        sums[i] = (a[i].lane[0] + a[i].lane[2]) + (a[i].lane[1] + a[i].lane[3]);
+}
+
+/* The bits of the integers first, first + 1, ... */
+TEMPLATE vec vcount_from(uint32_t first) { EACH_LANE(bits, first + (uint32_t)i); }
+/* True where the lane's bit is clear. */
+TEMPLATE vmask vclear_bits(uint32_t bits) { EACH_LANE(bits, (bits >> i & 1) - 1); }
+
+/* Stores the chosen lanes side by side and counts them. It may write a whole vector. */
+TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
+    size_t count = 0;
+    for (int i = 0; i < LANES; i++) {
+        memcpy((char *)to + 4 * count, &a.bits[i], 4);
+        count += chosen.bits[i] & 1;
+    }
+    return count;
+}
+#endif
