@@ -1,0 +1,64 @@
+/* Selection by count or by mass, in expected linear time: a quickselect with vector passes. */
+#include "sampling/candidates.h"
+
+enum { SAMPLES = 12 };
+
+typedef struct {
+    float key, weight;
+} sample;
+
+/* Estimates from a sample the key below which `tail` of the mass lies. Small weights, unlike large
+ * ones, are well represented in a sample, which is why it counts from below. */
+static float choose_pivot(const float *keys, const float *weights, size_t n, double tail,
+                          uint64_t *random) {
+    sample sorted[SAMPLES];
+    size_t count = min_size(n, SAMPLES);
+    for (size_t i = 0; i < count; i++) {
+        *random = *random * 6364136223846793005u + 1442695040888963407u; /* Knuth's LCG */
+        size_t place = n > SAMPLES ? (size_t)((*random >> 32) * n >> 32) : i, j = i;
+        for (; j > 0 && sorted[j - 1].key > keys[place]; j--)
+            sorted[j] = sorted[j - 1];
+        sorted[j] = (sample){keys[place], weights ? weights[place] : 1};
+    }
+    size_t rank = 0;
+    tail *= (double)count / (double)n;
+    while (rank + 1 < count && (tail -= sorted[rank].weight) >= 0)
+        rank++;
+    /* Erring toward the middle leaves the cut on the smaller side. */
+    if (n > 4 * SAMPLES)
+        rank = rank < SAMPLES / 2 ? rank + 1 : rank - 1;
+    return sorted[rank].key;
+}
+
+cut find_cut(const candidates *c, const float *keys, const float *weights, size_t n, double mass,
+             double target) {
+    for (uint64_t random = n;;) {
+        float pivot = choose_pivot(keys, weights, n, mass - target, &random);
+        mass_split split = c->kernels->split_mass(keys, weights, n, pivot);
+        cut here = {pivot, split.equal, target - split.above};
+        bool above = here.needed <= 0;
+        if (!above && here.needed <= split.equal)
+            return here;
+        n = c->kernels->keep_side(keys, weights, n, pivot, above, c->select_keys,
+                                  c->select_weights);
+        if (n == 0) /* Rounding put the target a hair beyond the whole mass. */
+            return here;
+        keys = c->select_keys;
+        weights = weights ? c->select_weights : NULL;
+        mass = above ? split.above : mass - split.above - split.equal;
+        target = above ? target : here.needed - split.equal;
+    }
+}
+
+void keep_mass(candidates *c, const float *keys, const float *weights, double mass, double target) {
+    cut at = find_cut(c, keys, weights, c->count, mass, target > DBL_MIN ? target : DBL_MIN);
+    size_t ties_end = c->count;
+    if (at.needed < at.tie_mass) {
+        double taken = 0;
+        for (ties_end = 0; taken < at.needed && ties_end < c->count; ties_end++) {
+            ties_end += c->kernels->find_equal(keys + ties_end, c->count - ties_end - 1, at.pivot);
+            taken += weights ? weights[ties_end] : 1;
+        }
+    }
+    keep_keys(c, keys, at.pivot, ties_end);
+}

@@ -1,0 +1,63 @@
+/* A job of the softmax family, shared by the files that carry it out.
+ *
+ * Rows are taken a strip at a time, and long rows a block at a time. The arithmetic on a row
+ * depends on its length alone, so its bits are the same in any layout, batch or thread. */
+#ifndef PS_SOFTMAX_JOB_H
+#define PS_SOFTMAX_JOB_H
+
+#include "kernels/table.h"
+#include "softmax/walk.h"
+
+/* A block stays in the L1 cache between finding its maximum and its exponentials. */
+enum { BLOCK = 2048, MAX_STRIP = 128 };
+
+typedef enum { EVERY_ELEMENT, PER_ROW, AT_TARGET, AT_TOP } result_kind;
+
+typedef struct {
+    ps_softmax_op op;
+    result_kind result;
+    ps_array arrays[OPERANDS];
+    temperature temperature;
+    const real_kernels *kernels;
+    walk rows, elements;
+    size_t blocks, strips, strip_rows, pitch;
+    /* Whether kernels can work on the caller's memory. If not, blocks pass through a buffer. */
+    bool direct_in, direct_out;
+} softmax_job;
+
+/* Up to strip_rows rows of each operand. */
+typedef struct {
+    size_t rows;
+    matrix of[OPERANDS];
+    ptrdiff_t offsets[OPERANDS][MAX_STRIP];
+} strip;
+
+typedef struct {
+    double logit;
+    int64_t id;
+} ranked_token;
+
+typedef struct {
+    char *values, *biases;
+    exp_sums *block_sums, *row_sums;
+    ranked_token *best;
+} softmax_workspace;
+
+/* strips.c */
+void plan_strips(softmax_job *job, uint64_t axes);
+void find_strip(const softmax_job *job, size_t index, strip *s);
+/* Short rows become columns of the buffer; long ones stay rows, and are not copied if direct. */
+matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
+                     const softmax_workspace *w);
+void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
+                    const softmax_workspace *w);
+
+/* results.c */
+bool needs_sums(const softmax_job *job, const strip *s);
+void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w);
+
+static inline bool has_short_rows(const softmax_job *job) {
+    return job->elements.count <= SHORT_ROW;
+}
+
+#endif

@@ -1,0 +1,123 @@
+/* Cuts arrays of any layout into strips of rows, and moves them to and from the kernels. */
+#include "softmax/job.h"
+
+/* Rows that interleave in memory are taken together, so that whole cache lines get used. */
+enum { INTERLEAVED_STRIP = 32, STRIP_ELEMENTS = 2048 };
+
+static void split_axes(softmax_job *job, uint64_t axes) {
+    const ps_array *x = &job->arrays[X];
+    walk_start(&job->rows);
+    walk_start(&job->elements);
+    for (int axis = 0, row_axis = 0; axis < x->ndim; axis++) {
+        bool in_row = axes >> axis & 1;
+        ptrdiff_t strides[OPERANDS] = {[X] = x->strides[axis],
+                                       [WHERE] = axis_stride(&job->arrays[WHERE], axis - x->ndim)};
+        if (job->result == EVERY_ELEMENT) {
+            strides[OUT] = job->arrays[OUT].strides[axis];
+        } else if (!in_row) {
+            strides[OUT] = job->arrays[OUT].strides[row_axis];
+            strides[IDS] = job->arrays[IDS].dtype ? job->arrays[IDS].strides[row_axis] : 0;
+            row_axis++;
+        }
+        walk_add_axis(in_row ? &job->elements : &job->rows, (size_t)x->shape[axis], strides);
+    }
+}
+
+static bool is_direct(const softmax_job *job, operand which) {
+    const ps_array *a = &job->arrays[which];
+    ptrdiff_t size = dtype_size(job->kernels->dtype);
+    uintptr_t address_bits = (uintptr_t)a->data | (uintptr_t)job->rows.run_strides[which];
+    for (int axis = 0; axis < job->rows.ndim; axis++)
+        address_bits |= (uintptr_t)job->rows.strides[axis][which];
+    return !has_short_rows(job) && a->dtype == job->kernels->dtype && job->elements.ndim == 0 &&
+           job->elements.run_strides[which] == size && (address_bits & (uintptr_t)(size - 1)) == 0;
+}
+
+static bool interleaves(const softmax_job *job, operand which) {
+    return llabs(job->rows.run_strides[which]) < llabs(job->elements.run_strides[which]);
+}
+
+/* A strip stays within one run of rows, unless runs are too short to fill it well. */
+static bool strips_follow_runs(const walk *rows) { return rows->ndim == 0 || rows->run >= 16; }
+
+void plan_strips(softmax_job *job, uint64_t axes) {
+    split_axes(job, axes);
+    size_t n = job->elements.count;
+    const walk *rows = &job->rows;
+    job->blocks = ceil_div(n, BLOCK);
+    job->direct_in = is_direct(job, X) && !job->arrays[WHERE].dtype;
+    job->direct_out = is_direct(job, OUT);
+
+    size_t wanted = has_short_rows(job) ? MAX_STRIP : ceil_div(STRIP_ELEMENTS, n);
+    if (interleaves(job, X) || interleaves(job, OUT))
+        wanted = round_up(wanted, INTERLEAVED_STRIP);
+    job->strip_rows = max_size(min_size(wanted, rows->count), 1);
+    /* A run may start anywhere in a line, and reading pads its end to a whole vector. */
+    size_t slack = job->elements.ndim ? MAX_LANES : 0;
+    job->pitch = padded_pitch(has_short_rows(job) ? job->strip_rows : min_size(n, BLOCK) + slack);
+    job->strips = rows->ndim && rows->count && strips_follow_runs(rows)
+                      ? rows->count / rows->run * ceil_div(rows->run, job->strip_rows)
+                      : ceil_div(rows->count, job->strip_rows);
+}
+
+void find_strip(const softmax_job *job, size_t index, strip *s) {
+    const walk *rows = &job->rows;
+    bool in_run = strips_follow_runs(rows);
+    size_t first = index * job->strip_rows, end = rows->count;
+    if (in_run && rows->ndim) {
+        size_t per_run = ceil_div(rows->run, job->strip_rows);
+        end = (index / per_run + 1) * rows->run;
+        first = end - rows->run + index % per_run * job->strip_rows;
+    }
+    s->rows = min_size(job->strip_rows, end - first);
+    for (operand i = 0; i < OPERANDS; i++) {
+        const ps_array *a = &job->arrays[i];
+        s->of[i] = (matrix){a->data, a->dtype, rows->run_strides[i], job->elements.run_strides[i],
+                            in_run ? NULL : s->offsets[i]};
+        if (a->dtype && in_run)
+            s->of[i].data += walk_offset(rows, first, i);
+        for (size_t row = 0; a->dtype && !in_run && row < s->rows; row++)
+            s->offsets[i][row] = walk_offset(rows, first + row, i);
+    }
+}
+
+static void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
+                          size_t count, char *buffer) {
+    const real_kernels *k = job->kernels;
+    const walk *elements = &job->elements;
+    bool as_columns = has_short_rows(job);
+    size_t element_bytes = (size_t)dtype_size(k->dtype) * (as_columns ? job->pitch : 1);
+    for (size_t done = 0, run; done < count; done += run) {
+        run = count - done;
+        if (elements->ndim)
+            run = min_size(run, elements->run - (first + done) % elements->run);
+        matrix part = s->of[which];
+        part.data += walk_offset(elements, first + done, which);
+        char *at = buffer + done * element_bytes;
+        if (which == OUT)
+            (as_columns ? k->write_transposed : k->write)(&part, s->rows, run, at, job->pitch);
+        else
+            (as_columns ? k->read_transposed : k->read)(&part, s->rows, run, at, job->pitch);
+    }
+}
+
+matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
+                     const softmax_workspace *w) {
+    if (job->direct_in)
+        return submatrix(&s->of[X], 0, first);
+    ps_dtype dtype = job->kernels->dtype;
+    move_elements(job, s, X, first, count, w->values);
+    if (s->of[WHERE].dtype) {
+        move_elements(job, s, WHERE, first, count, w->biases);
+        job->kernels->hide(w->values, w->biases,
+                           (has_short_rows(job) ? count : s->rows) * job->pitch);
+    }
+    return (matrix){w->values, dtype, (ptrdiff_t)job->pitch * dtype_size(dtype), dtype_size(dtype),
+                    NULL};
+}
+
+void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
+                    const softmax_workspace *w) {
+    if (!job->direct_out)
+        move_elements(job, s, OUT, first, count, w->values);
+}
