@@ -1,0 +1,81 @@
+"""Compile csrc/ into pysoftmax._core. pip calls this; ``python build.py`` builds in place."""
+
+import os
+import re
+import runpy
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+
+# In the checkout, `python -m build` finds this file instead of the packaging tool.
+if __name__ == "__main__" and __spec__ is not None:
+    sys.path = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+    runpy.run_module("build", run_name="__main__", alter_sys=True)
+    sys.exit()
+
+from cffi import FFI  # noqa: E402
+from setuptools import Extension, setup  # noqa: E402
+from setuptools.command.bdist_wheel import bdist_wheel  # noqa: E402
+from setuptools.command.build_ext import build_ext  # noqa: E402
+
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+# Kernels ask for FMA and for their instruction set themselves, so results don't depend on the
+# compiler's choices, and one binary runs on every CPU.
+GCC_FLAGS = "-std=c11 -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -fvisibility=hidden"
+MSVC_FLAGS = "/std:c11 /O2 /fp:precise /experimental:c11atomics"
+
+
+def make_bindings() -> FFI:
+    """Bind the public header, with every ps_array passed as a handle (csrc/python/handle.h)."""
+    header = (ROOT / "csrc/pysoftmax.h").read_text()
+    declarations = header.partition("to cffi. */")[2].rpartition("#endif")[0]
+    source = ['#include "python/handle.h"']
+    for name, parameters in re.findall(r"(ps_\w+)\(([^)]*ps_array[^)]*)\);", declarations):
+        is_array = {f"a{i}": "ps_array" in p for i, p in enumerate(parameters.split(","))}
+        passed = (f"from_handle({a})" if array else a for a, array in is_array.items())
+        source.append(f"#define {name}({', '.join(is_array)}) {name}({', '.join(passed)})")
+    ffi = FFI()
+    ffi.cdef(declarations.replace("ps_array", "uintptr_t"))
+    ffi.set_source("pysoftmax._core", "\n".join(source))
+    return ffi
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob(pattern))
+
+
+class BuildCore(build_ext):
+    def finalize_options(self) -> None:
+        for extension in self.distribution.ext_modules or []:
+            extension.py_limited_api = STABLE_ABI
+        super().finalize_options()
+
+    def build_extension(self, ext: Extension) -> None:
+        bindings = Path(self.build_temp, "_core.c")
+        bindings.parent.mkdir(parents=True, exist_ok=True)
+        make_bindings().emit_c_code(str(bindings))
+        ext.sources = [str(bindings), *files("csrc/*/*.c")]
+        ext.depends = files("csrc/**/*.h")
+        ext.include_dirs = ["csrc"]
+        if not STABLE_ABI:
+            ext.define_macros = [("_CFFI_NO_LIMITED_API", None)]
+        if self.compiler.compiler_type == "msvc":
+            ext.extra_compile_args = MSVC_FLAGS.split()
+        else:
+            debugging = "-g" in os.environ.get("CFLAGS", "").split()
+            ext.extra_compile_args = [*GCC_FLAGS.split(), "-g" if debugging else "-g0"]
+            ext.libraries = [] if os.name == "nt" else ["m", "pthread"]
+        super().build_extension(ext)
+
+
+class StableAbiWheel(bdist_wheel):
+    def finalize_options(self) -> None:
+        self.py_limited_api = "cp310" if STABLE_ABI else False
+        super().finalize_options()
+
+
+if __name__ == "__main__":
+    os.chdir(ROOT)
+    setup(script_args=["build_ext", "--inplace"])

@@ -1,0 +1,60 @@
+"""Fast, stable softmax, attention and token sampling for NumPy arrays on CPUs."""
+
+try:
+    from pysoftmax._runtime import (
+        available_isas,
+        get_isa,
+        get_num_threads,
+        set_isa,
+        set_num_threads,
+    )
+except ModuleNotFoundError as error:
+    if error.name != "pysoftmax._core":
+        raise
+    raise ImportError(
+        f"pysoftmax is not compiled in {__path__[0]}. Run `pip install -e .` in the checkout, "
+        "or leave the checkout to use an installed copy."
+    ) from None
+
+from pysoftmax._attention import attention, attention_weights, merge_attention
+from pysoftmax._categorical import categorical, cdf, verify_draft
+from pysoftmax._sampler import Sampler, sample_batch
+from pysoftmax._sampling import greedy, sample, sampling_probs
+from pysoftmax._softmax import (
+    entropy,
+    log_softmax,
+    logsumexp,
+    softmax,
+    token_logprobs,
+    top_logprobs,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Sampler",
+    "attention",
+    "attention_weights",
+    "available_isas",
+    "categorical",
+    "cdf",
+    "entropy",
+    "get_isa",
+    "get_num_threads",
+    "greedy",
+    "log_softmax",
+    "logsumexp",
+    "merge_attention",
+    "sample",
+    "sample_batch",
+    "sampling_probs",
+    "set_isa",
+    "set_num_threads",
+    "softmax",
+    "token_logprobs",
+    "top_logprobs",
+    "verify_draft",
+]
+
+# Pickles name a class by its module, and the private modules may move.
+Sampler.__module__ = __name__

@@ -1,0 +1,163 @@
+"""Drawing from weights."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from pysoftmax._arrays import FLOAT64, INT64, Array, ArrayLike, Shape, handle, integers, rows
+from pysoftmax._checks import check_memory, count, failed_row, row_name
+from pysoftmax._core import lib
+from pysoftmax._random import Seed, Uniforms
+
+_RULE = "weights must be finite and not negative, and not all zero"
+
+
+def _weights_error(name: str, row: Shape) -> ValueError:
+    return ValueError(f"{name}{row_name(row)} is not a distribution: {_RULE}")
+
+
+def cdf(weights: ArrayLike) -> Array:
+    """Return the cumulative probabilities along the last axis.
+
+    Parameters
+    ----------
+    weights : array_like, shape (..., V)
+        Finite, not negative, and not all zero in any row. They need not sum to 1.
+
+    Returns
+    -------
+    ndarray of float64, shape (..., V)
+        Each row ends at exactly 1.
+
+    Examples
+    --------
+    >>> ps.cdf([1, 2, 1])
+    array([0.25, 0.75, 1.  ])
+    """
+    array = rows(weights, "weights")
+    result, statuses = np.empty(array.shape, FLOAT64), np.empty(array.shape[:-1], INT64)
+    if result.size and (status := lib.ps_cdf(handle(array), handle(result), handle(statuses))):
+        check_memory(status)
+        raise _weights_error("weights", failed_row(statuses, statuses.shape))
+    return result
+
+
+@overload
+def categorical(
+    weights: ArrayLike, size: int | Sequence[int], *, rng: Seed = None, u: ArrayLike = None
+) -> Array: ...
+@overload
+def categorical(
+    weights: ArrayLike, size: None = None, *, rng: Seed = None, u: ArrayLike = None
+) -> "int | Any": ...
+def categorical(
+    weights: ArrayLike,
+    size: int | Sequence[int] | None = None,
+    *,
+    rng: Seed = None,
+    u: ArrayLike = None,
+) -> "int | Array":
+    """Draw ids in proportion to their weights.
+
+    A draw is the first id whose `cdf` is above a uniform number. An id of weight 0 is never drawn.
+
+    Parameters
+    ----------
+    weights : array_like, shape (..., V)
+        As for `cdf`.
+    size : int or tuple of int, optional
+        The shape of the draws from each row.
+    rng : optional
+        Anything that `numpy.random.default_rng` takes.
+    u : array_like, optional
+        The uniform numbers, from 0 to 1, in the result's shape. `rng` is then not used.
+
+    Returns
+    -------
+    int or ndarray of int64, shape ``weights.shape[:-1] + size``
+
+    Examples
+    --------
+    >>> ps.categorical([0.1, 0.6, 0.3], u=[0.08, 0.5, 0.85])
+    array([0, 1, 2])
+    """
+    array = rows(weights, "weights")
+    batch, draws = array.shape[:-1], None
+    if size is not None:
+        draws = tuple(count(n, "size") for n in (size if np.iterable(size) else (size,)))
+    uniforms = Uniforms(rng, u, batch, draws)
+    ids = np.empty(uniforms.values.shape, INT64)
+    if status := lib.ps_categorical(handle(array), handle(uniforms.values), handle(ids)):
+        uniforms.put_back()
+        check_memory(status)
+        raise _weights_error("weights", failed_row(ids, batch))
+    return ids if ids.ndim else int(ids)
+
+
+def verify_draft(
+    target_probs: ArrayLike,
+    draft_tokens: ArrayLike,
+    draft_probs: ArrayLike = None,
+    *,
+    rng: Seed = None,
+) -> Array:
+    """Accept or replace drafted tokens, so that the result is distributed exactly as the target.
+
+    A token is accepted while ``u * q < p``. The first that is not is replaced by a draw from
+    ``max(p - q, 0)``. If all pass, one more is drawn from the target's last row. Each sequence takes
+    n + 1 uniform numbers: one for each drafted token, and the last for the draw.
+
+    Parameters
+    ----------
+    target_probs : array_like, shape (..., n + 1, V)
+        The target model's distribution p at each position. Rows need not sum to 1.
+    draft_tokens : array_like of int, shape (..., n)
+    draft_probs : array_like, shape (..., n, V), optional
+        The distributions q that the tokens were drawn from; None if the draft was certain.
+    rng : optional
+        Anything that `numpy.random.default_rng` takes.
+
+    Returns
+    -------
+    ndarray of int64, shape (..., n + 1)
+        The accepted tokens and one more, padded with -1.
+
+    Examples
+    --------
+    >>> ps.verify_draft([[0, 1, 0], [0, 0, 1], [1, 0, 0]], [1, 0])
+    array([ 1,  2, -1])
+    """
+    target, tokens = rows(target_probs, "target_probs"), integers(draft_tokens, "draft_tokens")
+    draft = None if draft_probs is None else rows(draft_probs, "draft_probs")
+    batch, vocabulary = target.shape[:-2], target.shape[-1]
+    if target.ndim < 2 or tokens.shape != (*batch, target.shape[-2] - 1):
+        raise ValueError(
+            "target_probs must be (..., n + 1, V) and draft_tokens (..., n), "
+            f"not {target.shape} and {tokens.shape}"
+        )
+    if draft is not None and draft.shape != (*tokens.shape, vocabulary):
+        wanted = (*tokens.shape, vocabulary)
+        raise ValueError(f"draft_probs has shape {draft.shape}; it must be (..., n, V), {wanted}")
+    if (outside := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+        raise ValueError(f"draft_tokens holds {outside[0]}; ids must be from 0 to {vocabulary - 1}")
+
+    uniforms = Uniforms(rng, None, target.shape[:-1])
+    ids = np.empty(target.shape[:-1], INT64)
+    if status := lib.ps_verify_draft(*map(handle, (target, tokens, draft, uniforms.values, ids))):
+        uniforms.put_back()
+        check_memory(status)
+        raise _bad_step(target, draft, failed_row(ids, batch))
+    return ids
+
+
+def _bad_step(target: Array, draft: "Array | None", sequence: Shape) -> ValueError:
+    def first_bad(probs: Array) -> Shape | None:
+        steps, no_draws = probs[sequence], np.zeros(probs.shape[-2])
+        ids = np.empty(len(steps), INT64)
+        failed = lib.ps_categorical(handle(steps), handle(no_draws), handle(ids))
+        return sequence + failed_row(ids, ids.shape) if failed else None
+
+    if (row := first_bad(target)) or draft is None:
+        return _weights_error("target_probs", row or sequence)
+    return _weights_error("draft_probs", first_bad(draft) or sequence)

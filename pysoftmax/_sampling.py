@@ -1,0 +1,179 @@
+"""Choosing tokens from logits, with no history."""
+
+from typing import Any
+
+import numpy as np
+
+from pysoftmax._arrays import (
+    FLOAT32,
+    INT64,
+    Array,
+    ArrayLike,
+    as_array,
+    check_broadcasts,
+    handle,
+    rows,
+)
+from pysoftmax._checks import check_memory, failed_row, logits_error
+from pysoftmax._core import lib
+from pysoftmax._random import Seed, Uniforms
+from pysoftmax._settings import MAX_VOCABULARY, row_settings
+
+
+def checked_logits(logits: ArrayLike) -> Array:
+    array = rows(logits, "logits")
+    if array.shape[-1] > MAX_VOCABULARY:
+        raise ValueError(
+            f"logits has {array.shape[-1]} tokens; at most {MAX_VOCABULARY} are allowed"
+        )
+    return array
+
+
+def checked_allowed(allowed: ArrayLike, logits: Array) -> "Array | None":
+    if allowed is None:
+        return None
+    mask, vocabulary = as_array(allowed, "allowed"), logits.shape[-1]
+    packed = mask.dtype.kind in "iu" and mask.itemsize == 4
+    if not packed and mask.dtype.kind != "b":
+        raise TypeError(f"allowed must be boolean or an int32 bitmask, not {mask.dtype}")
+    if not mask.ndim or (not packed and mask.shape[-1] != vocabulary):
+        raise ValueError(f"allowed has shape {mask.shape}; it must cover {vocabulary} tokens")
+    if packed and mask.shape[-1] == vocabulary > 2:
+        raise ValueError(
+            f"allowed has an int32 for each of the {vocabulary} tokens; pass booleans, or a bitmask "
+            "with 32 tokens to a word"
+        )
+    # A serving engine's bitmask for one sequence has shape (1, words).
+    batch = logits.shape[:-1] or (1,)
+    check_broadcasts(mask, (*batch, mask.shape[-1]), "allowed", "the batch")
+    if packed:
+        return mask.view(np.int32) if mask.dtype.isnative else mask.astype(np.int32)
+    return mask
+
+
+def greedy(logits: ArrayLike) -> "int | Any":
+    """Return the best id of each row. Ties go to the lowest.
+
+    Parameters
+    ----------
+    logits : array_like, shape (..., V)
+
+    Returns
+    -------
+    int or ndarray of int64, shape (...)
+
+    Raises
+    ------
+    ValueError
+        If a row holds a NaN, or nothing but -inf.
+
+    Examples
+    --------
+    >>> ps.greedy([1.0, 4.0, 4.0])
+    1
+    """
+    x = rows(logits, "logits")
+    ids = np.empty(x.shape[:-1], INT64)
+    if status := lib.ps_greedy(handle(x), handle(ids)):
+        raise logits_error(status, failed_row(ids, ids.shape))
+    return ids if ids.ndim else int(ids)
+
+
+def sample(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    allowed: ArrayLike = None,
+    rng: Seed = None,
+    u: ArrayLike = None,
+) -> "int | Any":
+    """Draw a token from each row of logits.
+
+    The stages run in the order of the parameters, each on what the earlier ones kept. Each setting
+    is a scalar, or an array that broadcasts to the batch.
+
+    Parameters
+    ----------
+    logits : array_like, shape (..., V)
+    temperature : float
+        Divides the logits. 0 keeps only the best token.
+    top_k : int
+        Keep the best k tokens; 0 keeps all. Ties go to the lowest id.
+    top_p : float
+        Keep the fewest best tokens whose probabilities add up to this.
+    min_p : float
+        Keep the tokens that are at least this times as likely as the best.
+    allowed : array_like, optional
+        Booleans of shape (..., V), or an int32 bitmask in which token t is bit ``t % 32`` of word
+        ``t // 32``.
+    rng : optional
+        Anything that `numpy.random.default_rng` takes.
+    u : array_like, optional
+        The uniform numbers, from 0 to 1, in the batch's shape. Further axes give many draws a row.
+
+    Returns
+    -------
+    int or ndarray of int64
+
+    Raises
+    ------
+    ValueError
+        If a row holds a NaN, or has no candidate left.
+
+    Examples
+    --------
+    >>> ps.sample([[1, 2, 3], [1, 2, 3]], temperature=[0, 1], u=[0.2, 0.2])
+    array([2, 1])
+    """
+    x = checked_logits(logits)
+    batch = x.shape[:-1]
+    settings = row_settings(batch, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    mask = checked_allowed(allowed, x)
+    uniforms = Uniforms(rng, u, batch)
+    ids = np.empty(uniforms.values.shape, INT64)
+    if status := lib.ps_sample(*map(handle, (x, settings, mask, uniforms.values, ids, None))):
+        uniforms.put_back()
+        check_memory(status)
+        raise logits_error(status, failed_row(ids, batch))
+    return ids if ids.ndim else int(ids)
+
+
+def sampling_probs(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    allowed: ArrayLike = None,
+) -> Array:
+    """Return the distribution that `sample` draws from.
+
+    Parameters
+    ----------
+    logits, temperature, top_k, top_p, min_p, allowed
+        As for `sample`.
+
+    Returns
+    -------
+    ndarray of float32, shape (..., V)
+
+    Examples
+    --------
+    >>> ps.sampling_probs([1, 4, 4, 4], top_k=2)
+    array([0. , 0.5, 0.5, 0. ], dtype=float32)
+    """
+    x = checked_logits(logits)
+    batch = x.shape[:-1]
+    settings = row_settings(batch, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    mask = checked_allowed(allowed, x)
+    probs, statuses = np.empty(x.shape, FLOAT32), np.empty(batch, INT64)
+    if x.size and (
+        status := lib.ps_sample(*map(handle, (x, settings, mask, None, statuses, probs)))
+    ):
+        check_memory(status)
+        raise logits_error(status, failed_row(statuses, batch))
+    return probs
