@@ -195,7 +195,7 @@ int ps_attention(ps_array q, ps_array k, ps_array v, ps_array out, ps_array lse,
                          .sinks = sinks,
                          .block_table = block_table,
                          .scale = scale,
-                         .softcap = softcap,
+                         .softcap = softcap > 0 ? (float)fmin(fmax(softcap, 0x1p-120), 0x1p120) : 0,
                          .left = left,
                          .right = right};
     uint64_t callers_mode = fp_mode_enter(FP_FLUSH);

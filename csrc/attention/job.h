@@ -11,7 +11,8 @@
 
 typedef struct {
     ps_array q, k, v, out, lse, mask, q_offset, kv_lengths, alibi_slopes, sinks, block_table;
-    double scale, softcap;
+    double scale;
+    float softcap;
     int64_t left, right;
 
     const real_kernels *real;

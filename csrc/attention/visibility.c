@@ -183,8 +183,8 @@ void make_rule(const attention_job *job, const panel *p, size_t block, size_t or
     const joint_span *joint = &w->block_spans[block];
     size_t first_row = block * job->block_rows,
            rows = min_size(job->block_rows, p->rows - first_row);
-    rule->softcap = (float)job->softcap;
-    rule->inverse_softcap = job->softcap > 1 / FLT_MAX ? (float)(1 / job->softcap) : FLT_MAX;
+    rule->softcap = job->softcap;
+    rule->inverse_softcap = job->softcap != 0 ? 1 / job->softcap : 0;
     rule->alibi = job->alibi_slopes.dtype != PS_ABSENT;
     rule->bias = joint->masked ? w->bias : NULL;
     rule->plain_first = within_tile(joint->plain_first, origin, tile);

@@ -45,10 +45,19 @@ TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step,
                       out + i * WIDE_BLOCK);
 }
 
+/* Long dot products are summed in runs, because rounding errors grow with the length of a sum. */
 static NOINLINE void wide_dots(const query_block *block, const key_tile *tile) {
-    multiply(tile->end - tile->first, (const float *)matrix_row(&tile->keys, tile->first),
-             (size_t)tile->keys.row_stride / sizeof(float), 1, block->queries, block->key_dim, NULL,
-             block->scores + tile->first * WIDE_BLOCK);
+    size_t dim = block->key_dim, run = dim <= 128 ? dim : 64, done = 0;
+    vec ones[WIDE_VECTORS];
+    for (int j = 0; j < WIDE_VECTORS; j++)
+        ones[j] = vsplat(1);
+    do {
+        multiply(tile->end - tile->first,
+                 (const float *)matrix_row(&tile->keys, tile->first) + done,
+                 (size_t)tile->keys.row_stride / sizeof(float), 1,
+                 block->queries + done * WIDE_BLOCK, min_size(run, dim - done), done ? ones : NULL,
+                 block->scores + tile->first * WIDE_BLOCK);
+    } while ((done += run) < dim);
 }
 
 static void wide_apply_rule(float *scores, size_t first, size_t end, const score_rule *rule) {

@@ -1,0 +1,99 @@
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+from importlib import resources
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+seeded_rngs = st.integers(0, 2**32).map(np.random.default_rng)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's interfaces")
+unsanitized = pytest.mark.skipif(
+    "san" in os.environ.get("LD_PRELOAD", ""), reason="a sanitizer changes memory and threads"
+)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+def real_logits():
+    with (resources.files("pysoftmax.cli") / "next_token.npz").open("rb") as file:
+        return np.load(file)["logits"]
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64))
+
+
+def misaligned(x):
+    copy = np.ndarray(x.shape, x.dtype, bytearray(x.nbytes + 1), offset=1)
+    copy[...] = x
+    return copy
+
+
+def spread_out(x):
+    copy = np.zeros([2 * n + 1 for n in x.shape], x.dtype)[(slice(1, None, 2),) * x.ndim]
+    copy[...] = x
+    return copy
+
+
+def padded(x):
+    copy = np.zeros([n + 3 for n in x.shape], x.dtype)[tuple(map(slice, x.shape))]
+    copy[...] = x
+    return copy
+
+
+# The same values, as users might hold them.
+LAYOUTS = {
+    "plain": np.ascontiguousarray,
+    "fortran": np.asfortranarray,
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+    "spread out": spread_out,
+    "padded": padded,
+    "misaligned": misaligned,
+}
+layouts = st.sampled_from(sorted(LAYOUTS)).map(LAYOUTS.get)
+
+
+def before_unreadable_page(x):
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(whole.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = whole[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def run_python(code, *, check=True, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0 or not check, result.stderr
+    return result
+
+
+def assert_follows(draws, probs):
+    """Pearson's chi-square test, which a correct sampler fails for one seed in 30,000."""
+    probs = np.asarray(probs, np.float64)
+    counts, expected = np.bincount(draws, minlength=len(probs)), probs * len(draws)
+    assert not counts[probs == 0].any()
+    rare = expected < 10
+    counts = np.append(counts[~rare], counts[rare].sum())
+    expected = np.append(expected[~rare], expected[rare].sum())
+    counts, expected = counts[expected > 0], expected[expected > 0]
+    freedom = len(counts) - 1
+    # Wilson and Hilferty: the cube root of the statistic is nearly normal.
+    limit = freedom * (1 - 2 / (9 * freedom) + 4 * np.sqrt(2 / (9 * freedom))) ** 3
+    assert ((counts - expected) ** 2 / expected).sum() < limit

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy import inf, nan
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pysoftmax as ps
+
+from helpers import assert_follows, assert_same_bits, layouts, seeded_rngs
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+def test_known_answers():
+    assert_allclose(ps.cdf([0.0900, 0.2447, 0.6652]), [0.0900, 0.3347, 1], atol=5e-5)
+    assert ps.categorical([0.0900, 0.2447, 0.6652], u=0.2) == 1
+    weights = np.float32([0.1, 0.6, 0.3])
+    assert [ps.categorical(weights, u=u) for u in (0.08, 0.85)] == [0, 2]
+    assert ps.greedy(weights) == ps.sample(np.log(weights), temperature=0) == 1
+    assert_array_equal(ps.categorical([0, 1, 0, 1, 0], u=[0, 0.5, 1 - 2**-53, 1]), [1, 3, 3, 3])
+
+
+@given(
+    seeded_rngs,
+    st.integers(1, 3000),
+    st.sampled_from([1, 7, 5000]),
+    layouts,
+    st.sampled_from("efd"),
+)
+def test_draws_invert_the_cdf(rng, n, draws, layout, dtype):
+    weights = rng.random((2, n)) ** rng.choice([1, 30]) * (rng.random((2, n)) < rng.random())
+    weights[:, rng.integers(n)] = 1
+    weights = layout(weights.astype(dtype))
+    expected = np.cumsum(weights, -1, np.float64)
+    expected /= expected[:, -1:]
+    assert_same_bits(ps.cdf(weights), expected)
+
+    u = np.where(
+        rng.random((2, draws)) < 0.3, rng.choice(expected[0], (2, draws)), rng.random((2, draws))
+    )
+    ids = ps.categorical(weights, u=layout(u))
+    for row in range(2):
+        last = np.flatnonzero(weights[row])[-1]
+        assert_array_equal(
+            ids[row], np.minimum(np.searchsorted(expected[row], u[row], "right"), last)
+        )
+        assert weights[row, ids[row]].all()
+
+
+@pytest.mark.parametrize("unit", [5e-324, 1e-300, 8e307])
+def test_weights_of_any_size(unit):
+    assert_array_equal(ps.cdf(np.array([1, 2, 0, 1]) * unit), [0.25, 0.75, 0.75, 1])
+
+
+def test_shapes_types_and_the_generator():
+    weights = np.arange(1, 25).reshape(2, 3, 4)
+    ids = ps.categorical(weights, (5, 6), rng=3)
+    assert_same_bits(ids, ps.categorical(weights, u=np.random.default_rng(3).random((2, 3, 5, 6))))
+    assert ids.dtype == np.int64
+    assert type(ps.categorical([1, 2])) is type(ps.greedy([1, 2])) is type(ps.sample([1, 2])) is int
+    assert ps.categorical(weights, 0).shape == (2, 3, 0)
+    assert ps.categorical(np.ones((0, 4))).shape == ps.sample(np.ones((0, 4))).shape == (0,)
+
+
+def test_frequencies(rng):
+    thirds = np.full(3, 1 / 3, np.float32).astype(np.float64)
+    for p in (thirds, rng.dirichlet(np.full(500, 0.3))):
+        assert_follows(ps.categorical(p, 200_000, rng=rng), p / p.sum())
+
+
+@pytest.mark.parametrize("row", [[1, -1e-300], [nan, 1], [inf, 1], [0, 0], [inf, -inf]])
+@pytest.mark.parametrize("function", [ps.cdf, ps.categorical])
+def test_bad_weights_name_the_row(row, function):
+    with pytest.raises(ValueError, match="weights row 2"):
+        function([[1, 1], [1, 1], row, row])
+
+
+@given(seeded_rngs, st.integers(1, 7000), layouts, st.sampled_from("efd"))
+def test_greedy_takes_the_first_best(rng, n, layout, dtype):
+    x = rng.standard_normal((3, n)).round(rng.integers(2)).astype(dtype)
+    x[2, rng.integers(n, size=2)] = inf
+    assert_same_bits(ps.greedy(layout(x)), x.argmax(-1))
+
+
+@pytest.mark.parametrize("certain", [False, True])
+def test_verified_drafts_follow_the_target(rng, certain):
+    trials, vocabulary = 60_000, 5
+    p, q = rng.dirichlet(np.full(vocabulary, 3), 3), rng.dirichlet(np.ones(vocabulary), 2)
+    tokens = np.tile([3, 1], (trials, 1)) if certain else ps.categorical(q, trials, rng=rng).T
+    draft = None if certain else np.broadcast_to(q, (trials, *q.shape))
+    result = ps.verify_draft(np.broadcast_to(p, (trials, *p.shape)), tokens, draft, rng=rng)
+    for step in range(3):
+        assert_follows(result[result[:, step] >= 0, step], p[step])
+    accepted = result[:, 1:] >= 0
+    assert_array_equal(result[:, :2][accepted], tokens[accepted])
+    assert not (accepted[:, 1] & ~accepted[:, 0]).any()
+    rate = p[0, 3] if certain else np.minimum(p[0], q[0]).sum()
+    assert accepted[:, 0].mean() == pytest.approx(rate, abs=0.01)
+
+
+def test_draft_corners():
+    p = np.float32([[0.5, 0.5, 0], [0, 0, 1]])
+    assert all(ps.verify_draft(p, [1], p[:1], rng=s).tolist() == [1, 2] for s in range(20))
+    assert all(
+        ps.verify_draft(p, [2], p[:1], rng=s).tolist() in ([0, -1], [1, -1]) for s in range(20)
+    )
+    assert ps.verify_draft(p[1:], []).tolist() == [2]
+    with pytest.raises(ValueError, match="target_probs row 1"):
+        ps.verify_draft([[1, 0], [nan, 1]], [1])
+    with pytest.raises(ValueError, match=r"draft_probs row \(0, 0\)"):
+        ps.verify_draft([[[1, 0], [0, 1]]], [[1]], [[[-1, 2]]])

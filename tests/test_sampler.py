@@ -1,0 +1,168 @@
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy import inf, nan
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pysoftmax as ps
+
+import reference
+from helpers import assert_same_bits, normal, seeded_rngs
+
+f32 = np.float32
+CHAT = {"temperature": 0.9, "top_k": 30, "repetition_penalty": 1.3, "frequency_penalty": 0.2}
+
+
+def test_known_adjustments(isa):
+    sampler = ps.Sampler(repetition_penalty=2)
+    sampler.reset([0, 0, 2])
+    assert_same_bits(sampler.probs([-2, -3, 4]), ps.sampling_probs([-4, -3, 2]))
+    sampler = ps.Sampler(repetition_penalty=2, frequency_penalty=0.25, presence_penalty=0.5)
+    sampler.reset([0])
+    sampler.accept(1)
+    sampler.accept(1)
+    assert_same_bits(sampler.probs([2, 2, 2]), ps.sampling_probs([1, 0, 2]))
+
+
+penalties = st.fixed_dictionaries(
+    {},
+    optional={
+        "logit_bias": st.dictionaries(
+            st.integers(0, 5), st.sampled_from([-inf, -2.0, 3.0]), max_size=3
+        ),
+        "penalty_window": st.integers(0, 30),
+        "repetition_penalty": st.sampled_from([0.5, 1.3]),
+        "frequency_penalty": st.sampled_from([-0.1, 0.25]),
+        "presence_penalty": st.sampled_from([-1, 0.5]),
+        "dry_multiplier": st.just(0.8),
+        "dry_base": st.sampled_from([1, 1.1]),
+        "dry_allowed_length": st.integers(0, 3),
+        "dry_breakers": st.sets(st.integers(0, 5), max_size=1),
+        "no_repeat_ngram_size": st.integers(0, 4),
+    },
+)
+
+
+@given(
+    seeded_rngs,
+    penalties,
+    st.sampled_from([{}, {"top_k": 3}, {"min_p": 0.1}, {"top_p": 0.77, "temperature": 0.7}]),
+    st.sampled_from([40, 100, 3000]),
+    st.lists(
+        st.sampled_from(["sample", "accept", "accept", "rewind", "reset", "pickle"]),
+        min_size=8,
+        max_size=16,
+    ),
+)
+def test_any_history_matches_the_reference(isa, rng, penalties, stages, n, actions):
+    sampler, prompt, generated = ps.Sampler(rng=0, **penalties, **stages), [], []
+    x = normal(rng, n)
+    x[:3] += 3  # so that penalties move the maximum
+    for action in ["reset", *actions]:
+        if action == "reset":
+            prompt, generated = rng.integers(rng.choice([2, 4, n // 2]), size=25).tolist(), []
+            sampler.reset(prompt)
+        elif action == "rewind":
+            count = rng.integers(len(generated) + 1)
+            sampler.rewind(count)
+            del generated[len(generated) - count :]
+        elif action == "accept":
+            generated.append(int(rng.integers(3)))
+            sampler.accept(generated[-1])
+        elif action == "sample":
+            generated.append(sampler.sample(x, allowed=np.arange(n) < n - 1))
+        else:
+            sampler = pickle.loads(pickle.dumps(sampler))
+        z = reference.adjusted_logits(x, prompt, generated, **penalties)
+        assert_allclose(sampler.probs(x), reference.sampling_probs(z, **stages), 1e-5, 1e-30)
+
+
+def test_one_token_repeated_for_long_does_not_overflow(isa):
+    sampler = ps.Sampler(dry_multiplier=0.8)
+    sampler.reset([1] * 100_000)
+    assert_array_equal(sampler.probs([0, 5, 0]), [0.5, 0, 0.5])
+    assert sampler.sample([-inf, 5, -inf]) == 1  # penalised, not banned
+
+
+@pytest.mark.parametrize("n", [3, 500])
+def test_a_bias_bans_even_a_nan(isa, n):
+    x = np.zeros(n, f32)
+    x[1] = nan
+    assert ps.Sampler(logit_bias={1: -inf, 2: inf}).sample(x) == 2
+
+
+@pytest.mark.parametrize("make_rng", [lambda: 7, lambda: np.random.default_rng(7)])
+def test_each_step_takes_the_generators_next_number(rng, make_rng):
+    x, sampler = normal(rng, 100, 50), ps.Sampler(rng=make_rng())
+    tokens = []
+    for i, row in enumerate(x):
+        if i % 10 == 0:  # none of these uses a number up
+            sampler.reset()
+            sampler.probs(row)
+            sampler.sample(row, u=0.5)
+            with pytest.raises(ValueError, match="NaN"):
+                sampler.sample(row * nan)
+        tokens.append(sampler.sample(row[None]))
+    assert_array_equal(tokens, ps.sample(x, rng=7))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))])
+@pytest.mark.parametrize("make_rng", [lambda: None, lambda: 1, lambda: np.random.Philox(1)])
+def test_a_copy_goes_on_with_the_same_tokens(rng, clone, make_rng):
+    x, sampler = normal(rng, 80, 200), ps.Sampler(rng=make_rng(), penalty_window=20, **CHAT)
+    sampler.reset(np.arange(10)[None])
+    for row in x[:7]:
+        sampler.sample(row)
+    twin = clone(sampler)
+    assert [sampler.sample(row) for row in x] == [twin.sample(row) for row in x]
+
+
+def test_a_version_1_pickle_still_loads():
+    stored = pickle.loads((Path(__file__).parent / "data/sampler_v1.pickle").read_bytes())
+    x = np.linspace(0, 3, 50)
+    fresh = ps.Sampler(rng=1, logit_bias={49: -inf}, order="vllm", **CHAT)
+    fresh.reset([48, 47])
+    for _ in range(5):
+        fresh.sample(x)
+    assert [stored.sample(x) for _ in range(60)] == [fresh.sample(x) for _ in range(60)]
+
+
+def test_a_later_state_version_is_refused():
+    with pytest.raises(ValueError, match="version 99"):
+        ps.Sampler().__setstate__({"version": 99})
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_batch_equals_its_samplers_alone(isa, rng, shared):
+    def make():
+        generator = np.random.default_rng(0)
+        return [
+            ps.Sampler(rng=generator if shared else i, top_p=1 - i / 9, **CHAT) for i in range(5)
+        ]
+
+    together, alone = make(), make()
+    for _ in range(6):
+        x, allowed = normal(rng, 5, 300), rng.random((5, 300)) < 0.5
+        with pytest.raises(ValueError, match="row 3 has no candidate"):
+            ps.sample_batch(together, x, allowed=allowed & (np.arange(5) != 3)[:, None])
+        expected = [s.sample(row, allowed=a) for s, row, a in zip(alone, x, allowed, strict=True)]
+        assert ps.sample_batch(together, x, allowed=allowed).tolist() == expected
+    assert ps.sample_batch([], np.zeros((0, 4))).shape == (0,)
+
+
+def test_the_vocabulary_may_change(isa):
+    sampler = ps.Sampler(temperature=0, presence_penalty=9)
+    assert [sampler.sample(np.arange(n)) for n in (5, 6, 6)] == [4, 5, 3]
+    with pytest.raises(ValueError, match="history holds id 5"):
+        sampler.sample(np.arange(5))
+    sampler.rewind(2)
+    assert sampler.sample(np.arange(5)) == 3
+
+
+def test_repr_shows_what_is_set():
+    assert repr(ps.Sampler(top_k=5, order="vllm")) == "Sampler(top_k=5, order='vllm')"
