@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from pysoftmax._arrays import (
+    ABSENT,
     FLOAT32,
+    FLOAT_CODES,
     Array,
     ArrayLike,
     Destination,
@@ -146,7 +148,7 @@ def attend(
     elif not math.isfinite(scale := real(scale, "scale")):
         raise ValueError(f"scale must be finite, not {scale}")
     left, right = (_NO_LIMIT, _NO_LIMIT) if window is None else _window(window)
-    if causal not in (False, True) if isinstance(causal, int | np.bool_) else causal is not None:
+    if type(causal) is not bool and not isinstance(causal, int | np.bool_ | None):
         raise TypeError(f"causal must be True or False, not {causal!r}")
     if causal:
         right = 0
@@ -171,8 +173,20 @@ def attend(
         result = destination.array
     lse = np.empty(row_shape, FLOAT32) if return_lse else None
 
-    arrays = map(handle, (q, k, v, result, lse))
-    if status := lib.ps_attention(*arrays, scale, left, right, softcap, *map(handle, extras)):
+    # Spelled out, because a decode step makes this call for every layer.
+    status = lib.ps_attention(
+        id(q) + FLOAT_CODES[q.dtype],
+        id(k) + FLOAT_CODES[k.dtype],
+        ABSENT if v is None else id(v) + FLOAT_CODES[v.dtype],
+        id(result) + FLOAT_CODES[result.dtype],
+        ABSENT if lse is None else handle(lse),
+        scale,
+        left,
+        right,
+        softcap,
+        *[ABSENT if extra is None else handle(extra) for extra in extras],
+    )
+    if status:
         check_memory(status)
         raise _bad_page(block_table, kv_lengths, k)
     output = result if out is None else destination.finish()

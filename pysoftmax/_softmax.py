@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pysoftmax._arrays import (
+    ABSENT,
+    F32,
     FLOAT32,
     FLOAT_CODES,
     INT64,
@@ -26,6 +28,7 @@ from pysoftmax._core import lib
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 _SOFTMAX, _LOG_SOFTMAX, _c_softmax = lib.PS_SOFTMAX, lib.PS_LOG_SOFTMAX, lib.ps_softmax
+_LAST, _ONE, _empty = -1, 1.0, np.empty
 
 
 def _axis_bits(axis: Axis, ndim: int) -> int:
@@ -87,9 +90,9 @@ def _reduce(
 
 def softmax(
     x: ArrayLike,
-    axis: Axis = -1,
+    axis: Axis = _LAST,
     *,
-    temperature: float = 1.0,
+    temperature: float = _ONE,
     where: ArrayLike = None,
     out: ArrayLike = None,
 ) -> Array:
@@ -121,7 +124,15 @@ def softmax(
     >>> ps.softmax([1001, 1002, 1003]).round(4)
     array([0.09  , 0.2447, 0.6652])
     """
-    result: Array = _normalise(_SOFTMAX, x, axis, temperature, where, out)
+    result: Array
+    # On a small array, the general checks would take longer than the work.
+    defaults = axis is _LAST and temperature is _ONE and where is None and out is None
+    if defaults and type(x) is np.ndarray and x.dtype is FLOAT32 and (shape := x.shape):
+        result = _empty(shape, FLOAT32)
+        if _c_softmax(_SOFTMAX, id(x) + F32, 1 << len(shape) - 1, 1.0, ABSENT, id(result) + F32):
+            check_memory(lib.PS_NO_MEMORY)
+    else:
+        result = _normalise(_SOFTMAX, x, axis, temperature, where, out)
     return result
 
 

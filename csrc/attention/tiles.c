@@ -1,48 +1,49 @@
 /* Takes a panel through its keys, a tile at a time. */
 #include "attention/job.h"
 
+enum { TILE_OFFSETS = KEY_TILE + LOOKAHEAD + TILE_OVERSHOOT };
+
 /* Keys [first, end) of the tile that starts at key `origin`, and where K and V hold them. */
 typedef struct {
     size_t origin;
     key_tile tile;
-    ptrdiff_t key_offsets[KEY_TILE], value_offsets[KEY_TILE];
+    ptrdiff_t key_offsets[TILE_OFFSETS], value_offsets[TILE_OFFSETS];
 } located_tile;
 
+/* Offsets of keys [first, end), counted from the tile's start. The rest repeat the nearest. */
 static matrix locate_rows(const attention_job *job, const panel *p, const ps_array *cache,
-                          const char *head, const located_tile *at, ptrdiff_t *offsets) {
-    ptrdiff_t stride = axis_stride(cache, -2);
+                          const char *head, size_t first, size_t end, ptrdiff_t *offsets) {
+    ptrdiff_t stride = axis_stride(cache, -2), page_stride = axis_stride(cache, -4);
     size_t page_size = job->block_table.dtype ? axis_size(cache, -2) : SIZE_MAX;
     row_view pages = {(char *)p->pages, job->block_table.dtype, axis_stride(&job->block_table, -1),
                       0};
-    size_t key = at->origin + at->tile.first;
-    size_t page = pages.dtype ? key / page_size : 0, slot = key - page * page_size;
-    for (size_t i = at->tile.first; i < at->tile.end; page++, slot = 0) {
+    size_t page = pages.dtype ? first / page_size : 0, slot = first - page * page_size;
+    size_t start = first % KEY_TILE, stop = min_size(start + (end - first), TILE_OFFSETS);
+    for (size_t i = start; i < stop; page++, slot = 0) {
         ptrdiff_t offset = (ptrdiff_t)slot * stride;
         if (pages.dtype)
-            offset += (ptrdiff_t)integer_at(&pages, page) * axis_stride(cache, -4);
-        for (size_t end = i + min_size(at->tile.end - i, page_size - slot); i < end; i++) {
+            offset += (ptrdiff_t)integer_at(&pages, page) * page_stride;
+        for (size_t page_end = i + min_size(stop - i, page_size - slot); i < page_end; i++) {
             offsets[i] = offset;
             offset += stride;
         }
     }
+    for (size_t i = 0; i < start; i++)
+        offsets[i] = offsets[start];
+    for (size_t i = stop; i < TILE_OFFSETS; i++)
+        offsets[i] = offsets[stop - 1];
     return (matrix){(char *)head, cache->dtype, 0, axis_stride(cache, -1), offsets};
 }
 
-/* Finds the tile that holds key `first`. It is empty if first >= end. */
+/* Finds the first tile of keys [first, end). */
 static void locate(const attention_job *job, const panel *p, size_t first, size_t end,
                    located_tile *at) {
     at->origin = first / KEY_TILE * KEY_TILE;
     at->tile.first = first - at->origin;
-    at->tile.end = first < end ? min_size(end - at->origin, KEY_TILE) : at->tile.first;
-    at->tile.keys = locate_rows(job, p, &job->k, p->k, at, at->key_offsets);
+    at->tile.end = min_size(end - at->origin, KEY_TILE);
+    at->tile.keys = locate_rows(job, p, &job->k, p->k, first, end, at->key_offsets);
     if (job->v.dtype)
-        at->tile.values = locate_rows(job, p, &job->v, p->v, at, at->value_offsets);
-}
-
-static prefetch_list to_prefetch(const matrix *m, const key_tile *tile, size_t dim) {
-    bool adjacent = m->column_stride == dtype_size(m->dtype);
-    return (prefetch_list){m->data, m->row_offsets + tile->first,
-                           adjacent ? tile->end - tile->first : 0, dim * (size_t)m->column_stride};
+        at->tile.values = locate_rows(job, p, &job->v, p->v, first, end, at->value_offsets);
 }
 
 static bool narrow_can_read(const attention_job *job, const matrix *m, size_t dim) {
@@ -52,13 +53,13 @@ static bool narrow_can_read(const attention_job *job, const matrix *m, size_t di
 
 /* Copies a tile's rows of K or V to a buffer, as floats. */
 static matrix pack(const attention_job *job, const matrix *from, const key_tile *tile, size_t dim,
-                   float *buffer, ptrdiff_t offsets[KEY_TILE]) {
+                   float *buffer, ptrdiff_t offsets[TILE_OFFSETS]) {
     size_t pitch = padded_pitch(dim + TILE_OVERSHOOT);
     matrix rows = submatrix(from, tile->first, 0);
     job->real->read(&rows, tile->end - tile->first, dim, buffer + tile->first * pitch, pitch);
     ptrdiff_t stride = (ptrdiff_t)(pitch * sizeof(float));
-    for (size_t i = tile->first; i < tile->end && !job->wide; i++)
-        offsets[i] = (ptrdiff_t)i * stride;
+    for (int i = 0; i < TILE_OFFSETS && !job->wide; i++)
+        offsets[i] = (i < KEY_TILE ? i : 0) * stride;
     return (matrix){(char *)buffer, PS_F32, stride, sizeof(float), job->wide ? NULL : offsets};
 }
 
@@ -116,19 +117,15 @@ static query_block block_at(const attention_job *job, const panel *p, size_t row
 }
 
 static void attend_tile(const attention_job *job, const panel *p, const located_tile *at,
-                        const located_tile *next, const attention_workspace *w) {
+                        const attention_workspace *w) {
     key_tile tile = at->tile;
     size_t origin = at->origin, first = origin + tile.first, end = origin + tile.end;
     bool hides = p->span.masked || first < p->span.plain_first || end > p->span.plain_end;
-    ptrdiff_t key_offsets[KEY_TILE], value_offsets[KEY_TILE];
-    prefetch_list values = to_prefetch(&tile.values, &tile, job->value_dim);
+    ptrdiff_t offsets[2][TILE_OFFSETS];
     if (job->wide || !narrow_can_read(job, &tile.keys, job->key_dim))
-        tile.keys = pack(job, &tile.keys, &tile, job->key_dim, w->packed_keys, key_offsets);
-    if (job->wide || hides || !narrow_can_read(job, &tile.values, job->value_dim)) {
-        tile.values =
-            pack(job, &tile.values, &tile, job->value_dim, w->packed_values, value_offsets);
-        values.rows = 0;
-    }
+        tile.keys = pack(job, &tile.keys, &tile, job->key_dim, w->packed_keys, offsets[0]);
+    if (job->wide || hides || !narrow_can_read(job, &tile.values, job->value_dim))
+        tile.values = pack(job, &tile.values, &tile, job->value_dim, w->packed_values, offsets[1]);
     bool cleared = hides && clear_non_finite(job, &tile);
 
     for (size_t row = 0, index = 0; row < p->rows; row += job->block_rows, index++) {
@@ -140,11 +137,7 @@ static void attend_tile(const attention_job *job, const panel *p, const located_
         score_rule rule;
         make_rule(job, p, index, origin, &tile, w, &rule);
         query_block block = block_at(job, p, row, w);
-        if (job->wide)
-            job->kernels->wide_tile(&block, &tile, &rule);
-        else
-            job->kernels->narrow_tile(&block, &tile, &rule, values,
-                                      to_prefetch(&next->tile.keys, &next->tile, job->key_dim));
+        (job->wide ? job->kernels->wide_tile : job->kernels->narrow_tile)(&block, &tile, &rule);
     }
     if (cleared)
         add_non_finite(job, p, at, w);
@@ -178,14 +171,11 @@ void attend(const attention_job *job, const panel *p, size_t first, size_t end,
            rows * job->value_pitch * sizeof(float));
     first = max_size(first, p->span.first);
     end = min_size(end, p->span.end);
-    if (first < end) {
+    if (first < end)
         load_queries(job, p, w);
-        located_tile tiles[2];
-        locate(job, p, first, end, &tiles[0]);
-        for (int now = 0; tiles[now].tile.first < tiles[now].tile.end; now ^= 1) {
-            locate(job, p, tiles[now].origin + KEY_TILE, end, &tiles[!now]);
-            attend_tile(job, p, &tiles[now], &tiles[!now], w);
-        }
+    for (located_tile at; first < end; first = at.origin + KEY_TILE) {
+        locate(job, p, first, end, &at);
+        attend_tile(job, p, &at, w);
     }
     for (size_t row = 0; row < p->rows && job->wide; row += job->block_rows) {
         matrix totals = {(char *)(w->state.totals + row * job->value_pitch), PS_F32,
@@ -202,12 +192,12 @@ void score_all_keys(const attention_job *job, const panel *p, const attention_wo
     for (size_t first = p->span.first; first < p->span.end; first = at.origin + KEY_TILE) {
         locate(job, p, first, p->span.end, &at);
         key_tile tile = at.tile;
-        ptrdiff_t offsets[KEY_TILE];
+        ptrdiff_t offsets[TILE_OFFSETS];
         if (!narrow_can_read(job, &tile.keys, job->key_dim))
             tile.keys = pack(job, &tile.keys, &tile, job->key_dim, w->packed_keys, offsets);
         score_rule rule;
         make_rule(job, p, 0, at.origin, &tile, w, &rule);
-        job->kernels->narrow_scores(&block, &tile, &rule, (prefetch_list){0});
+        job->kernels->narrow_scores(&block, &tile, &rule);
         for (size_t row = 0; row < p->rows; row++)
             memcpy(w->weights + row * padded_pitch(job->keys) + first,
                    w->scores + row * KEY_TILE + tile.first,

@@ -1,7 +1,7 @@
 /* Which keys each row sees, and the rule that turns its dot products into scores. */
 #include "attention/job.h"
 
-/* Far beyond any length, and small enough that sums of three can't overflow. */
+/* Far beyond any length, and small enough that nothing here overflows. */
 #define FAR ((int64_t)1 << 61)
 
 static int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
@@ -52,21 +52,10 @@ static mask_span span_of_mask(const row_view *mask, size_t first, size_t end) {
 
 static const joint_span NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
 
-static void join(joint_span *joint, const row_span *row) {
-    if (row->first >= row->end)
-        return;
-    joint->first = min_size(joint->first, row->first);
-    joint->end = max_size(joint->end, row->end);
-    joint->plain_first = max_size(joint->plain_first, row->first);
-    joint->plain_end = min_size(joint->plain_end, row->end);
-    joint->masked |= row->masked;
-}
-
-static row_span span_at(const attention_job *job, int64_t position, size_t length) {
-    int64_t first = job->left < 0 ? 0 : position - clamp(job->left, 0, FAR);
-    int64_t end = job->right < 0 ? FAR : position + clamp(job->right, 0, FAR) + 1;
-    return (row_span){.first = (size_t)clamp(first, 0, (int64_t)length),
-                      .end = (size_t)clamp(end, 0, (int64_t)length)};
+static joint_span join(joint_span a, joint_span b) {
+    return (joint_span){min_size(a.first, b.first), max_size(a.end, b.end),
+                        max_size(a.plain_first, b.plain_first), min_size(a.plain_end, b.plain_end),
+                        a.masked || b.masked};
 }
 
 static void anchor_alibi(const attention_job *job, row_span *span, int64_t position) {
@@ -79,40 +68,42 @@ static void anchor_alibi(const attention_job *job, row_span *span, int64_t posit
 
 static void find_spans(const attention_job *job, panel *p, size_t first_row,
                        const attention_workspace *w) {
+    int64_t length = (int64_t)p->length;
     int64_t offset = job->q_offset.dtype ? per_sequence(job, &job->q_offset, p->sequence)
-                                         : (int64_t)p->length - (int64_t)job->queries;
+                                         : length - (int64_t)job->queries;
+    int64_t before = job->left < 0 ? 2 * FAR : clamp(job->left, 0, 2 * FAR);
+    int64_t after = (job->right < 0 ? 2 * FAR : clamp(job->right, 0, 2 * FAR)) + 1;
     int64_t position = offset + (int64_t)(first_row / job->group);
     int64_t last_position = offset + (int64_t)((first_row + p->rows - 1) / job->group);
-    size_t first = span_at(job, position, p->length).first;
-    size_t end = span_at(job, last_position, p->length).end;
+    size_t first = (size_t)clamp(position - before, 0, length);
+    size_t end = (size_t)clamp(last_position + after, 0, length);
 
-    mask_span mask = {NULL, 0, SIZE_MAX, false};
-    joint_span *block = NULL;
+    mask_span mask = {NULL, first, end, false};
+    size_t row = 0, member = first_row % job->group;
     p->span = NO_ROWS;
-    for (size_t row = 0, member = first_row % job->group, block_end = 0; row < p->rows; row++) {
-        if (p->mask.dtype && matrix_row(&p->mask, row) != mask.row) {
-            row_view view = {matrix_row(&p->mask, row), p->mask.dtype, p->mask.column_stride, end};
-            mask = span_of_mask(&view, first, end);
+    for (joint_span *block = w->block_spans; row < p->rows; block++) {
+        joint_span joint = NO_ROWS;
+        for (size_t block_end = min_size(row + job->block_rows, p->rows); row < block_end; row++) {
+            if (p->mask.dtype && matrix_row(&p->mask, row) != mask.row) {
+                row_view view = {matrix_row(&p->mask, row), p->mask.dtype, p->mask.column_stride,
+                                 end};
+                mask = span_of_mask(&view, first, end);
+            }
+            size_t from = max_size((size_t)clamp(position - before, 0, length), mask.first);
+            size_t to = min_size((size_t)clamp(position + after, 0, length), mask.end);
+            w->spans[row] =
+                (row_span){p->kv_head * job->group + member, from, to, mask.masked, 0, 0, 0};
+            if (job->alibi_slopes.dtype)
+                anchor_alibi(job, &w->spans[row], position);
+            if (from < to)
+                joint = join(joint, (joint_span){from, to, from, to, mask.masked});
+            if (++member == job->group) {
+                member = 0;
+                position++;
+            }
         }
-        row_span span = span_at(job, position, p->length);
-        span.head = p->kv_head * job->group + member;
-        span.first = max_size(span.first, mask.first);
-        span.end = min_size(span.end, mask.end);
-        span.masked = mask.masked;
-        if (job->alibi_slopes.dtype)
-            anchor_alibi(job, &span, position);
-        if (row == block_end) {
-            block = block ? block + 1 : w->block_spans;
-            *block = NO_ROWS;
-            block_end += job->block_rows;
-        }
-        join(block, &span);
-        join(&p->span, &span);
-        w->spans[row] = span;
-        if (++member == job->group) {
-            member = 0;
-            position++;
-        }
+        *block = joint;
+        p->span = join(p->span, joint);
     }
 }
 

@@ -1,16 +1,24 @@
 /* Attention for few queries. Lanes run along the head dimension, and K and V are read where they
- * lie, once for all rows. Memory is the limit, so V is fetched while the scores are computed, and
- * the next K while the values are summed. */
+ * lie, once for all rows. Memory is the limit, so each cache line that is read is paired with a
+ * prefetch of one some LOOKAHEAD keys on. Prefetching in bursts would stall the arithmetic. */
 
 /* Values are summed this many keys at a time, so that they stay in the L1 cache between passes. */
-enum { VALUE_RUN = 32 };
+enum { VALUE_RUN = 16 };
 
-TEMPLATE void prefetch_rows(prefetch_list *list, size_t rows) {
-    for (; rows && list->rows; rows--, list->rows--) {
-        uintptr_t start = (uintptr_t)list->data + (uintptr_t)*list->row_offsets++;
-        for (size_t byte = 0; byte < list->row_bytes; byte += CACHE_LINE)
-            PREFETCH(start + byte);
-    }
+typedef struct {
+    uintptr_t address, step;
+} prefetcher;
+
+/* Mirrors a pass that reads `width` bytes, from byte `column` on, of each of `count` rows. If the
+ * rows are adjacent, it takes its share of them in address order, which the hardware's own
+ * prefetcher can follow. */
+TEMPLATE prefetcher look_ahead(const matrix *m, size_t key, size_t count, size_t row_bytes,
+                               size_t column, size_t width) {
+    const ptrdiff_t *offsets = m->row_offsets + key + LOOKAHEAD;
+    uintptr_t start = (uintptr_t)m->data + (uintptr_t)offsets[0],
+              gap = (uintptr_t)(offsets[1] - offsets[0]);
+    return gap == row_bytes ? (prefetcher){start + column * count, width}
+                            : (prefetcher){start + column, gap};
 }
 
 /* How many of the rows that are left to take next. One row alone makes the least of each load. */
@@ -29,53 +37,65 @@ TEMPLATE size_t next_rows(size_t left) {
     else                                                                                           \
         function(NARROW_ROWS, __VA_ARGS__)
 
-TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const char *const keys[4], size_t dim,
+TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], size_t i,
+                       const float *queries, size_t pitch, vec sums[NARROW_ROWS][4]) {
+    UNROLL
+    for (int j = 0; j < 4; j++) {
+        vec key = vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype));
+        UNROLL
+        for (size_t row = 0; row < rows; row++)
+            sums[row][j] = vfma(key, vload(queries + row * pitch + i), sums[row][j]);
+    }
+}
+
+TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t key, size_t dim,
                             const float *queries, size_t pitch, float *scores) {
+    const char *keys[4];
     vec sums[NARROW_ROWS][4];
     UNROLL
-    for (size_t row = 0; row < rows; row++)
-        for (int j = 0; j < 4; j++)
-            sums[row][j] = vzero();
-    for (size_t i = 0; i < dim; i += LANES) {
+    for (int j = 0; j < 4; j++) {
+        keys[j] = m->data + m->row_offsets[key + j];
         UNROLL
-        for (int j = 0; j < 4; j++) {
-            vec key = vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype));
-            UNROLL
-            for (size_t row = 0; row < rows; row++)
-                sums[row][j] = vfma(key, vload(queries + row * pitch + i), sums[row][j]);
-        }
+        for (size_t row = 0; row < rows; row++)
+            sums[row][j] = vzero();
     }
+    size_t size = (size_t)dtype_size(dtype), line = CACHE_LINE / size, i = 0;
+    prefetcher ahead = look_ahead(m, key, 4, dim * size, 0, CACHE_LINE);
+    size_t advance =
+        look_ahead(m, key, 4, dim * size, CACHE_LINE, CACHE_LINE).address - ahead.address;
+    for (; i + line <= dim; i += line, ahead.address += advance) {
+        UNROLL
+        for (int j = 0; j < 4; j++)
+            PREFETCH(ahead.address + j * ahead.step);
+        UNROLL
+        for (size_t step = 0; step < line; step += LANES)
+            dot_step(rows, dtype, keys, i + step, queries, pitch, sums);
+    }
+    for (; i < dim; i += LANES)
+        dot_step(rows, dtype, keys, i, queries, pitch, sums);
     UNROLL
     for (size_t row = 0; row < rows; row++)
         vsum_four(scores + row * KEY_TILE, sums[row]);
 }
 
-TEMPLATE void narrow_dots(ps_dtype dtype, query_block block, key_tile tile, prefetch_list ahead) {
+TEMPLATE void narrow_dots(ps_dtype dtype, query_block block, key_tile tile) {
     for (size_t key = tile.first / 4 * 4; key < tile.end; key += 4) {
-        const char *keys[4];
-        UNROLL
-        for (size_t j = 0; j < 4; j++) {
-            size_t nearest = min_size(max_size(key + j, tile.first), tile.end - 1);
-            keys[j] = tile.keys.data + tile.keys.row_offsets[nearest];
-        }
-        prefetch_rows(&ahead, 4);
         for (size_t row = 0, rows; row < block.rows; row += rows) {
             rows = next_rows(block.rows - row);
-            WITH_ROWS(rows, dot_four_keys, dtype, keys, block.key_dim,
+            WITH_ROWS(rows, dot_four_keys, dtype, &tile.keys, key, block.key_dim,
                       block.queries + row * block.query_pitch, block.query_pitch,
                       block.scores + row * KEY_TILE + key);
         }
     }
 }
 
-static void narrow_scores(const query_block *block, const key_tile *tile, const score_rule *rule,
-                          prefetch_list ahead) {
+static void narrow_scores(const query_block *block, const key_tile *tile, const score_rule *rule) {
     if (tile->keys.dtype == PS_F16)
-        narrow_dots(PS_F16, *block, *tile, ahead);
+        narrow_dots(PS_F16, *block, *tile);
     else if (tile->keys.dtype == PS_BF16)
-        narrow_dots(PS_BF16, *block, *tile, ahead);
+        narrow_dots(PS_BF16, *block, *tile);
     else
-        narrow_dots(PS_F32, *block, *tile, ahead);
+        narrow_dots(PS_F32, *block, *tile);
 
     for (size_t key = tile->first / LANES * LANES; key < tile->end; key += LANES) {
         if (key >= rule->plain_first && key + LANES <= rule->plain_end)
@@ -114,14 +134,17 @@ static void narrow_weights(const query_block *block, size_t row, size_t first, s
 
 /* Adds weighted values to `vectors` vectors of the totals of `rows` rows. */
 TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char *values,
-                         const ptrdiff_t *offsets, size_t keys, const float *weights, float *totals,
-                         size_t pitch) {
+                         const ptrdiff_t *offsets, size_t keys, prefetcher ahead,
+                         const float *weights, float *totals, size_t pitch) {
     vec sums[NARROW_ROWS][4];
     UNROLL
     for (size_t row = 0; row < rows; row++)
         for (size_t j = 0; j < vectors; j++)
             sums[row][j] = vzero();
-    for (size_t key = 0; key < keys; key++) {
+    for (size_t key = 0; key < keys; key++, ahead.address += ahead.step) {
+        UNROLL
+        for (size_t byte = 0; byte < vectors * LANES * dtype_size(dtype); byte += CACHE_LINE)
+            PREFETCH(ahead.address + byte);
         UNROLL
         for (size_t j = 0; j < vectors; j++) {
             vec value = vload_as(dtype, values + offsets[key] + j * LANES * dtype_size(dtype));
@@ -140,20 +163,19 @@ TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char
     }
 }
 
-TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile, prefetch_list ahead) {
-    size_t dim = round_up(block.value_dim, LANES);
-    size_t passes = ceil_div(dim, 4 * LANES) * ceil_div(block.rows, NARROW_ROWS);
-    size_t ahead_per_pass = ceil_div(VALUE_RUN, max_size(passes, 1));
+TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
+    size_t dim = round_up(block.value_dim, LANES), size = (size_t)dtype_size(dtype);
     for (size_t key = tile.first, keys; key < tile.end; key += keys) {
         keys = min_size(VALUE_RUN - key % VALUE_RUN, tile.end - key);
         for (size_t i = 0, vectors; i < dim; i += vectors * LANES) {
             vectors = dim - i >= 4 * LANES ? 4 : dim - i >= 2 * LANES ? 2 : 1;
+            prefetcher ahead =
+                look_ahead(&tile.values, key, keys, dim * size, i * size, vectors * LANES * size);
             for (size_t row = 0, rows; row < block.rows; row += rows) {
                 rows = next_rows(block.rows - row);
-                prefetch_rows(&ahead, ahead_per_pass);
 #define ADD_VALUES(vectors)                                                                        \
-    WITH_ROWS(rows, add_values, vectors, dtype, tile.values.data + i * dtype_size(dtype),          \
-              tile.values.row_offsets + key, keys, block.scores + row * KEY_TILE + key,            \
+    WITH_ROWS(rows, add_values, vectors, dtype, tile.values.data + i * size,                       \
+              tile.values.row_offsets + key, keys, ahead, block.scores + row * KEY_TILE + key,     \
               block.totals + row * block.total_pitch + i, block.total_pitch)
                 if (vectors == 4) {
                     ADD_VALUES(4);
@@ -167,15 +189,14 @@ TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile, pr
     }
 }
 
-static void narrow_tile(const query_block *block, const key_tile *tile, const score_rule *rule,
-                        prefetch_list values, prefetch_list next_keys) {
-    narrow_scores(block, tile, rule, values);
+static void narrow_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
+    narrow_scores(block, tile, rule);
     for (size_t row = 0; row < block->rows; row++)
         narrow_weights(block, row, tile->first / LANES * LANES, tile->end);
     if (tile->values.dtype == PS_F16)
-        narrow_values(PS_F16, *block, *tile, next_keys);
+        narrow_values(PS_F16, *block, *tile);
     else if (tile->values.dtype == PS_BF16)
-        narrow_values(PS_BF16, *block, *tile, next_keys);
+        narrow_values(PS_BF16, *block, *tile);
     else
-        narrow_values(PS_F32, *block, *tile, next_keys);
+        narrow_values(PS_F32, *block, *tile);
 }

@@ -5,7 +5,7 @@
 #include "runtime/layout.h"
 
 /* Keys are taken a tile at a time, and tiles start at multiples of KEY_TILE. */
-enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4 };
+enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, LOOKAHEAD = 16 };
 
 /* How q . k becomes a score, for one block of rows and one tile. Keys count from the tile's start.
  * A score is hidden by replacing it with -inf, never by adding, so a hidden NaN is dropped. */
@@ -31,29 +31,21 @@ typedef struct {
 } query_block;
 
 /* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A wide block needs them packed
- * as floats, with TILE_OVERSHOOT spare rows and columns. A narrow block needs row offsets and whole
- * vectors of float, float16 or bfloat16. */
+ * as floats, with TILE_OVERSHOOT spare rows and columns. A narrow block needs whole vectors of
+ * float, float16 or bfloat16, and readable row offsets from 0 to LOOKAHEAD + TILE_OVERSHOOT past
+ * the end. */
 typedef struct {
     matrix keys, values;
     size_t first, end;
 } key_tile;
 
-/* Rows to bring into the cache while the kernel computes. */
-typedef struct {
-    const char *data;
-    const ptrdiff_t *row_offsets;
-    size_t rows, row_bytes;
-} prefetch_list;
-
 typedef struct {
     size_t lanes, wide_rows;
     /* Fold a tile into a block's running softmax. */
     void (*wide_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
-    void (*narrow_tile)(const query_block *block, const key_tile *tile, const score_rule *rule,
-                        prefetch_list values, prefetch_list next_keys);
+    void (*narrow_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
     /* Only the scores, with -inf for the keys of the last vector that are not in the tile. */
-    void (*narrow_scores)(const query_block *block, const key_tile *tile, const score_rule *rule,
-                          prefetch_list ahead);
+    void (*narrow_scores)(const query_block *block, const key_tile *tile, const score_rule *rule);
     /* Reads whole vectors. */
     bool (*all_finite)(const float *rows, size_t count, size_t length, size_t pitch);
 } attention_kernels;

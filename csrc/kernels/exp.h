@@ -11,22 +11,25 @@ static const real exp_coefficients[] = {1.0,
                                         2.755762682195095e-06,
                                         2.7631048897379173e-07,
                                         2.49914201682442e-08};
-#define EXP_FLOOR -708.39
+#define EXP_FLOOR -709.0
 #define EXP_ROUNDER (0x1.8p52 + 1023)
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 0x1.a39ef35793c76p-33
 #else
 static const real exp_coefficients[] = {0.9999997f, 0.4999915f, 0.16667637f, 0.041897975f,
                                         0.008290307f};
-#define EXP_FLOOR -87.33f
+#define EXP_FLOOR -88.0f
 #define EXP_ROUNDER (0x1.8p23f + 127)
 #define LN2_HIGH 0x1.62e4p-1f
 #define LN2_LOW 0x1.7f7d1cp-20f
 #endif
 
-/* exp(x) for x <= 0. It is exactly 1 at 0, 0 where it would be subnormal, and NaN for NaN.
+/* exp(x) for x <= 0. It is exactly 1 at 0, 0 below 0.7 of the least normal number, NaN for NaN.
  * The relative error is under (4 + |x| / 16) * 2^-24 in float, and 4 * 2^-53 in double. */
 TEMPLATE vec vexp(vec x) {
+    /* At the floor the exponent field of 2^n is zero, and so is the result. */
+    x = vmax(vsplat(EXP_FLOOR), x);
+
     /* Adding the rounder leaves n = round(x / ln 2), plus the exponent bias, in the lowest bits. */
     vec rounded = vfma(x, vsplat((real)1.4426950408889634), vsplat(EXP_ROUNDER));
     vec n = vsub(rounded, vsplat(EXP_ROUNDER));
@@ -43,9 +46,5 @@ TEMPLATE vec vexp(vec x) {
     UNROLL
     for (int i = DEGREE - 2; i >= 0; i--)
         exp_r = vfma(exp_r, r, vsplat(exp_coefficients[i]));
-    exp_r = vfma(exp_r, r, vsplat(1));
-
-    /* Below the floor, and at -inf, both factors are garbage. */
-    vmask underflows = vless(x, vsplat(EXP_FLOOR));
-    return vzero_where(underflows, vmul(exp_r, vshift_to_exponent(rounded)));
+    return vmul(vfma(exp_r, r, vsplat(1)), vshift_to_exponent(rounded));
 }

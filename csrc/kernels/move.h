@@ -142,42 +142,53 @@ TEMPLATE void write_square(char *const band[LANES], size_t rows, size_t column, 
             vstore_up_to(band[i] + column * sizeof(real), square[i], columns);
 }
 
+TEMPLATE void move_square(bool reading, char *const band[LANES], size_t rows, size_t column,
+                          size_t columns, real *buffer, size_t pitch) {
+    if (reading)
+        read_square(band, rows, column, columns, buffer, pitch);
+    else
+        write_square(band, rows, column, columns, buffer, pitch);
+}
+
 TEMPLATE void move_band(bool reading, char *const band[LANES], size_t rows, size_t columns,
                         real *buffer, size_t pitch) {
-    size_t column = 0;
-    for (; rows == LANES && column + LANES <= columns; column += LANES) {
-        if (reading)
-            read_square(band, LANES, column, LANES, buffer, pitch);
+    /* The last whole square may overlap the one before it, which is cheaper than a partial one. */
+    for (size_t next = 0; next < columns; next += LANES) {
+        size_t column = columns < LANES ? 0 : min_size(next, columns - LANES);
+        if (rows == LANES && columns >= LANES)
+            move_square(reading, band, LANES, column, LANES, buffer, pitch);
         else
-            write_square(band, LANES, column, LANES, buffer, pitch);
-    }
-    for (; column < columns; column += LANES) {
-        if (reading)
-            read_square(band, rows, column, columns - column, buffer, pitch);
-        else
-            write_square(band, rows, column, columns - column, buffer, pitch);
+            move_square(reading, band, rows, column, columns - column, buffer, pitch);
     }
 }
 
-/* Rows that are strided or of another type pass through a small buffer, a piece at a time. */
+/* Rows that are strided, of another type or short of a band pass through a small buffer, a piece at
+ * a time. */
 TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t columns,
                               real *buffer, size_t pitch) {
     enum { PIECE = 64 };
     real staged[LANES][PIECE];
     bool native = m->dtype == REAL_DTYPE && m->column_stride == sizeof(real);
-    size_t step = native ? columns : PIECE;
+    matrix own = *m;
     for (size_t row = 0; row < rows; row += LANES) {
         size_t height = min_size(rows - row, LANES);
         char *band[LANES];
+        if (native && height == LANES) {
+            UNROLL
+            for (size_t i = 0; i < LANES; i++)
+                band[i] = matrix_row(&own, row + i);
+            move_band(reading, band, LANES, columns, buffer + row, pitch);
+            continue;
+        }
         for (size_t i = 0; i < LANES; i++)
-            band[i] = native && i < height ? matrix_row(m, row + i) : (char *)staged[i];
-        for (size_t column = 0; column < columns; column += step) {
-            size_t width = min_size(columns - column, step);
+            band[i] = (char *)staged[i];
+        for (size_t column = 0; column < columns; column += PIECE) {
+            size_t width = min_size(columns - column, PIECE);
             matrix piece = submatrix(m, row, column);
-            if (reading && !native)
+            if (reading)
                 copy_in(&piece, height, width, staged[0], PIECE);
             move_band(reading, band, height, width, buffer + column * pitch + row, pitch);
-            if (!reading && !native)
+            if (!reading)
                 copy_out(&piece, height, width, staged[0], PIECE);
         }
     }

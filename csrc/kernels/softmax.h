@@ -52,6 +52,14 @@ static double row_max(const void *values, size_t n) {
 /* d * exp(d), which is 0 and not NaN at d = -inf. */
 TEMPLATE vec moment_term(vec d, vec e) { return vzero_where(vequal(e, vzero()), vmul(d, e)); }
 
+/* The chain from load to sum is longer than the CPU's scheduler can cover. Summing what was stored
+ * a few steps ago cuts it in two. */
+enum { LAG = 16 * LANES };
+
+TEMPLATE vec sum_of_four(const real *x) {
+    return vadd(vadd(vload(x), vload(x + LANES)), vadd(vload(x + 2 * LANES), vload(x + 3 * LANES)));
+}
+
 TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n, double max,
                              const temperature *t, real *to, const void *ahead) {
     bool stores = mode == EXP_MOMENT ? to != NULL : mode != EXP_SUM;
@@ -73,12 +81,14 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
         if (stores)
             for (int j = 0; j < 4; j++)
                 vstore(to + i + j * LANES, e[j]);
-        if (mode == EXP_STORE)
-            exact_add(&sum, vadd(vadd(e[0], e[1]), vadd(e[2], e[3])));
+        if (mode == EXP_STORE && i >= LAG)
+            exact_add(&sum, sum_of_four(to + i - LAG));
         if (mode == EXP_MOMENT)
             moment = vadd(moment, vadd(vadd(moment_term(d[0], e[0]), moment_term(d[1], e[1])),
                                        vadd(moment_term(d[2], e[2]), moment_term(d[3], e[3]))));
     }
+    for (size_t j = i < LAG ? 0 : i - LAG; mode == EXP_STORE && j < i; j += 4 * LANES)
+        exact_add(&sum, sum_of_four(to + j));
     for (; i < n; i += LANES) {
         vec d = shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), simple), e = vexp(d);
         exact_add(&sum, e);
@@ -107,10 +117,9 @@ static void scale(void *values, size_t n, double factor) {
     real *x = values;
     vec by = vsplat((real)factor);
     size_t i = 0;
-    for (; i + 2 * LANES <= n; i += 2 * LANES) {
-        vstore(x + i, vmul(vload(x + i), by));
-        vstore(x + i + LANES, vmul(vload(x + i + LANES), by));
-    }
+    for (; i + 4 * LANES <= n; i += 4 * LANES)
+        for (int j = 0; j < 4; j++)
+            vstore(x + i + j * LANES, vmul(vload(x + i + j * LANES), by));
     for (; i < n; i += LANES)
         vstore_up_to(x + i, vmul(vload_up_to(x + i, n - i, by), by), n - i);
 }
@@ -143,52 +152,66 @@ static size_t find_above(const void *values, size_t n, double threshold) {
     return i;
 }
 
-/* LANES short rows at once, element i of each at x[i * pitch]. Nothing crosses lanes. */
-TEMPLATE void lane_rows(ps_softmax_op op, bool simple, real *x, size_t pitch, size_t rows, size_t n,
-                        vec max, const temperature *t, exp_sums *sums) {
-    shifter s = make_shifter(max, t);
+/* Short rows lie one to a lane, element i at x[i * pitch], so nothing crosses lanes. */
+typedef struct {
+    real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], moment[SHORT_BATCH];
+} lane_sums;
+
+/* Leaves exp(d) in place of x for a softmax, and d for its log. */
+TEMPLATE void sum_lanes(ps_softmax_op op, bool simple, real *x, size_t pitch, size_t n, size_t row,
+                        const temperature *t, lane_sums *sums) {
+    shifter s = make_shifter(vload(sums->max + row), t);
     exact_sum sum = exact_zero();
     vec moment = vzero();
-    for (size_t i = 0; i < n; i++) {
-        vec d = shifted(&s, vload(x + i * pitch), simple), e = vexp(d);
+    for (x += row; n--; x += pitch) {
+        vec d = shifted(&s, vload(x), simple), e = vexp(d);
         exact_add(&sum, e);
         if (op == PS_ENTROPY)
             moment = vadd(moment, moment_term(d, e));
-        else if (op != PS_LOGSUMEXP)
-            vstore(x + i * pitch, op == PS_SOFTMAX ? e : d);
+        vstore(x, op == PS_SOFTMAX ? e : d);
     }
-    if (op == PS_SOFTMAX) {
-        vec total = vadd(exact_high(sum), sum.low);
-        vec inverse = vzero_where(vequal(total, vzero()), vdiv(vsplat(1), total));
-        for (size_t i = 0; i < n; i++)
-            vstore(x + i * pitch, vmul(vload(x + i * pitch), inverse));
-        return;
-    }
-    real maxima[LANES], high[LANES], low[LANES], moments[LANES], log_sums[LANES] = {0};
-    vstore(maxima, max);
-    vstore(high, exact_high(sum));
-    vstore(low, sum.low);
-    vstore(moments, moment);
-    for (size_t row = 0; row < rows; row++) {
-        sums[row] = (exp_sums){maxima[row], high[row], low[row], moments[row]};
-        if (op == PS_LOG_SOFTMAX)
-            log_sums[row] = (real)log_of_sum(&sums[row]);
-    }
-    for (size_t i = 0; i < n && op == PS_LOG_SOFTMAX; i++)
-        vstore(x + i * pitch, vsub(vload(x + i * pitch), vload(log_sums)));
+    vstore(sums->high + row, exact_high(sum));
+    vstore(sums->low + row, sum.low);
+    vstore(sums->moment + row, moment);
 }
 
+/* Each step runs over all the rows before the next, so that the CPU can overlap their latencies. */
 static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
-                       const temperature *t, exp_sums *sums) {
+                       const temperature *t, exp_sums *results) {
+    real *x = columns;
+    lane_sums sums;
+    bool simple = t->value == 1;
     for (size_t row = 0; row < rows; row += LANES) {
-        real *x = (real *)columns + row;
-        size_t count = min_size(rows - row, LANES);
         vec max = vminus_inf();
         for (size_t i = 0; i < n; i++)
-            max = vmax(max, vload(x + i * pitch));
-        if (t->value == 1 && !vany(vequal(max, vsplat(INFINITY))))
-            lane_rows(op, true, x, pitch, count, n, max, t, sums + row);
+            max = vmax(max, vload(x + i * pitch + row));
+        vstore(sums.max + row, max);
+        simple &= !vany(vequal(max, vsplat(INFINITY)));
+    }
+    for (size_t row = 0; row < rows; row += LANES) {
+        if (simple && op == PS_SOFTMAX)
+            sum_lanes(PS_SOFTMAX, true, x, pitch, n, row, t, &sums);
         else
-            lane_rows(op, false, x, pitch, count, n, max, t, sums + row);
+            sum_lanes(op, false, x, pitch, n, row, t, &sums);
+    }
+    if (op == PS_SOFTMAX) {
+        for (size_t row = 0; row < rows; row += LANES) {
+            vec total = vadd(vload(sums.high + row), vload(sums.low + row));
+            vec inverse = vzero_where(vequal(total, vzero()), vdiv(vsplat(1), total));
+            for (size_t i = 0; i < n; i++)
+                vstore(x + i * pitch + row, vmul(vload(x + i * pitch + row), inverse));
+        }
+        return;
+    }
+    for (size_t row = 0; row < rows; row++)
+        results[row] = (exp_sums){sums.max[row], sums.high[row], sums.low[row], sums.moment[row]};
+    if (op == PS_LOG_SOFTMAX) {
+        real *log_sums = sums.high;
+        for (size_t row = 0; row < rows; row++)
+            log_sums[row] = (real)log_of_sum(&results[row]);
+        for (size_t i = 0; i < n; i++)
+            for (size_t row = 0; row < rows; row += LANES)
+                vstore(x + i * pitch + row,
+                       vsub(vload(x + i * pitch + row), vload(log_sums + row)));
     }
 }

@@ -50,8 +50,8 @@ typedef enum {
     EXP_MOMENT       /* and find the moment too; store them if given a place */
 } exp_mode;
 
-/* Rows up to this long are worked on side by side, one to a lane. */
-enum { SHORT_ROW = 32 };
+/* Rows up to this long are worked on side by side, one to a lane, at most a batch at a time. */
+enum { SHORT_ROW = 32, SHORT_BATCH = 128 };
 
 /* Kernels that exist for both float and double. Their void pointers are to that type. */
 typedef struct {

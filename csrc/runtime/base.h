@@ -22,7 +22,11 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define TEMPLATE static inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
 #else

@@ -50,6 +50,7 @@ void load_row(candidates *c, const row_view *logits, const row_view *allowed) {
     c->patch_count = c->edits = 0;
     if (is_plain(&row, 0, PS_F32) && !allowed->dtype) {
         c->logits = (const float *)row.data;
+        survey(c); /* now, so that patches find the row in the cache */
         return;
     }
     c->real->read(&row, 1, c->count, c->own.logits, 0);
@@ -74,6 +75,7 @@ void settle(candidates *c) {
 void patch_token(candidates *c, int32_t id, float logit) {
     if (c->logits == c->own.logits || c->patch_count == most_patches(c->vocabulary)) {
         own_logits(c)[id] = logit;
+        c->surveyed = false;
         return;
     }
     if (c->patch_count == 0)
@@ -111,13 +113,8 @@ static void patch_block_maxima(candidates *c) {
 }
 
 void survey(candidates *c) {
-    if (c->surveyed)
-        return;
-    c->max = c->kernels->survey(c->logits, c->count, c->block_max);
-    if (c->patch_count && isnan(c->max)) /* A patch may have banned the NaN. */
-        c->max = c->kernels->survey(own_logits(c), c->count, c->block_max);
-    if (c->patch_count)
-        patch_block_maxima(c);
+    if (!c->surveyed)
+        c->max = c->kernels->survey(c->logits, c->count, c->block_max);
     c->surveyed = true;
 }
 
@@ -129,6 +126,12 @@ void logits_changed(candidates *c) {
 }
 
 ps_status check_row(candidates *c) {
+    if (c->patch_count && isnan(c->max)) { /* A patch may have banned the NaN. */
+        settle(c);
+        c->surveyed = false;
+    }
+    if (c->patch_count)
+        patch_block_maxima(c);
     survey(c);
     if (isnan(c->max))
         return PS_NAN_LOGITS;

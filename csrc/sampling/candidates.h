@@ -74,6 +74,8 @@ void keep_mass(candidates *c, const float *keys, const float *weights, double ma
 
 /* distribution.c */
 double total_weight(candidates *c);
+/* A little slower, for where the total is compared with a sum that is nearly all of it. */
+double exact_total_weight(candidates *c);
 /* The expected value of log(weight). */
 double mean_log_weight(candidates *c);
 int64_t draw(candidates *c, double u);

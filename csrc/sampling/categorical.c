@@ -53,29 +53,34 @@ static size_t search(const double *cdf, size_t first, size_t last, double u) {
     return first;
 }
 
-/* Many draws repay a guide table (Chen and Asau): where each of `size` equal cells of [0, 1] begins
- * in the CDF. The search then has an id or two left. `size` is a power of two, so u * size is
- * exact. */
+/* Many draws repay a guide table (Chen and Asau): where each of `size` equal cells of [0, 1) begins
+ * in the CDF. `size` is a power of two, so u * size is exact; 0 means no table. */
 static size_t guide_size(size_t n, size_t draws) {
-    size_t size = 1;
-    while (draws > n / 16 && size < min_size(2 * n, draws))
+    size_t size = draws > n / 16 + 8 && n <= UINT32_MAX;
+    while (size && size < min_size(n, draws))
         size *= 2;
     return size;
 }
 
-static void draw_many(const double *cdf, size_t last, size_t *guide, size_t size, const double *u,
+static void draw_many(const double *cdf, size_t last, uint32_t *guide, size_t size, const double *u,
                       size_t draws, int64_t *ids) {
-    guide[0] = 0;
-    for (size_t cell = 1, id = 0; cell < size; cell++) {
-        while (id < last && cdf[id] * (double)size <= (double)cell)
+    double cells = (double)size;
+    for (size_t cell = 0, id = 0; cell < size; cell++) {
+        while (id < last && cdf[id] * cells <= (double)cell)
             id++;
-        guide[cell] = id;
+        guide[cell] = (uint32_t)id;
     }
-    guide[size] = last;
+    guide[size] = (uint32_t)last;
     for (size_t i = 0; i < draws; i++) {
-        size_t cell =
-            u[i] >= 0 && u[i] < 1 ? (size_t)(int64_t)(u[i] * (double)(int64_t)size) : size - 1;
-        ids[i] = (int64_t)search(cdf, guide[cell], guide[cell + 1], u[i]);
+        if (!(size && u[i] >= 0 && u[i] < 1)) {
+            ids[i] = (int64_t)search(cdf, 0, last, u[i]);
+            continue;
+        }
+        /* A cell seldom holds more than three ids. Steps without branches let draws overlap. */
+        size_t cell = (size_t)(int64_t)(u[i] * cells), id = guide[cell];
+        id += cdf[id] <= u[i];
+        id += cdf[id] <= u[i];
+        ids[i] = (int64_t)(cdf[id] > u[i] ? id : search(cdf, id, guide[cell + 1], u[i]));
     }
 }
 
@@ -83,7 +88,7 @@ typedef struct weights_job weights_job;
 
 typedef struct {
     double *weights, *draft;
-    size_t *guide;
+    uint32_t *guide;
 } row_workspace;
 
 struct weights_job {
@@ -167,7 +172,7 @@ static row_workspace lay_out(const weights_job *job, arena *a) {
     row_workspace w;
     w.weights = arena_take(a, job->n + MAX_LANES, sizeof(double));
     w.draft = arena_take(a, job->tokens.dtype ? job->n + MAX_LANES : 0, sizeof(double));
-    w.guide = arena_take(a, job->guide_size + 1, sizeof(size_t));
+    w.guide = arena_take(a, job->guide_size + 1, sizeof(uint32_t));
     return w;
 }
 

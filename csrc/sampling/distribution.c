@@ -35,13 +35,19 @@ static double weigh(candidates *c, exp_mode mode) {
 
 double total_weight(candidates *c) {
     if (!c->weights)
-        weigh(c, EXP_STORE_EXACT);
+        weigh(c, EXP_STORE);
     double total = 0;
     for (size_t chunk = 0; !c->summed && chunk < count_chunks(c); chunk++)
         c->cumulative[chunk] = total +=
             c->kernels->sum(c->weights + chunk * CHUNK, chunk_length(c, chunk));
     c->summed = true;
     return c->cumulative[count_chunks(c) - 1];
+}
+
+double exact_total_weight(candidates *c) {
+    if (!c->weights)
+        weigh(c, EXP_STORE_EXACT);
+    return total_weight(c);
 }
 
 double mean_log_weight(candidates *c) {

@@ -97,11 +97,12 @@ static float adjusted(float logit, const tally *t, const double *settings, size_
         return logit;
     if (t->bias == INFINITY)
         return INFINITY;
-    double z = logit + t->bias, repetition = settings[PS_REPETITION_PENALTY];
-    if (t->count)
-        z = z > 0 ? z / repetition : z * repetition;
-    if (t->generated)
-        z -= t->generated * settings[PS_FREQUENCY_PENALTY] + settings[PS_PRESENCE_PENALTY];
+    /* Signs and counts are as good as random, so these are looked up and not branched on. */
+    double z = logit + t->bias, repetition = t->count ? settings[PS_REPETITION_PENALTY] : 1;
+    double repeated[2] = {z * repetition, z / repetition},
+           presence[2] = {0, settings[PS_PRESENCE_PENALTY]};
+    z = repeated[z > 0] -
+        (t->generated * settings[PS_FREQUENCY_PENALTY] + presence[t->generated > 0]);
     if (settings[PS_DRY_MULTIPLIER] != 0 && t->count && !t->breaker) {
         double excess =
             (double)min_size(t->longest_match, unbroken) - settings[PS_DRY_ALLOWED_LENGTH];

@@ -41,7 +41,7 @@ static void top_k(candidates *c, double k, const double *settings) {
 
 static void top_p(candidates *c, double p, const double *settings) {
     (void)settings;
-    double total = total_weight(c);
+    double total = exact_total_weight(c);
     /* Tokens this light could not fill the dropped share even if all were that heavy. */
     keep_weights_from(c, 0.999 * (1 - p) * total / (double)c->count);
     double mass = total_weight(c);

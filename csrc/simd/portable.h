@@ -38,7 +38,7 @@ TEMPLATE vec vmul(vec a, vec b) { EACH_LANE(lane, a.lane[i] * b.lane[i]); }
 TEMPLATE vec vdiv(vec a, vec b) { EACH_LANE(lane, a.lane[i] / b.lane[i]); }
 TEMPLATE vec vfma(vec a, vec b, vec c) { return vadd(vmul(a, b), c); }
 TEMPLATE vec vabs(vec a) { EACH_LANE(bits, a.bits[i] << 1 >> 1); }
-/* Either operand if one is NaN. */
+/* NaN if b is NaN; either operand if a is. */
 TEMPLATE vec vmax(vec a, vec b) { EACH_LANE(lane, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
 /* Moves the lowest bits into the exponent field. */
 TEMPLATE vec vshift_to_exponent(vec a) { EACH_LANE(bits, a.bits[i] << (LANES == 2 ? 52 : 23)); }

@@ -9,7 +9,7 @@
 #include "softmax/walk.h"
 
 /* A block stays in the L1 cache between finding its maximum and its exponentials. */
-enum { BLOCK = 2048, MAX_STRIP = 128 };
+enum { BLOCK = 2048, MAX_STRIP = SHORT_BATCH };
 
 typedef enum { EVERY_ELEMENT, PER_ROW, AT_TARGET, AT_TOP } result_kind;
 
