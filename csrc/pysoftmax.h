@@ -35,6 +35,8 @@ int ps_get_isa(void);
 void ps_set_isa(int index);
 int ps_get_num_threads(void);
 void ps_set_num_threads(int count);
+/* For benchmarks: does nothing but multiply and add, on one thread. Returns the operation count. */
+double ps_peak_flops(int64_t steps);
 
 typedef enum { PS_SOFTMAX, PS_LOG_SOFTMAX, PS_LOGSUMEXP, PS_ENTROPY } ps_softmax_op;
 

@@ -32,6 +32,7 @@ const real_kernels REAL_KERNELS = {
 
 #include "kernels/attention_narrow.h"
 #include "kernels/attention_wide.h"
+#include "kernels/peak.h"
 #include "kernels/sampling.h"
 
 static const attention_kernels attention = {
@@ -55,5 +56,6 @@ static const sampling_kernels sampling = {
 };
 
 extern const real_kernels ISA(f64);
-const kernel_table ISA(kernels) = {FUSED_FMA, &ISA(f32), &ISA(f64), &attention, &sampling};
+const kernel_table ISA(kernels) = {FUSED_FMA,  &ISA(f32), &ISA(f64),
+                                   &attention, &sampling, peak_flops};
 #endif

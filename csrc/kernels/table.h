@@ -127,6 +127,7 @@ typedef struct {
     const real_kernels *f32, *f64;
     const attention_kernels *attention;
     const sampling_kernels *sampling;
+    double (*peak_flops)(int64_t steps);
 } kernel_table;
 
 /* Call once per job: another thread may switch instruction sets at any time. */

@@ -44,12 +44,8 @@ static bool has_avx2(void) {
 }
 
 static bool has_avx512(void) {
-#ifdef PS_EMULATE_AVX512
-    return true;
-#else
     enum { AVX512F = 1 << 16, MASKS_ZMM = 0xe0 };
     return has_avx2() && cpuid_has(7, EBX, AVX512F) && os_saves(MASKS_ZMM);
-#endif
 }
 #endif
 
@@ -99,3 +95,5 @@ void ps_set_isa(int index) {
 }
 
 const kernel_table *current_kernels(void) { return isas[best_isa() + chosen].kernels; }
+
+double ps_peak_flops(int64_t steps) { return current_kernels()->peak_flops(steps); }

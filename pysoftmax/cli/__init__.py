@@ -1,0 +1,70 @@
+"""The command line."""
+
+import argparse
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+import pysoftmax as ps
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    parts = re.split("[x,]", text.replace(" ", ""))
+    if len(parts) not in (1, 2, 5) or not all(part.isdecimal() and int(part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one, two or five sizes above 0")
+    return tuple(map(int, parts))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pysoftmax", description=ps.__doc__)
+    parser.add_argument("--version", action="version", version=ps.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="run softmax, attention and sampling on real logits")
+    commands.add_parser("info", help="print the version, instruction set and threads")
+
+    explain = commands.add_parser("explain", help="work through a softmax and a draw by hand")
+    explain.add_argument("logits", nargs="+", help="numbers, as 1 2 3 or [1, 2, 3]")
+    explain.add_argument("--temperature", type=float, default=1.0, help="above 0 (default: 1)")
+    explain.add_argument("--u", type=float, help="the draw's uniform number (default: random)")
+
+    bench = commands.add_parser("bench", help="time pysoftmax beside the installed peers")
+    bench.add_argument("words", nargs="*", metavar="WORD", help="keep the rows that name any")
+    bench.add_argument(
+        "--shape",
+        type=_sizes,
+        help="time your own shape: ROWSxLENGTH, or HEADSxKV_HEADSxQUERIESxKEYSxDIM for attention",
+    )
+    bench.add_argument("--logits", metavar="FILE.npy", help="time your own logits, (..., V)")
+    bench.add_argument("--threads", type=int, default=1, help="for every contender (default: 1)")
+    bench.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: to stdout)"
+    )
+    bench.add_argument("--plot", nargs="?", const="bench.png", metavar="FILE", help="draw a chart")
+    return parser
+
+
+def _info() -> None:
+    print(f"pysoftmax {ps.__version__}, NumPy {np.__version__}")
+    print(f"instruction set: {ps.get_isa()} (available: {', '.join(ps.available_isas())})")
+    print(f"threads: {ps.get_num_threads()}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    # argparse takes "-1e3", "-inf" and "-2," for options, unless they hold a space.
+    words = [f" {word}" if re.match(r"-(\.?\d|inf)", word, re.I) else word for word in words]
+    parser = _parser()
+    arguments = vars(parser.parse_args(words))
+    command = arguments.pop("command")
+    try:
+        if command == "info":
+            _info()
+        else:
+            importlib.import_module(f"pysoftmax.cli.{command}").run(**arguments)
+    except (ValueError, TypeError, OSError, MemoryError) as error:
+        parser.exit(2, f"pysoftmax {command}: error: {error}\n")
+    except ModuleNotFoundError as error:
+        parser.exit(2, f"pysoftmax {command} needs {error.name}: pip install 'pysoftmax[bench]'\n")

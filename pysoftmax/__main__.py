@@ -1,0 +1,3 @@
+from pysoftmax.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""`pysoftmax explain`: a softmax and a draw, step by step."""
+
+import math
+import re
+
+import numpy as np
+
+import pysoftmax as ps
+
+
+def _numbers(words: list[str]) -> list[float]:
+    numbers = []
+    for word in re.findall(r"[^\s,\[\]()]+", " ".join(words).replace("\N{MINUS SIGN}", "-")):
+        try:
+            numbers.append(float(word))
+        except ValueError:
+            raise ValueError(f"{word!r} is not a number") from None
+    if any(map(math.isnan, numbers)) or max(numbers, default=-math.inf) == -math.inf:
+        raise ValueError("the logits must hold a number above -inf, and no NaN")
+    return numbers
+
+
+def run(logits: list[str], temperature: float, u: float | None) -> None:
+    x = _numbers(logits)
+    u = np.random.default_rng().integers(10_000) / 10_000 if u is None else u
+    probs = ps.softmax(x, temperature=temperature)
+    ends, drawn = ps.cdf(probs), ps.categorical(probs, u=u)
+    starts, top = [0, *ends[:-1]], max(x)
+    shifted = [0.0 if value == top else (value - top) / temperature for value in x]
+    exponentials = [math.exp(d) for d in shifted]
+
+    print(f"1. The maximum is {top:g}.")
+    print(f"2. Shift: d = (logit - maximum) / {temperature:g}, so that no exponential overflows.")
+    print(f"3. The exponentials exp(d) sum to {sum(exponentials):.4f}.")
+    print("4. Each probability is exp(d) / sum.")
+    print("5. Laid end to end, the probabilities cut [0, 1) into CDF intervals.\n")
+    print(
+        f"{'token':>5} {'logit':>11} {'shifted':>11} {'exp':>8} {'probability':>12}  CDF interval"
+    )
+    for i, value in enumerate(x):
+        print(
+            f"{i:5} {value:11g} {shifted[i]:11g} {exponentials[i]:8.4f} {probs[i]:12.4f}"
+            f"  [{starts[i]:.4f}, {ends[i]:.4f})"
+        )
+    print(f"\nGreedy: token {x.index(top)}, which has the largest logit.")
+    print(f"Drawn:  token {drawn}, whose interval {'holds' if u < 1 else 'ends at'} u = {u:g}.")

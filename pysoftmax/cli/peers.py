@@ -1,0 +1,81 @@
+"""The calls of the other libraries in a benchmark. Each library takes part if it is installed."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import pysoftmax as ps
+from pysoftmax._arrays import Array
+from pysoftmax.cli import plain_numpy
+
+Call: TypeAlias = Callable[[], Any]
+
+
+def _has_onnx() -> bool:
+    return bool(find_spec("onnxruntime") and find_spec("onnx"))
+
+
+def _torch() -> Any:
+    import torch
+
+    torch.set_num_threads(ps.get_num_threads())
+    return torch
+
+
+def _onnx_call(operator: str, inputs: list[Array], **attributes: int) -> Call:
+    import onnxruntime
+    from onnx import helper
+
+    feed = {f"input{i}": array for i, array in enumerate(inputs)}
+    kind = helper.np_dtype_to_tensor_dtype(inputs[0].dtype)
+    graph = helper.make_graph(
+        [helper.make_node(operator, list(feed), ["output"], **attributes)],
+        operator,
+        [helper.make_tensor_value_info(name, kind, array.shape) for name, array in feed.items()],
+        [helper.make_tensor_value_info("output", kind, None)],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = ps.get_num_threads()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, feed)[0]
+
+
+def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> dict[str, Call]:
+    calls: dict[str, Call] = {"NumPy": partial(getattr(plain_numpy, name), x, axis)}
+    if find_spec("scipy"):
+        import scipy.special
+
+        calls["SciPy"] = partial(getattr(scipy.special, name), x, axis)
+    if find_spec("torch"):
+        tensor = _torch().from_numpy(x)
+        out = {"out": tensor.clone()} if reuse_output else {}
+        calls["PyTorch"] = partial(getattr(_torch(), name), tensor, axis, **out)
+    if _has_onnx() and name != "logsumexp":
+        calls["ONNX Runtime"] = _onnx_call(name.title().replace("_", ""), [x], axis=axis)
+    return calls
+
+
+def attention(q: Array, k: Array, v: Array, causal: bool) -> dict[str, Call]:
+    """The peers get a float32 cache, on which they are fastest."""
+    k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
+    calls: dict[str, Call] = {"NumPy": partial(plain_numpy.attention, q, k, v, causal)}
+    queries, keys = q.shape[1], k.shape[1]
+    square = causal and queries == keys
+    needs_mask = causal and 1 < queries < keys
+    arrays = [q[None], k[None], v[None]]
+    if needs_mask:
+        arrays.append(np.tri(queries, keys, keys - queries, np.bool_))
+    if find_spec("torch"):
+        calls["PyTorch"] = partial(
+            _torch().nn.functional.scaled_dot_product_attention,
+            *map(_torch().from_numpy, arrays),
+            is_causal=square,
+            enable_gqa=len(q) != len(k),
+        )
+    if _has_onnx():
+        calls["ONNX Runtime"] = _onnx_call("Attention", arrays, is_causal=int(square))
+    return calls

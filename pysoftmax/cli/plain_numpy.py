@@ -1,0 +1,61 @@
+"""The same jobs in careful NumPy. They are the baseline, and in float64 the yardstick for error."""
+
+import numpy as np
+
+from pysoftmax._arrays import Array
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    weights: Array = x - x.max(axis, keepdims=True)
+    np.exp(weights, out=weights)
+    weights /= weights.sum(axis, keepdims=True)
+    return weights
+
+
+def logsumexp(x: Array, axis: int = -1) -> Array:
+    top = x.max(axis, keepdims=True)
+    result: Array = top.squeeze(axis) + np.log(np.exp(x - top).sum(axis))
+    return result
+
+
+def log_softmax(x: Array, axis: int = -1) -> Array:
+    result: Array = x - np.expand_dims(logsumexp(x, axis), axis)
+    return result
+
+
+def attention(q: Array, k: Array, v: Array, causal: bool = True) -> Array:
+    """For q (H, L, D) and k, v (Hkv, S, D). The queries are the newest tokens."""
+    (heads, queries, dim), (kv_heads, keys, _) = q.shape, k.shape
+    scores = (q * dim**-0.5).reshape(kv_heads, -1, dim) @ k.swapaxes(1, 2)
+    if causal and queries > 1:
+        future = np.triu(np.full((queries, queries), -np.inf, scores.dtype), 1)
+        scores.reshape(heads, queries, keys)[..., keys - queries :] += future
+    scores -= scores.max(-1, keepdims=True)
+    np.exp(scores, out=scores)
+    output: Array = (scores @ v) / scores.sum(-1, keepdims=True)
+    return output.reshape(heads, queries, -1)
+
+
+def candidates(
+    logits: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0
+) -> tuple["Array | None", Array]:
+    """The kept ids, or None for all, and their weights. Ties at a cut are all kept."""
+    ids = None
+    if 0 < top_k < len(logits):
+        ids = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
+    elif min_p:
+        ids = np.flatnonzero(logits >= logits.max() + float(temperature * np.log(min_p)))
+    kept = logits if ids is None else logits[ids]
+    weights = np.exp((kept - kept.max()) / temperature)
+    if top_p < 1:
+        falling = np.sort(weights)[::-1]
+        mass = falling.cumsum(dtype=np.float64)
+        nucleus = np.flatnonzero(weights >= falling[mass.searchsorted(top_p * mass[-1])])
+        ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
+    return ids, weights
+
+
+def draw(ids: "Array | None", weights: Array, rng: np.random.Generator) -> int:
+    mass = weights.cumsum(dtype=np.float64)
+    place = mass.searchsorted(rng.random() * mass[-1], "right")
+    return int(place if ids is None else ids[place])

@@ -1,0 +1,71 @@
+"""Shows the results of `pysoftmax bench`."""
+
+import json
+import platform
+from pathlib import Path
+from typing import TypedDict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import pysoftmax as ps
+from pysoftmax.cli.cases import OURS
+
+
+class Row(TypedDict):
+    name: str
+    seconds: dict[str, float]
+    errors: dict[str, float]
+    fastest_peer: str
+    ratio: float
+    limit: str
+    share_of_limit: float
+
+
+def _setup() -> str:
+    return f"pysoftmax {ps.__version__}, {ps.get_isa()}, {ps.get_num_threads()} thread(s)"
+
+
+def print_table(rows: list[Row]) -> None:
+    table = Table(title=_setup(), box=box.MARKDOWN)
+    table.add_column("case")
+    for heading in ("time (us)", "fastest peer", "speed-up", "error", "share of limit"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(
+            row["name"],
+            f"{row['seconds'][OURS] * 1e6:,.1f}",
+            row["fastest_peer"],
+            f"{row['ratio']:.2f}x",
+            f"{row['errors'][OURS]:.0e}",
+            f"{row['share_of_limit']:.0%} of {row['limit']}",
+        )
+    console = Console()
+    console.width = console.width if console.is_terminal else 120
+    console.print(table)
+
+
+def write_json(rows: list[Row], path: str) -> None:
+    setup = {"version": ps.__version__, "isa": ps.get_isa(), "threads": ps.get_num_threads()}
+    text = json.dumps({**setup, "platform": platform.platform(), "rows": rows}, indent=2)
+    if path == "-":
+        print(text)
+    else:
+        Path(path).write_text(text + "\n")
+
+
+def plot(rows: list[Row], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.27 * len(rows)), layout="constrained")
+    axes, ratios = figure.subplots(), [row["ratio"] for row in rows]
+    colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
+    bars = axes.barh([row["name"] for row in rows], [r - 1 for r in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f" {row['ratio']:.1f}x {row['fastest_peer']}" for row in rows], size=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set(title=_setup(), xlabel="speed relative to the fastest peer")
+    axes.set(xlim=(min(1, *ratios) / 1.2, max(1, *ratios) * 2.2), ylim=(len(rows) - 0.4, -0.6))
+    figure.savefig(path, dpi=110)
