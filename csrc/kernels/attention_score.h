@@ -1,13 +1,11 @@
 /* The one definition of a score, shared by both attention paths. A vector holds many rows and one
  * key on the wide path, and one row and many keys on the narrow one. */
 
-/* cap * tanh(score / cap), written as base - base * ratio so that a small ratio adds little error.
- */
+/* cap * tanh(score / cap), as base - base * ratio so that a small ratio adds little error. */
 TEMPLATE vec soft_capped(vec score, const score_rule *rule) {
     vec x = vabs(vmul(score, vsplat(rule->inverse_softcap))), square = vmul(x, x);
     vmask small = vless(x, vsplat(0.75f));
-    /* Near 0, Lambert's continued fraction. Further out, tanh x = 1 - 2e / (1 + e), e = exp(-2x).
-     */
+    /* Near 0, Lambert's continued fraction. Else tanh x = 1 - 2e / (1 + e), e = exp(-2x). */
     vec e = vexp(vmul(x, vsplat(-2)));
     vec top = vselect(small, vmul(square, vfma(square, vsplat(14), vsplat(315))), vadd(e, e));
     vec bottom = vselect(small, vfma(vfma(square, vsplat(15), vsplat(420)), square, vsplat(945)),

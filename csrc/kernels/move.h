@@ -33,11 +33,13 @@ static NOINLINE void gather(ps_dtype dtype, const char *from, ptrdiff_t stride, 
                             real *to) {
     if (n % LANES)
         vstore(to + n - n % LANES, vzero());
-    WITH_DTYPE(dtype, gather_as, from, stride, n, to)
+    WITH_DTYPE(dtype, gather_as, from, stride, n, to);
 }
 
 static NOINLINE void scatter(ps_dtype dtype, char *to, ptrdiff_t stride, size_t n,
-                             const real *from){WITH_DTYPE(dtype, scatter_as, to, stride, n, from)}
+                             const real *from) {
+    WITH_DTYPE(dtype, scatter_as, to, stride, n, from);
+}
 
 /* A whole vector of adjacent elements. */
 TEMPLATE vec vload_as(ps_dtype dtype, const char *from) {
@@ -107,11 +109,13 @@ TEMPLATE void write_rows_as(ps_dtype dtype, matrix m, size_t rows, size_t column
 }
 
 static void copy_in(const matrix *from, size_t rows, size_t columns, real *to, size_t pitch) {
-    WITH_DTYPE(from->dtype, read_rows_as, *from, rows, columns, to, pitch)
+    WITH_DTYPE(from->dtype, read_rows_as, *from, rows, columns, to, pitch);
 }
 
-static void copy_out(const matrix *to, size_t rows, size_t columns, const real *from, size_t pitch){
-    WITH_DTYPE(to -> dtype, write_rows_as, *to, rows, columns, from, pitch)}
+static void copy_out(const matrix *to, size_t rows, size_t columns, const real *from,
+                     size_t pitch) {
+    WITH_DTYPE(to->dtype, write_rows_as, *to, rows, columns, from, pitch);
+}
 
 /* Transposing goes band by band: up to LANES rows, a square at a time. */
 TEMPLATE void read_square(char *const band[LANES], size_t rows, size_t column, size_t columns,

@@ -7,8 +7,7 @@ static bool has_nan(const float *x, size_t n) {
     return found;
 }
 
-/* The lane-wise maximum of a block. Its elements are also added to `poison`, which any NaN spoils.
- */
+/* The lane-wise maximum of a block. Its elements are added to `poison`, which a NaN spoils. */
 TEMPLATE vec survey_block(const float *x, size_t n, vec *poison) {
     vec max = vload_up_to(x, n, vminus_inf()), sum = max;
     UNROLL

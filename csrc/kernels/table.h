@@ -102,8 +102,7 @@ typedef struct {
 
 /* Outputs of these kernels need room for MAX_LANES elements more than they hold. */
 typedef struct {
-    /* The maximum of each SURVEY_BLOCK elements. Returns the overall one, or NaN if there is any.
-     */
+    /* The maximum of each SURVEY_BLOCK elements. Returns the overall one, or any NaN. */
     float (*survey)(const float *x, size_t n, float *block_max);
     /* Sets x to -inf where its bit is clear. */
     void (*ban)(float *x, size_t n, const uint32_t *bits);

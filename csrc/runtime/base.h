@@ -18,22 +18,37 @@
 #define PS_ARM 1
 #endif
 
-/* A TEMPLATE is called with constants, and each call compiles to a loop of its own. */
-#if defined(__GNUC__) || defined(__clang__)
-#define TEMPLATE static inline __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
-#ifdef __clang__
-#define UNROLL _Pragma("clang loop unroll(full)")
-#else
-#define UNROLL _Pragma("GCC unroll 16")
+#ifdef __has_feature
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define PS_NO_TEMPLATES
 #endif
-#define UNROLL_TWICE _Pragma("GCC unroll 2")
-#define PREFETCH(address) __builtin_prefetch((const void *)(address))
-#else
-#define TEMPLATE static __forceinline
-#define NOINLINE __declspec(noinline)
+#endif
+
+/* A TEMPLATE is called with constants, and each call compiles to a loop of its own. With a
+ * sanitizer's checks in every copy that would take the compiler many minutes. */
+#if defined(PS_NO_TEMPLATES) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define TEMPLATE static inline __attribute__((unused))
 #define UNROLL
 #define UNROLL_TWICE
+#elif defined(__clang__)
+#define TEMPLATE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
+#elif defined(__GNUC__)
+#define TEMPLATE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
+#else
+#define TEMPLATE static __forceinline
+#define UNROLL
+#define UNROLL_TWICE
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define NOINLINE __attribute__((noinline))
+#define PREFETCH(address) __builtin_prefetch((const void *)(address))
+#else
+#define NOINLINE __declspec(noinline)
 #define PREFETCH(address) ((void)(address))
 #endif
 

@@ -201,19 +201,19 @@ static int run_tasks(const softmax_job *job) {
 }
 
 static int run(ps_softmax_op op, result_kind result, const ps_array arrays[OPERANDS], uint64_t axes,
-               double temperature) {
+               double divisor) {
     if (batch_of(&arrays[OUT], 0).count == 0)
         return PS_OK;
     const kernel_table *table = current_kernels();
     /* Without FMA, dividing by a temperature would cost float one rounding too many. */
-    bool in_double = arrays[X].dtype == PS_F64 || temperature < LEAST_FLOAT_TEMPERATURE ||
-                     (temperature != 1 && !table->fused_fma);
+    bool in_double = arrays[X].dtype == PS_F64 || divisor < LEAST_FLOAT_TEMPERATURE ||
+                     (divisor != 1 && !table->fused_fma);
     uint64_t callers_mode = fp_mode_enter(op == PS_SOFTMAX && !in_double ? FP_FLUSH : FP_IEEE);
     softmax_job job; /* Large, and not worth zeroing for a tiny array. */
     job.op = op;
     job.result = result;
     memcpy(job.arrays, arrays, sizeof job.arrays);
-    job.temperature = make_temperature(temperature);
+    job.temperature = make_temperature(divisor);
     job.kernels = in_double ? table->f64 : table->f32;
     plan_strips(&job, axes);
     int status = run_tasks(&job);
@@ -221,11 +221,10 @@ static int run(ps_softmax_op op, result_kind result, const ps_array arrays[OPERA
     return status;
 }
 
-int ps_softmax(int op, ps_array x, uint64_t axes, double temperature, ps_array where,
-               ps_array out) {
+int ps_softmax(int op, ps_array x, uint64_t axes, double divisor, ps_array where, ps_array out) {
     result_kind result = op == PS_SOFTMAX || op == PS_LOG_SOFTMAX ? EVERY_ELEMENT : PER_ROW;
     return run(op, result, (ps_array[OPERANDS]){[X] = x, [WHERE] = where, [OUT] = out}, axes,
-               temperature);
+               divisor);
 }
 
 static int run_on_logits(result_kind result, ps_array logits, ps_array out, ps_array ids) {

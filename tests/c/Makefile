@@ -1,0 +1,62 @@
+# Builds csrc/ without Python, and runs the checker on it: make -j2 -C tests/c TARGET...
+#
+#   gcc, clang   on each instruction set that this CPU has
+#   sanitize     the same under ASan and UBSan
+#   neon         cross-compiled, under qemu
+#   avx512       through SIMDe
+#   windows      only cross-compiles and links, with mingw
+#   fuzz         libFuzzer, for FUZZ_SECONDS
+
+ROOT := ../..
+BUILD ?= $(ROOT)/build/c
+CASES ?= 1000
+FUZZ_SECONDS ?= 600
+
+FLAGS := -std=c11 -ffp-contract=off -fno-math-errno -fno-trapping-math -I$(ROOT)/csrc -MMD \
+         -Wall -Wextra -Wshadow -Werror
+SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+
+gcc_CC := gcc -O3
+clang_CC := clang -O3
+sanitize_CC := clang $(SANITIZE)
+neon_CC := aarch64-linux-gnu-gcc -O3
+neon_RUN := qemu-aarch64 -L /usr/aarch64-linux-gnu
+avx512_CC := gcc -O2 -Wno-psabi
+windows_CC := x86_64-w64-mingw32-gcc -O2
+fuzz_CC := clang $(SANITIZE) -fsanitize=fuzzer
+
+LIBRARY := $(patsubst $(ROOT)/%.c,%.o,$(wildcard $(ROOT)/csrc/*/*.c))
+CASE_FILES := $(addprefix tests/c/,arrays.o attention_case.o sampling_case.o softmax_case.o)
+CHECKED := gcc clang sanitize neon avx512
+
+.PHONY: $(CHECKED) windows fuzz
+
+$(CHECKED): %: $(BUILD)/%/check
+	$($@_RUN) $< $(CASES)
+
+windows: $(addprefix $(BUILD)/windows/,$(LIBRARY))
+	$(windows_CC) -shared $^ -o $(BUILD)/windows/pysoftmax.dll
+
+fuzz: $(addprefix $(BUILD)/fuzz/,$(LIBRARY) $(CASE_FILES) tests/c/fuzz.o)
+	$(fuzz_CC) $^ -lm -o $(BUILD)/fuzz/fuzz
+	mkdir -p $(BUILD)/fuzz/corpus
+	cd $(BUILD)/fuzz && ./fuzz corpus -max_len=400 -len_control=0 -timeout=30 -max_total_time=$(FUZZ_SECONDS)
+
+define VARIANT
+$(BUILD)/$1/%.o: $(ROOT)/%.c
+	@mkdir -p $$(@D)
+	@$($1_CC) $(FLAGS) -c $$< -o $$@
+
+$(BUILD)/$1/check: $(addprefix $(BUILD)/$1/,$2 $(CASE_FILES) tests/c/check.o)
+	@$($1_CC) $$^ -Wl,--wrap=malloc,--wrap=pthread_create -lm -pthread -o $$@
+endef
+
+EMULATED := $(filter-out csrc/isa/% %/dispatch.o,$(LIBRARY)) tests/c/avx512_emulated.o double.o
+$(foreach name,gcc clang sanitize neon windows fuzz,$(eval $(call VARIANT,$(name),$(LIBRARY))))
+$(eval $(call VARIANT,avx512,$(EMULATED)))
+
+$(BUILD)/avx512/double.o: avx512_emulated.c
+	@mkdir -p $(@D)
+	@$(avx512_CC) $(FLAGS) -DPS_DOUBLE -c $< -o $@
+
+-include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*/*.d)

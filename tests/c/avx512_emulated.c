@@ -1,0 +1,125 @@
+/* The AVX-512 kernels on any CPU, through SIMDe. It replaces csrc/isa/ and the dispatcher, and is
+ * compiled twice, as they are. */
+#define PS_NO_TEMPLATES
+#include "kernels/table.h"
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#include <simde/x86/avx512.h>
+
+/* What SIMDe lacks, or does by touching masked-off lanes, written from Intel's descriptions. */
+typedef uint8_t __mmask8;
+typedef uint16_t __mmask16;
+
+#ifdef PS_DOUBLE
+typedef double element;
+typedef __m512d zmm;
+#else
+typedef float element;
+typedef __m512 zmm;
+#endif
+enum { COUNT = 64 / sizeof(element) };
+typedef union {
+    zmm whole;
+    element at[COUNT];
+} opened;
+
+static zmm masked_load(unsigned mask, const void *from) {
+    opened v = {.at = {0}};
+    for (int i = 0; i < COUNT; i++)
+        if (mask >> i & 1)
+            memcpy(&v.at[i], (const char *)from + i * sizeof(element), sizeof(element));
+    return v.whole;
+}
+
+static void masked_store(void *to, unsigned mask, zmm a) {
+    opened v = {a};
+    for (int i = 0; i < COUNT; i++)
+        if (mask >> i & 1)
+            memcpy((char *)to + i * sizeof(element), &v.at[i], sizeof(element));
+}
+
+/* SIMDe's rounds twice. */
+static zmm fused(zmm a, zmm b, zmm c) {
+    opened x = {a}, y = {b}, z = {c};
+    for (int i = 0; i < COUNT; i++)
+        x.at[i] =
+            sizeof(element) == 4 ? fmaf(x.at[i], y.at[i], z.at[i]) : fma(x.at[i], y.at[i], z.at[i]);
+    return x.whole;
+}
+
+static element largest(zmm a) {
+    opened v = {a};
+    for (int i = 1; i < COUNT; i++)
+        v.at[0] = v.at[0] > v.at[i] ? v.at[0] : v.at[i];
+    return v.at[0];
+}
+
+static double total(__m512d a) {
+    double at[8];
+    memcpy(at, &a, sizeof at);
+    return ((at[0] + at[4]) + (at[2] + at[6])) + ((at[1] + at[5]) + (at[3] + at[7]));
+}
+
+static zmm shuffled_quarters(zmm a, zmm b, int order) {
+    zmm result;
+    for (int i = 0; i < 4; i++)
+        memcpy((char *)&result + 16 * i, (char *)(i < 2 ? &a : &b) + 16 * (order >> 2 * i & 3), 16);
+    return result;
+}
+
+/* Converts `count` elements of one type to another. */
+#define CONVERTER(name, from_type, from_dtype, to_type, to_dtype, count)                           \
+    static inline to_type name(from_type a) {                                                      \
+        to_type result;                                                                            \
+        for (int i = 0; i < count; i++)                                                            \
+            write_real(to_dtype, (char *)&result + i * dtype_size(to_dtype),                       \
+                       read_real(from_dtype, (char *)&a + i * dtype_size(from_dtype)));            \
+        return result;                                                                             \
+    }
+CONVERTER(doubles_of_floats, __m256, PS_F32, __m512d, PS_F64, 8)
+CONVERTER(floats_of_halves, __m256i, PS_F16, __m512, PS_F32, 16)
+CONVERTER(halves_of_floats, __m512, PS_F32, __m256i, PS_F16, 16)
+
+static inline __m512i widened(__m256i a) {
+    uint16_t narrow[16];
+    uint32_t wide[16];
+    memcpy(narrow, &a, sizeof a);
+    for (int i = 0; i < 16; i++)
+        wide[i] = narrow[i];
+    return _mm512_loadu_si512(wide);
+}
+
+#undef _mm512_fmadd_ps
+#undef _mm512_fmadd_pd
+#undef _mm512_shuffle_f32x4
+#undef _mm512_shuffle_f64x2
+#define _mm512_fmadd_ps fused
+#define _mm512_fmadd_pd fused
+#define _mm512_shuffle_f32x4 shuffled_quarters
+#define _mm512_shuffle_f64x2 shuffled_quarters
+#define _mm512_maskz_loadu_ps masked_load
+#define _mm512_maskz_loadu_pd masked_load
+#define _mm512_mask_storeu_ps masked_store
+#define _mm512_mask_storeu_pd masked_store
+#define _mm512_reduce_max_ps largest
+#define _mm512_reduce_max_pd largest
+#define _mm512_reduce_add_pd total
+#define _mm512_cvtps_pd doubles_of_floats
+#define _mm512_cvtph_ps floats_of_halves
+#define _mm512_cvtps_ph(a, rounding) halves_of_floats(a)
+#define _mm512_cvtepu16_epi32 widened
+#define _mm_popcnt_u32 __builtin_popcount
+
+#include "simd/avx512.h"
+
+#define ISA(name) avx512_##name
+#include "kernels/all.h"
+
+#ifndef PS_DOUBLE
+const char *ps_isa_name(int index) { return index == 0 ? "avx512" : NULL; }
+int ps_get_isa(void) { return 0; }
+void ps_set_isa(int index) { (void)index; }
+const kernel_table *current_kernels(void) { return &avx512_kernels; }
+double ps_peak_flops(int64_t steps) { return peak_flops(steps); }
+#endif

@@ -1,0 +1,185 @@
+#include "cases.h"
+
+enum { MAX_VOCABULARY = 6000 };
+
+typedef struct {
+    double logit;
+    size_t id;
+} token;
+
+static int best_first(const void *a, const void *b) {
+    const token *x = a, *y = b;
+    return x->logit != y->logit ? (x->logit < y->logit) - (x->logit > y->logit)
+                                : (x->id > y->id) - (x->id < y->id);
+}
+
+static ps_array any_allowed(size_t n) {
+    return pick(2)   ? (ps_array){0}
+           : pick(2) ? filled(any_array(PS_BOOL, SHAPE(n)), -1, 3)
+                     : filled(any_array(PS_I32, SHAPE(pick(n / 32 + 3))), -0x1p31, 0x1p31);
+}
+
+static bool is_allowed(const ps_array *allowed, size_t id) {
+    if (allowed->dtype != PS_I32)
+        return !allowed->dtype || get(allowed, id) == 0;
+    return id / 32 < axis_size(allowed, -1) &&
+           (uint64_t)(int64_t)get(allowed, id / 32) >> id % 32 & 1;
+}
+
+/* How many of the ranked tokens the settings keep, with each threshold moved by a factor. */
+static size_t count_kept(const token *ranked, size_t n, const double *settings, double slack) {
+    double total = 0, mass = 0;
+    n = settings[PS_TOP_K] ? min_size(n, (size_t)settings[PS_TOP_K]) : n;
+    for (size_t i = 0; i < n; i++)
+        total += exp((ranked[i].logit - ranked[0].logit) / settings[PS_TEMPERATURE]);
+    for (size_t i = 0; i < n; i++) {
+        double weight = exp((ranked[i].logit - ranked[0].logit) / settings[PS_TEMPERATURE]);
+        if (weight * slack < settings[PS_MIN_P] ||
+            (settings[PS_TOP_P] < 1 && mass >= settings[PS_TOP_P] * total * slack))
+            return i;
+        mass += weight;
+    }
+    return n;
+}
+
+static void check_draw(const ps_array *probs, size_t id, double u) {
+    double before = 0;
+    for (size_t i = 0; i < id; i++)
+        before += get(probs, i);
+    CHECK(get(probs, id) > 0 && before - 1e-6 <= u && u <= before + get(probs, id) + 1e-6);
+}
+
+static void check_probs(const token *ranked, size_t n, const double *settings,
+                        const ps_array *probs) {
+    size_t kept = 0;
+    double total = 0;
+    for (size_t id = 0; id < axis_size(probs, -1); id++)
+        kept += get(probs, id) != 0;
+    CHECK(count_kept(ranked, n, settings, 1 - 1e-6) <= kept &&
+          kept <= count_kept(ranked, n, settings, 1 + 1e-6));
+    for (size_t i = 0; i < kept; i++)
+        total += exp(ranked[i].logit / settings[PS_TEMPERATURE]);
+    for (size_t i = 0; i < kept; i++)
+        CHECK(is_close(get(probs, ranked[i].id),
+                       exp(ranked[i].logit / settings[PS_TEMPERATURE]) / total, 4e-6, 0));
+}
+
+int sampling_case(void) {
+    size_t n = any_size(MAX_VOCABULARY), count = 0;
+    ps_array logits = filled(any_array(any_float(), SHAPE(n)), ONE_OF(-8, 3.9, 4), 4);
+    ps_array allowed = any_allowed(n), table = any_array(PS_F64, SHAPE(4)), none = {0};
+    double settings[4] = {ONE_OF(1, 0.7, 2), ONE_OF(0, 0, 1, 7, 60, 900), ONE_OF(1, 0.3, 0.95),
+                          ONE_OF(0, 0, 0.05)};
+    for (size_t i = 0; i < 4; i++)
+        set(&table, i, setting(settings[i]));
+    ps_array u = filled(plain_array(PS_F64, SHAPE(3)), 0, 1), ids = plain_array(PS_I64, SHAPE(3));
+    ps_array probs = plain_array(PS_F32, SHAPE(n)), best = plain_array(PS_I64, 0, NULL);
+    int status = ps_sample(logits, table, allowed, none, best, probs);
+    status = status ? status : ps_sample(logits, table, allowed, u, ids, none);
+    status = status ? status : ps_greedy(logits, best);
+    for (size_t i = 0; i < 3 && !status; i++)
+        CHECK(get(&ids, i) >= 0 && get(&ids, i) < (double)n);
+    if (wild || status == PS_NO_MEMORY)
+        return status;
+
+    static token ranked[MAX_VOCABULARY];
+    for (size_t id = 0; id < n; id++)
+        if (is_allowed(&allowed, id))
+            ranked[count++] = (token){(float)get(&logits, id), id};
+    CHECK(status == (count ? PS_OK : PS_NO_CANDIDATE));
+    if (count == 0)
+        return PS_OK;
+    qsort(ranked, count, sizeof *ranked, best_first);
+    check_probs(ranked, count, settings, &probs);
+    for (size_t i = 0; i < 3; i++)
+        check_draw(&probs, (size_t)get(&ids, i), get(&u, i));
+    CHECK(allowed.dtype || get(&best, 0) == (double)ranked[0].id);
+    return PS_OK;
+}
+
+static ps_sampler *any_sampler(size_t n) {
+    static const double off_and_on[PS_SETTINGS][2] = {
+        {1, 0.7},  {0, 20},       {1, 0.9}, {0, 0.1},    {1, 0.6}, {0, 0.01},
+        {0, 0.02}, {0, 1.5},      {0, 0.5}, {0.1, 0.01}, {1, 1.3}, {0, 0.1},
+        {0, 0.5},  {INFINITY, 9}, {0, 0.8}, {1.75, 1.1}, {2, 1},   {0, 3}};
+    ps_array settings = any_array(PS_F64, SHAPE(PS_SETTINGS)),
+             order = any_array(PS_I32, SHAPE(PS_STAGES));
+    for (size_t i = 0; i < PS_SETTINGS; i++)
+        set(&settings, i, pick(3) == 2 ? setting(off_and_on[i][1]) : off_and_on[i][0]);
+    for (size_t i = 0, step = (size_t)ONE_OF(1, 2, 4, 8), first = pick(9); i < PS_STAGES; i++)
+        set(&order, i, (double)((first + i * step) % PS_STAGES));
+    size_t named = pick(3);
+    ps_array ids = filled(any_array(PS_I64, SHAPE(named)), 0, (double)n);
+    ps_array biases = filled(any_array(PS_F64, SHAPE(named)), -3, 3);
+    return ps_sampler_new(settings, order, ids, biases,
+                          filled(any_array(PS_I32, SHAPE(pick(2))), 0, (double)n));
+}
+
+static int sampler_step(ps_sampler *sampler, size_t n) {
+    ps_array logits = filled(any_array(any_float(), SHAPE(1, n)), ONE_OF(-8, 4), 4), none = {0};
+    ps_array allowed = wild ? any_allowed(n) : none, probs = plain_array(PS_F32, SHAPE(n));
+    ps_array u = filled(plain_array(PS_F64, SHAPE(1)), 0, 1), ids = plain_array(PS_I64, SHAPE(1));
+    int status = (int)ps_sampler_step(sampler, logits, allowed, 0, probs);
+    status = status ? status : ps_sampler_step_batch(&sampler, logits, allowed, u, ids);
+    if (!status)
+        CHECK(get(&ids, 0) >= 0 && get(&ids, 0) < (double)n);
+    if (!status && !wild)
+        check_draw(&probs, (size_t)get(&ids, 0), get(&u, 0));
+    free_arrays();
+    return status;
+}
+
+int sampler_case(void) {
+    size_t n = any_size(MAX_VOCABULARY) + (wild ? 0 : 30);
+    ps_sampler *sampler = any_sampler(n);
+    if (!sampler)
+        return PS_NO_MEMORY;
+    int status = PS_OK;
+    for (size_t step = pick(12); step-- > 0 && (wild || !status);) {
+        size_t action = pick(6);
+        if (action == 0)
+            status = ps_sampler_reset(sampler, filled(any_array(PS_I64, SHAPE(any_size(500))), 0,
+                                                      ONE_OF(3, (double)n / 2)));
+        else if (action == 1)
+            status = ps_sampler_accept(sampler, (int32_t)pick(3) - wild);
+        else if (action == 2)
+            ps_sampler_rewind(sampler, (int64_t)pick(5) - wild);
+        else
+            status = sampler_step(sampler, wild && pick(5) == 4 ? any_size(MAX_VOCABULARY) : n);
+    }
+    ps_sampler_free(sampler);
+    return status;
+}
+
+int weights_case(void) {
+    size_t rows = any_size(4), n = any_size(700), draws = any_size(300),
+           drafted = rows - (rows > 0);
+    ps_array weights = filled(any_array(any_float(), SHAPE(rows, n)), 0.01, 2);
+    ps_array cdf = plain_array(PS_F64, SHAPE(rows, n)), per_row = plain_array(PS_I64, SHAPE(rows));
+    ps_array u = filled(plain_array(PS_F64, SHAPE(rows, draws)), 0, 1),
+             ids = plain_array(PS_I64, SHAPE(rows, draws));
+    int status = ps_cdf(weights, cdf, per_row);
+    status = status ? status : ps_categorical(weights, u, ids);
+    for (size_t row = 0; row < rows && !wild && !status; row++) {
+        double total = 0, sum = 0;
+        for (size_t i = row * n; i < (row + 1) * n; i++)
+            total += get(&weights, i);
+        for (size_t i = row * n; i < (row + 1) * n; i++)
+            CHECK(is_close(get(&cdf, i), (sum += get(&weights, i)) / total, 1e-15, 0));
+        for (size_t i = row * draws; i < (row + 1) * draws; i++) {
+            size_t id = (size_t)get(&ids, i);
+            CHECK(get(&cdf, row * n + id) > get(&u, i) &&
+                  (id == 0 || get(&cdf, row * n + id - 1) <= get(&u, i)));
+        }
+    }
+    ps_array tokens = filled(any_array(PS_I32, SHAPE(drafted)), 0, (double)n), draft = {0};
+    if (pick(2))
+        draft = filled(any_array(any_float(), SHAPE(drafted, n)), 0.01, 2);
+    u = filled(plain_array(PS_F64, SHAPE(rows)), 0, 1);
+    status = status && !wild ? status : ps_verify_draft(weights, tokens, draft, u, per_row);
+    for (size_t i = 0; i < rows && !status; i++) {
+        CHECK(get(&per_row, i) >= (i ? -1 : 0) && get(&per_row, i) < (double)n);
+        CHECK(i == 0 || get(&per_row, i) < 0 || get(&per_row, i - 1) == get(&tokens, i - 1));
+    }
+    return status;
+}

@@ -1,0 +1,94 @@
+#include "cases.h"
+
+typedef struct {
+    ps_array x, where;
+    size_t first, step, n;
+    double temperature, max, log_sum;
+} row;
+
+static double logit(const row *r, size_t i) {
+    size_t index = r->first + i * r->step;
+    return get(&r->x, index) + (r->where.dtype ? get(&r->where, index) : 0);
+}
+
+static double log_prob(const row *r, size_t i) {
+    return logit(r, i) == -INFINITY ? -INFINITY
+                                    : (logit(r, i) - r->max) / r->temperature - r->log_sum;
+}
+
+static void sum_row(row *r) {
+    double sum = 0;
+    r->max = -INFINITY;
+    r->log_sum = 0;
+    for (size_t i = 0; i < r->n; i++)
+        r->max = fmax(r->max, logit(r, i));
+    for (size_t i = 0; i < r->n; i++)
+        sum += exp(log_prob(r, i));
+    r->log_sum = log(sum);
+}
+
+static void check_row(const row *r, ps_softmax_op op, const ps_array *out, size_t index) {
+    double error = r->x.dtype == PS_F64 ? 1e-12 : 4e-6, entropy = 0;
+    double rounding = out->dtype == PS_F16 ? 0x1p-11 : out->dtype == PS_BF16 ? 0x1p-8 : 0;
+    double floor = out->dtype == PS_F16 ? 0x1p-25 : 0;
+    for (size_t i = 0; i < r->n; i++) {
+        double expected = log_prob(r, i);
+        entropy -= expected > -INFINITY ? expected * exp(expected) : 0;
+        if (op == PS_SOFTMAX)
+            CHECK(
+                is_close(get(out, r->first + i * r->step), exp(expected), error + rounding, floor));
+        if (op == PS_LOG_SOFTMAX)
+            CHECK(is_close(get(out, r->first + i * r->step), expected, error + rounding,
+                           floor + 1e-12));
+    }
+    if (op == PS_LOGSUMEXP || op == PS_ENTROPY)
+        CHECK(is_close(get(out, index), op == PS_ENTROPY ? entropy : r->max + r->log_sum,
+                       error + rounding, error));
+}
+
+static int chosen_logprobs_case(void) {
+    size_t rows = any_size(5), n = any_size(4500), k = min_size(any_size(40), n);
+    row r = {.x = filled(any_array(any_float(), SHAPE(rows, n)), -6, 6),
+             .step = 1,
+             .n = n,
+             .temperature = 1};
+    ps_array targets = filled(any_array(PS_I64, SHAPE(rows)), 0, (double)n);
+    ps_array chosen = any_array(PS_F32, SHAPE(rows)), top = any_array(PS_F32, SHAPE(rows, k));
+    ps_array ids = any_array(PS_I64, SHAPE(rows, k));
+    int status = ps_token_logprobs(r.x, targets, chosen);
+    status = status ? status : ps_top_logprobs(r.x, top, ids);
+    for (size_t i = 0; i < rows && !wild && !status; i++, r.first += n) {
+        sum_row(&r);
+        CHECK(is_close(get(&chosen, i), log_prob(&r, (size_t)get(&targets, i)), 4e-6, 1e-12));
+        for (size_t rank = 0; rank < k; rank++) {
+            size_t id = (size_t)get(&ids, i * k + rank), better = 0;
+            for (size_t j = 0; j < n; j++)
+                better += logit(&r, j) > logit(&r, id) || (logit(&r, j) == logit(&r, id) && j < id);
+            CHECK(better == rank &&
+                  is_close(get(&top, i * k + rank), log_prob(&r, id), 4e-6, 1e-12));
+        }
+    }
+    return status;
+}
+
+int softmax_case(void) {
+    if (pick(6) == 5)
+        return chosen_logprobs_case();
+    /* A row spans the two middle axes. */
+    size_t outer = any_size(3), a = any_size(2), b = any_size(4500);
+    size_t inner = pick(2) ? any_size(b > 100 ? 3 : 150) : 1;
+    ps_softmax_op op = (ps_softmax_op)pick(4);
+    row r = {.step = inner, .n = a * b, .temperature = op == PS_LOGSUMEXP ? 1 : ONE_OF(1, 0.7, 3)};
+    r.x = filled(any_array(any_float(), SHAPE(outer, a, b, inner)), -6, 6);
+    if (pick(3) == 2)
+        r.where = filled(any_array(PS_BOOL, SHAPE(outer, a, b, inner)), -1, 2);
+    ps_array out = op <= PS_LOG_SOFTMAX ? any_array(r.x.dtype, SHAPE(outer, a, b, inner))
+                                        : any_array(r.x.dtype, SHAPE(outer, inner));
+    int status = ps_softmax(op, r.x, 0x6, setting(r.temperature), r.where, out);
+    for (size_t i = 0; i < outer * inner && !wild && !status; i++) {
+        r.first = i / inner * r.n * inner + i % inner;
+        sum_row(&r);
+        check_row(&r, op, &out, i);
+    }
+    return status;
+}
