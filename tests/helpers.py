@@ -1,4 +1,5 @@
 import ctypes
+import doctest
 import mmap
 import os
 import subprocess
@@ -82,6 +83,13 @@ def run_python(code, *, check=True, **environment):
     )
     assert result.returncode == 0 or not check, result.stderr
     return result
+
+
+def run_docstring(function, **names):
+    test = doctest.DocTestParser().get_doctest(function.__doc__, names, function.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted
+    assert not failed
 
 
 def assert_follows(draws, probs):

@@ -1,0 +1,50 @@
+"""Every docstring example, and every Python block of the README and docs/, runs."""
+
+import contextlib
+import inspect
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pysoftmax as ps
+
+from helpers import run_docstring
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC = [getattr(ps, name) for name in ps.__all__]
+PUBLIC += [method for name, method in inspect.getmembers(ps.Sampler) if name[0] != "_"]
+
+
+@pytest.mark.parametrize("function", PUBLIC)
+def test_docstring(function):
+    run_docstring(function, np=np, ps=ps)
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+
+
+def with_marks(page):
+    needs_model = "from_pretrained" in "".join(blocks_of(page))
+    return pytest.param(page, marks=[pytest.mark.models] * needs_model, id=page.name)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks_of(page)])
+def test_code_in_page(page):
+    """A comment after a print is what it prints."""
+    code = "".join(blocks_of(page))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(compile(code, page.name, "exec"), {})
+    promised = re.findall(r"^print\(.*\)  # (.*)", code, re.M)
+    assert promised
+    assert printed.getvalue().splitlines() == promised
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
