@@ -21,7 +21,8 @@ def plot() -> Figure:
     q = rng.standard_normal((QUERIES, 1, HEAD_SIZES[-1]), np.float32)
     k = rng.standard_normal((QUERIES, KEYS, HEAD_SIZES[-1]), np.float32)
     figure = Figure(figsize=(10, 6), layout="constrained")
-    top, bottom = figure.subfigures(2, 1)
+    grid = figure.add_gridspec(2)
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     maps, (entropy_axes, slope_axes) = top.subplots(1, 3, sharey=True), bottom.subplots(1, 2)
 
     for axes, (label, power) in zip(maps, POWERS.items(), strict=True):

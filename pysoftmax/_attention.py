@@ -71,8 +71,8 @@ def attention(
 ) -> "Array | tuple[Array, Array]":
     """Return ``softmax(scale * q @ k.T) @ v`` without ever holding all the scores.
 
-    Query i stands at position ``p = q_offset + i``. Every way to hide keys can be combined. A hidden
-    key has no effect even if it holds NaN, and a query that sees no key gives zeros.
+    Query i stands at position ``p = q_offset + i``. All the ways to hide keys combine. A hidden key
+    has no effect even if it holds NaN, and a query that sees no key gives zeros.
 
     Parameters
     ----------
@@ -210,7 +210,7 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[Array, Array]:
     parts, part_lses = _stacked(outputs, "outputs"), _stacked(lses, "lses")
     if parts.ndim < 2 or not len(parts) or parts.shape[:-1] != part_lses.shape:
         raise ValueError(
-            "outputs must be one or more parts of shape (..., Dv), and lses as many of shape (...): "
+            "outputs must be one or more parts of shape (..., Dv), and lses as many of (...): "
             f"stacked, outputs is {parts.shape} and lses is {part_lses.shape}"
         )
     output = np.empty(

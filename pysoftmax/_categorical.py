@@ -105,7 +105,7 @@ def verify_draft(
     """Accept or replace drafted tokens, so that the result is distributed exactly as the target.
 
     A token is accepted while ``u * q < p``. The first that is not is replaced by a draw from
-    ``max(p - q, 0)``. If all pass, one more is drawn from the target's last row. Each sequence takes
+    ``max(p - q, 0)``. If all pass, one more is drawn from the target's last row. A sequence takes
     n + 1 uniform numbers: one for each drafted token, and the last for the draw.
 
     Parameters

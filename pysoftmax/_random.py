@@ -67,7 +67,7 @@ class Uniforms:
                 self._state = self._bits.state
             self.values: Array = generator.random(batch + (size or ()))
             return
-        self.values = values = np.require(floats(u, "u"), FLOAT64, "CA")
+        self.values = values = np.require(floats(u, "u"), FLOAT64, ("C", "A"))
         if values.shape[: len(batch)] != batch or size not in (None, values.shape[len(batch) :]):
             wanted = f"start with the batch's, {batch}" if size is None else f"be {batch + size}"
             raise ValueError(f"u has shape {values.shape}; it must {wanted}")

@@ -285,7 +285,7 @@ def _one_row(logits: ArrayLike) -> Array:
     x = checked_logits(logits)
     if x.ndim > 1 and x.shape[:-1] != (1,):
         raise ValueError(
-            f"logits has shape {x.shape}; a Sampler takes (V,) or (1, V). For more, use sample_batch"
+            f"logits has shape {x.shape}; a Sampler takes (V,) or (1, V), so use sample_batch"
         )
     return x
 

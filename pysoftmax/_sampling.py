@@ -40,8 +40,8 @@ def checked_allowed(allowed: ArrayLike, logits: Array) -> "Array | None":
         raise ValueError(f"allowed has shape {mask.shape}; it must cover {vocabulary} tokens")
     if packed and mask.shape[-1] == vocabulary > 2:
         raise ValueError(
-            f"allowed has an int32 for each of the {vocabulary} tokens; pass booleans, or a bitmask "
-            "with 32 tokens to a word"
+            f"allowed has an int32 for each of the {vocabulary} tokens; pass booleans, or a "
+            "bitmask with 32 tokens to a word"
         )
     # A serving engine's bitmask for one sequence has shape (1, words).
     batch = logits.shape[:-1] or (1,)

@@ -46,10 +46,11 @@ _STAGES = {
     name.removesuffix("_probability"): name for name, i in PLACES.items() if i < lib.PS_STAGES
 }
 
+_CUTOFFS = "epsilon_cutoff eta_cutoff xtc"
 _ORDERS = {
-    "transformers": "temperature top_n_sigma top_k top_p min_p typical_p epsilon_cutoff eta_cutoff xtc",
-    "vllm": "temperature top_n_sigma min_p top_k top_p typical_p epsilon_cutoff eta_cutoff xtc",
-    "llama.cpp": "top_n_sigma top_k typical_p top_p min_p epsilon_cutoff eta_cutoff xtc temperature",
+    "transformers": f"temperature top_n_sigma top_k top_p min_p typical_p {_CUTOFFS}",
+    "vllm": f"temperature top_n_sigma min_p top_k top_p typical_p {_CUTOFFS}",
+    "llama.cpp": f"top_n_sigma top_k typical_p top_p min_p {_CUTOFFS} temperature",
 }
 
 

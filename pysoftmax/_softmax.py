@@ -246,7 +246,7 @@ def token_logprobs(
     x, ids = rows(logits, "logits"), integers(targets, "targets").astype(INT64, copy=False)
     if ids.shape != x.shape[:-1]:
         raise ValueError(
-            f"targets has shape {ids.shape}; for logits of shape {x.shape} it must be {x.shape[:-1]}"
+            f"targets has shape {ids.shape}; logits of shape {x.shape} need {x.shape[:-1]}"
         )
     bad = ids.view(np.uint64) >= x.shape[-1]
     if ignore_index is not None:

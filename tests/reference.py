@@ -92,7 +92,8 @@ def attention(q, k, v, sinks=None, **options):
 ORDERS = {
     "transformers": "temperature top_n_sigma top_k top_p min_p typical_p epsilon_cutoff eta_cutoff",
     "vllm": "temperature top_n_sigma min_p top_k top_p typical_p epsilon_cutoff eta_cutoff",
-    "llama.cpp": "top_n_sigma top_k typical_p top_p min_p epsilon_cutoff eta_cutoff xtc temperature",
+    "llama.cpp": "top_n_sigma top_k typical_p top_p min_p epsilon_cutoff eta_cutoff "
+    "xtc temperature",
 }
 ORDERS = {name: list(dict.fromkeys([*stages.split(), "xtc"])) for name, stages in ORDERS.items()}
 

@@ -15,8 +15,7 @@ from pysoftmax.cli.cases import OURS, Race
 from pysoftmax.cli.peers import Call
 
 TURN_SECONDS, CASE_SECONDS, LEAST_ROUNDS = 0.01, 1.0, 3
-# Well above rounding, and above the effect of another choice among tied logits.
-WRONG = 0.02
+WRONG = 0.01  # far above any contender's rounding
 
 
 def _load_logits(path: str) -> Array:

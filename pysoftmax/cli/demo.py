@@ -41,9 +41,8 @@ def run() -> None:
     probs = ps.sampling_probs(logits, temperature=TEMPERATURE, top_p=TOP_P)
     draws = ps.categorical(probs, DRAWS, rng=rng)
     print(f'\nThe next token of "{row["prompt"]}", by {row["model"]}')
-    print(
-        f"  temperature {TEMPERATURE}, top-p {TOP_P}: {np.count_nonzero(probs)} of {len(probs):,} tokens kept"
-    )
+    kept = np.count_nonzero(probs)
+    print(f"  temperature {TEMPERATURE}, top-p {TOP_P}: {kept} of {len(probs):,} tokens kept")
     print(f"  {'token':16} {'probability':>11}   frequency in {DRAWS:,} draws")
     for token, text in zip(row["ids"][:8], row["texts"].tolist(), strict=False):
         print(f"  {text!r:16} {probs[token]:11.4f}   {np.mean(draws == token):.4f}")

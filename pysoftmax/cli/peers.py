@@ -30,12 +30,12 @@ def _onnx_call(operator: str, inputs: list[Array], **attributes: int) -> Call:
     from onnx import helper
 
     feed = {f"input{i}": array for i, array in enumerate(inputs)}
-    kind = helper.np_dtype_to_tensor_dtype(inputs[0].dtype)
+    kind = helper.np_dtype_to_tensor_dtype
     graph = helper.make_graph(
         [helper.make_node(operator, list(feed), ["output"], **attributes)],
         operator,
-        [helper.make_tensor_value_info(name, kind, array.shape) for name, array in feed.items()],
-        [helper.make_tensor_value_info("output", kind, None)],
+        [helper.make_tensor_value_info(name, kind(a.dtype), a.shape) for name, a in feed.items()],
+        [helper.make_tensor_value_info("output", kind(inputs[0].dtype), None)],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
     options = onnxruntime.SessionOptions()

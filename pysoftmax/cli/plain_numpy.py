@@ -36,13 +36,20 @@ def attention(q: Array, k: Array, v: Array, causal: bool = True) -> Array:
     return output.reshape(heads, queries, -1)
 
 
+def _best(values: Array, count: int, least: float) -> Array:
+    places = np.flatnonzero(values >= least)
+    if surplus := len(places) - count:
+        places = np.delete(places, np.flatnonzero(values[places] == least)[-surplus:])
+    return places
+
+
 def candidates(
     logits: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0
 ) -> tuple["Array | None", Array]:
-    """The kept ids, or None for all, and their weights. Ties at a cut are all kept."""
+    """The kept ids, or None for all, and their weights."""
     ids = None
     if 0 < top_k < len(logits):
-        ids = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
+        ids = _best(logits, top_k, np.partition(logits, -top_k)[-top_k])
     elif min_p:
         ids = np.flatnonzero(logits >= logits.max() + float(temperature * np.log(min_p)))
     kept = logits if ids is None else logits[ids]
@@ -50,7 +57,8 @@ def candidates(
     if top_p < 1:
         falling = np.sort(weights)[::-1]
         mass = falling.cumsum(dtype=np.float64)
-        nucleus = np.flatnonzero(weights >= falling[mass.searchsorted(top_p * mass[-1])])
+        last = int(mass.searchsorted(top_p * mass[-1]))
+        nucleus = _best(weights, last + 1, falling[last])
         ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
     return ids, weights
 

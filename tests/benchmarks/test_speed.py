@@ -1,0 +1,17 @@
+"""The cases of `pysoftmax bench`, on one thread: pytest tests/benchmarks --benchmark-only"""
+
+import pytest
+
+import pysoftmax as ps
+from pysoftmax.cli.cases import OURS, standard_cases
+
+CASES = standard_cases()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_speed(benchmark, name):
+    ps.set_num_threads(1)
+    race = CASES[name]()
+    assert race.error(OURS) < 1e-5
+    benchmark.group = name.split()[0]
+    benchmark(race.contenders[OURS])

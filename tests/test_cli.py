@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import pysoftmax as ps
+from pysoftmax.cli import main
+
+from helpers import normal
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words):
+        main([str(word) for word in words])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(run, capsys):
+    def refusal(*words):
+        with pytest.raises(SystemExit, match="2"):
+            run(*words)
+        return capsys.readouterr().err
+
+    return refusal
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    for name in ("rich", "threadpoolctl", "matplotlib"):
+        pytest.importorskip(name)
+    monkeypatch.setattr("pysoftmax.cli.bench.CASE_SECONDS", 0)
+    monkeypatch.setattr("pysoftmax.cli.bench.TURN_SECONDS", 0)
+
+
+def test_info_as_a_module():
+    text = subprocess.check_output([sys.executable, "-m", "pysoftmax", "info"], text=True)
+    for fact in (ps.__version__, f"set: {ps.get_isa()}", f"threads: {ps.get_num_threads()}"):
+        assert fact in text
+
+
+def test_demo(run):
+    text = run("demo")
+    assert "[0.0900, 0.2447, 0.6652]" in text
+    tokens = [line.split()[-2:] for line in text.splitlines() if line.startswith("  '")]
+    probabilities, frequencies = np.array(tokens, float).T
+    assert len(tokens) >= 5
+    np.testing.assert_allclose(frequencies, probabilities, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "logits",
+    ["1 2 3", "[1, 2, 3]", "-3 -2 -1", "-1e0 0 1", "[-3, -2, -1]", "2 4 6 --temperature 2"],
+)
+def test_explain(run, logits):
+    text = run("explain", *logits.split(), "--u", 0.2)
+    for step in ("sum to 1.5032", "0.3679", "[0.0900, 0.3348)", "Greedy: token 2", " token 1, "):
+        assert step in text
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("1 two", "'two' is not a number"),
+        ("nan", "NaN"),
+        ("[]", "must hold a number"),
+        ("1 --temperature 0", "temperature"),
+        ("1 --u 2", "u must be from 0 to 1"),
+    ],
+)
+def test_explain_names_the_cause(refusal, words, cause):
+    assert cause in refusal("explain", *words.split())
+
+
+def test_bench_writes_a_table_json_and_a_chart(bench, run, tmp_path):
+    text = run("bench", "1 x 32", "9/3", "--json", tmp_path / "j", "--plot", tmp_path / "p.png")
+    rows = json.loads((tmp_path / "j").read_text())["rows"]
+    assert [row["name"] for row in rows] == ["softmax 1 x 32", "decode 9/3 x 512 x 64"]
+    for row in rows:
+        assert f"{row['ratio']:.2f}x" in text
+        assert row["errors"]["pysoftmax"] < 1e-5
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("shape", "rows"), [("3x100", 8), ("1", 8), ("4x2x3x50x7", 1)])
+def test_bench_takes_a_shape(bench, run, shape, rows):
+    assert len(json.loads(run("bench", "--shape", shape, "--json"))["rows"]) == rows
+
+
+def test_bench_takes_logits(bench, run, rng, tmp_path):
+    logits = normal(rng, 2, 3, 500).astype(np.float16)
+    logits[..., ::7] = -np.inf
+    np.save(tmp_path / "x.npy", logits)
+    assert "log_softmax 6 x 500" in run("bench", "--logits", tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        (None, "No such file"),
+        (b"1,2,3", "not a .npy file"),
+        (np.array(["a"]), "must hold real numbers"),
+        (np.zeros((3, 0)), "has shape (3, 0)"),
+        (np.array([[0], [np.nan]]), "row 1"),
+    ],
+)
+def test_bench_names_the_cause_for_a_bad_file(bench, refusal, tmp_path, stored, cause):
+    path = tmp_path / "x.npy"
+    if isinstance(stored, bytes):
+        path.write_bytes(stored)
+    elif stored is not None:
+        np.save(path, stored)
+    assert cause in refusal("bench", "--logits", path)
+
+
+def test_bench_refuses_to_time_a_wrong_result(bench, refusal, monkeypatch):
+    monkeypatch.setattr(ps, "softmax", ps.log_softmax)
+    assert "result of pysoftmax is off" in refusal("bench", "1 x 32")
+
+
+def test_bench_lists_the_rows_if_none_matches(bench, refusal):
+    assert "softmax 1 x 32" in refusal("bench", "nothing")

@@ -1,0 +1,104 @@
+import mmap
+
+import numpy as np
+import pytest
+
+import pysoftmax as ps
+
+from helpers import assert_same_bits, linux_only, normal, run_python, unsanitized
+
+pytestmark = linux_only
+
+# After limit(n), the process can map only n more megabytes.
+LIMITED = """
+import resource, numpy as np, pysoftmax as ps
+ps.set_num_threads(2)
+def limit(megabytes):
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), hard))
+"""
+
+
+@unsanitized
+def test_a_failed_allocation_leaves_the_library_usable():
+    run_python(
+        LIMITED
+        + """
+x, sampler, errors = np.ones(20_000_000, np.float32), ps.Sampler(rng=0), []
+wide = x[None, :2_000_000]
+limit(40)
+for call in (ps.sample, ps.categorical, sampler.sample, lambda _: ps.attention(wide, wide, wide)):
+    try:
+        call(x)
+    except MemoryError as error:
+        errors.append(str(error))
+assert errors == ["pysoftmax could not allocate its scratch memory"] * 4, errors
+limit(4000)
+assert sampler.sample(x) == ps.Sampler(rng=0).sample(x)
+"""
+    )
+
+
+@unsanitized
+def test_a_thread_that_cannot_start_is_done_without():
+    run_python(
+        LIMITED
+        + """
+import os
+x = np.zeros(1 << 22, np.float32)
+threads = os.listdir("/proc/self/task")
+limit(1)  # less than a stack
+ps.softmax(x, out=x)
+assert os.listdir("/proc/self/task") == threads and x.min() == x.max() == 2.0**-22
+"""
+    )
+
+
+@unsanitized
+def test_long_causal_attention_needs_little_scratch():
+    run_python(
+        LIMITED
+        + """
+x, out = np.ones((2, 32_768, 64), np.float32)
+ps.softmax(np.ones(1 << 20))  # starts the worker, whose stack is not scratch
+limit(2)
+assert abs(ps.attention(x, x, x, causal=True, out=out).mean() - 1) < 1e-5
+"""
+    )
+
+
+def far_apart(x, axis):
+    """A copy whose slices along an axis lie over 2^32 elements apart, in untouched memory."""
+    strides = list(x.strides)
+    strides[axis] = (x.itemsize << 32) + x.nbytes
+    no_reserve = 0x4000
+    try:
+        memory = mmap.mmap(-1, strides[axis] * x.shape[axis], mmap.MAP_PRIVATE | no_reserve)
+    except OSError:
+        pytest.skip("this system does not overcommit memory")
+    copy = np.ndarray(x.shape, x.dtype, memory, strides=strides)
+    copy[...] = x
+    return copy
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_offsets_past_32_bits(isa, rng, axis):
+    shape = [2, 2, 14, 40]
+    shape[axis] = 3
+    x = normal(rng, *shape)
+    far, out = far_apart(x, axis), far_apart(x, axis)
+    for along in (0, 2, 3, None):
+        assert_same_bits(ps.softmax(far, along, out=out), ps.softmax(x, along))
+    assert_same_bits(ps.attention(far, far, far, out=out), ps.attention(x, x, x))
+    paged = {"block_table": [[1, 0]], "kv_lengths": shape[2] + 1}
+    assert_same_bits(ps.attention(far, far, far, **paged), ps.attention(x, x, x, **paged))
+    assert_same_bits(ps.sample(far, top_k=2, rng=0), ps.sample(x, top_k=2, rng=0))
+    assert_same_bits(ps.cdf(far_apart(abs(x), axis)), ps.cdf(abs(x)))
+
+
+@unsanitized
+def test_a_row_of_over_2_to_the_32_elements():
+    n = 2**32 + 5
+    row = np.broadcast_to(np.zeros(4099, np.float32), (n // 4099 + 1, 4099))
+    np.testing.assert_allclose(ps.logsumexp(row, None), np.log(row.size), rtol=1e-7)
