@@ -49,7 +49,7 @@ def files(pattern: str) -> list[str]:
 class BuildCore(build_ext):
     def finalize_options(self) -> None:
         for extension in self.distribution.ext_modules or []:
-            extension.py_limited_api = STABLE_ABI
+            extension.py_limited_api = STABLE_ABI  # type: ignore[attr-defined, unused-ignore]
         super().finalize_options()
 
     def build_extension(self, ext: Extension) -> None:
@@ -78,4 +78,4 @@ class StableAbiWheel(bdist_wheel):
 
 if __name__ == "__main__":
     os.chdir(ROOT)
-    setup(script_args=["build_ext", "--inplace"])
+    setup(script_args=["build_ext", "--inplace", *sys.argv[1:]])
