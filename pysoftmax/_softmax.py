@@ -32,8 +32,9 @@ _LAST, _ONE, _empty = -1, 1.0, np.empty
 
 
 def _axis_bits(axis: Axis, ndim: int) -> int:
+    """One bit for each axis of a row. The lowest is the last axis."""
     if type(axis) is int and -ndim <= axis < ndim:
-        return 1 << axis % ndim
+        return 1 << ~axis % ndim
     if axis is None:
         return (1 << ndim) - 1
     bits = 0
@@ -41,9 +42,9 @@ def _axis_bits(axis: Axis, ndim: int) -> int:
         index = integer(entry, "axis")
         if not -ndim <= index < ndim:
             raise np.exceptions.AxisError(index, ndim)
-        if bits >> index % ndim & 1:
+        if bits >> ~index % ndim & 1:
             raise ValueError(f"axis names an axis twice: {axis}")
-        bits |= 1 << index % ndim
+        bits |= 1 << ~index % ndim
     return bits
 
 
@@ -83,7 +84,9 @@ def _normalise(
 def _reduce(
     op: int, x: Array, axes: int, temperature: float, where: "Array | None", dtype: DType
 ) -> Array:
-    result = np.empty([size for i, size in enumerate(x.shape) if not axes >> i & 1], dtype)
+    result = np.empty(
+        [size for i, size in enumerate(x.shape[::-1]) if not axes >> i & 1][::-1], dtype
+    )
     check_memory(_c_softmax(op, handle(x), axes, temperature, handle(where), handle(result)))
     return result
 
@@ -129,7 +132,7 @@ def softmax(
     defaults = axis is _LAST and temperature is _ONE and where is None and out is None
     if defaults and type(x) is np.ndarray and x.dtype is FLOAT32 and (shape := x.shape):
         result = _empty(shape, FLOAT32)
-        if _c_softmax(_SOFTMAX, id(x) + F32, 1 << len(shape) - 1, 1.0, ABSENT, id(result) + F32):
+        if _c_softmax(_SOFTMAX, id(x) + F32, 1, 1.0, ABSENT, id(result) + F32):
             check_memory(lib.PS_NO_MEMORY)
     else:
         result = _normalise(_SOFTMAX, x, axis, temperature, where, out)
@@ -192,7 +195,9 @@ def logsumexp(
     mask = None if where is None else _checked_where(where, x)
     result = _reduce(lib.PS_LOGSUMEXP, x, axes, 1.0, mask, result_dtype(x.dtype))
     if keepdims:
-        result = result.reshape([1 if axes >> i & 1 else size for i, size in enumerate(x.shape)])
+        result = result.reshape(
+            [1 if axes >> i & 1 else size for i, size in enumerate(x.shape[::-1])][::-1]
+        )
     return result if result.ndim else result[()]
 
 

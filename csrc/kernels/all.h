@@ -6,6 +6,8 @@
 #include "kernels/move.h"
 #include "kernels/softmax.h"
 
+#include "kernels/softmax_short.h"
+
 #ifdef PS_DOUBLE
 #define REAL_KERNELS ISA(f64)
 #else
@@ -21,10 +23,13 @@ const real_kernels REAL_KERNELS = {
     .hide = hide,
     .max = row_max,
     .exp_sum = exp_sum,
+    .exp_sum_streaming = exp_sum_streaming,
+    .fence = fence,
     .scale = scale,
     .log_probs = log_probs,
     .find_above = find_above,
     .short_rows = short_rows,
+    .short_row = short_row,
 };
 
 #ifndef PS_DOUBLE

@@ -60,16 +60,33 @@ TEMPLATE vec sum_of_four(const real *x) {
     return vadd(vadd(vload(x), vload(x + LANES)), vadd(vload(x + 2 * LANES), vload(x + 3 * LANES)));
 }
 
+/* Scaled elements that stream out in step with a loop. `to` is the start of a cache line. */
+typedef struct {
+    const real *from;
+    real *to;
+    vec factor;
+} outflow;
+
+TEMPLATE void stream_out(const outflow *out, size_t first, size_t count) {
+    for (size_t i = 0; i < count; i += LANES)
+        vstream(out->to + first + i, vmul(vload(out->from + first + i), out->factor));
+}
+
 TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n, double max,
-                             const temperature *t, real *to, const void *ahead) {
+                             const temperature *t, real *to, const void *ahead,
+                             const outflow *out) {
     bool stores = mode == EXP_MOMENT ? to != NULL : mode != EXP_SUM;
     shifter s = make_shifter(vsplat((real)max), t);
     exact_sum sum = exact_zero();
     vec moment = vzero();
     size_t i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
-        for (size_t byte = 0; byte < 4 * sizeof(vec); byte += CACHE_LINE)
-            PREFETCH((uintptr_t)ahead + i * sizeof(real) + byte);
+        for (size_t byte = 0; byte < 4 * sizeof(vec); byte += CACHE_LINE) {
+            if (out)
+                PREFETCH_TO_L2((uintptr_t)ahead + i * sizeof(real) + byte);
+            else
+                PREFETCH((uintptr_t)ahead + i * sizeof(real) + byte);
+        }
         vec d[4], e[4];
         UNROLL
         for (int j = 0; j < 4; j++) {
@@ -78,6 +95,9 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
             if (mode != EXP_STORE)
                 exact_add(&sum, e[j]);
         }
+        /* A step behind, or loads would wait for stores that have the same place in a page. */
+        if (out && i)
+            stream_out(out, i - 4 * LANES, 4 * LANES);
         if (stores)
             for (int j = 0; j < 4; j++)
                 vstore(to + i + j * LANES, e[j]);
@@ -105,18 +125,46 @@ static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, cons
                         void *to, const void *ahead) {
     bool simple = t->value == 1 && max < INFINITY;
 #define EXP_SUM_AS(mode)                                                                           \
-    (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead)                                      \
-            : exp_sum_as(mode, false, x, n, max, t, to, ahead))
+    (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead, NULL)                                \
+            : exp_sum_as(mode, false, x, n, max, t, to, ahead, NULL))
     return mode == EXP_STORE         ? EXP_SUM_AS(EXP_STORE)
            : mode == EXP_STORE_EXACT ? EXP_SUM_AS(EXP_STORE_EXACT)
            : mode == EXP_SUM         ? EXP_SUM_AS(EXP_SUM)
                                      : EXP_SUM_AS(EXP_MOMENT);
 }
 
+static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const temperature *t,
+                                  void *to, const deferred_write *earlier) {
+    enum { STEP = 4 * LANES, AHEAD_BYTES = 12 << 10 };
+    const real *from = earlier->from;
+    real *target = earlier->to, factor = (real)earlier->factor;
+    /* Partial lines are streamed too: an ordinary store would have to wait for its line. */
+    size_t head = min_size((0 - (uintptr_t)target) % CACHE_LINE / sizeof(real), n);
+    for (size_t i = 0; i < head; i++)
+        vstream_one(target + i, from[i] * factor);
+
+    outflow out = {from + head, target + head, vsplat(factor)};
+    const void *ahead = (const void *)((uintptr_t)x + AHEAD_BYTES);
+    exp_sums sums = t->value == 1 && max < INFINITY
+                        ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, &out)
+                        : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, &out);
+
+    size_t done = n < STEP ? 0 : n / STEP * STEP - STEP, vectors_end = (n - head) / LANES * LANES;
+    stream_out(&out, done, vectors_end - done);
+    for (size_t i = head + vectors_end; i < n; i++)
+        vstream_one(target + i, from[i] * factor);
+    return sums;
+}
+
+static void fence(void) { vstream_fence(); }
+
 static void scale(void *values, size_t n, double factor) {
     real *x = values;
     vec by = vsplat((real)factor);
-    size_t i = 0;
+    /* On a long row it pays to make the vectors aligned. */
+    size_t i = n < 32 * LANES ? 0 : (0 - (uintptr_t)x) % sizeof(vec) / sizeof(real);
+    if (i)
+        vstore_first(x, vmul(vload(x), by), i);
     for (; i + 4 * LANES <= n; i += 4 * LANES)
         for (int j = 0; j < 4; j++)
             vstore(x + i + j * LANES, vmul(vload(x + i + j * LANES), by));
@@ -150,68 +198,4 @@ static size_t find_above(const void *values, size_t n, double threshold) {
     while (i < n && !(x[i] > threshold))
         i++;
     return i;
-}
-
-/* Short rows lie one to a lane, element i at x[i * pitch], so nothing crosses lanes. */
-typedef struct {
-    real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], moment[SHORT_BATCH];
-} lane_sums;
-
-/* Leaves exp(d) in place of x for a softmax, and d for its log. */
-TEMPLATE void sum_lanes(ps_softmax_op op, bool simple, real *x, size_t pitch, size_t n, size_t row,
-                        const temperature *t, lane_sums *sums) {
-    shifter s = make_shifter(vload(sums->max + row), t);
-    exact_sum sum = exact_zero();
-    vec moment = vzero();
-    for (x += row; n--; x += pitch) {
-        vec d = shifted(&s, vload(x), simple), e = vexp(d);
-        exact_add(&sum, e);
-        if (op == PS_ENTROPY)
-            moment = vadd(moment, moment_term(d, e));
-        vstore(x, op == PS_SOFTMAX ? e : d);
-    }
-    vstore(sums->high + row, exact_high(sum));
-    vstore(sums->low + row, sum.low);
-    vstore(sums->moment + row, moment);
-}
-
-/* Each step runs over all the rows before the next, so that the CPU can overlap their latencies. */
-static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
-                       const temperature *t, exp_sums *results) {
-    real *x = columns;
-    lane_sums sums;
-    bool simple = t->value == 1;
-    for (size_t row = 0; row < rows; row += LANES) {
-        vec max = vminus_inf();
-        for (size_t i = 0; i < n; i++)
-            max = vmax(max, vload(x + i * pitch + row));
-        vstore(sums.max + row, max);
-        simple &= !vany(vequal(max, vsplat(INFINITY)));
-    }
-    for (size_t row = 0; row < rows; row += LANES) {
-        if (simple && op == PS_SOFTMAX)
-            sum_lanes(PS_SOFTMAX, true, x, pitch, n, row, t, &sums);
-        else
-            sum_lanes(op, false, x, pitch, n, row, t, &sums);
-    }
-    if (op == PS_SOFTMAX) {
-        for (size_t row = 0; row < rows; row += LANES) {
-            vec total = vadd(vload(sums.high + row), vload(sums.low + row));
-            vec inverse = vzero_where(vequal(total, vzero()), vdiv(vsplat(1), total));
-            for (size_t i = 0; i < n; i++)
-                vstore(x + i * pitch + row, vmul(vload(x + i * pitch + row), inverse));
-        }
-        return;
-    }
-    for (size_t row = 0; row < rows; row++)
-        results[row] = (exp_sums){sums.max[row], sums.high[row], sums.low[row], sums.moment[row]};
-    if (op == PS_LOG_SOFTMAX) {
-        real *log_sums = sums.high;
-        for (size_t row = 0; row < rows; row++)
-            log_sums[row] = (real)log_of_sum(&results[row]);
-        for (size_t i = 0; i < n; i++)
-            for (size_t row = 0; row < rows; row += LANES)
-                vstore(x + i * pitch + row,
-                       vsub(vload(x + i * pitch + row), vload(log_sums + row)));
-    }
 }

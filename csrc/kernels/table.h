@@ -50,8 +50,14 @@ typedef enum {
     EXP_MOMENT       /* and find the moment too; store them if given a place */
 } exp_mode;
 
+/* Exponentials that wait in a buffer, to be multiplied by a factor on their way out. */
+typedef struct {
+    void *from, *to;
+    double factor;
+} deferred_write;
+
 /* Rows up to this long are worked on side by side, one to a lane, at most a batch at a time. */
-enum { SHORT_ROW = 32, SHORT_BATCH = 128 };
+enum { SHORT_ROW = 64, SHORT_BATCH = 128 };
 
 /* Kernels that exist for both float and double. Their void pointers are to that type. */
 typedef struct {
@@ -73,6 +79,11 @@ typedef struct {
     /* Meanwhile fetches n elements at `ahead` into the cache. */
     exp_sums (*exp_sum)(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
                         void *to, const void *ahead);
+    /* EXP_STORE, while n earlier elements stream out past the cache. */
+    exp_sums (*exp_sum_streaming)(const void *x, size_t n, double max, const temperature *t,
+                                  void *to, const deferred_write *earlier);
+    /* Call before another thread reads what was streamed. */
+    void (*fence)(void);
     void (*scale)(void *x, size_t n, double factor);
     void (*log_probs)(const void *x, size_t n, double max, const temperature *t, double log_sum,
                       void *to);
@@ -81,6 +92,9 @@ typedef struct {
     /* For rows stored as columns: the softmax or its log in place, else each row's sums. */
     void (*short_rows)(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
                        const temperature *t, exp_sums *sums);
+    /* The same bits for one plain row, which is quicker if there are too few to fill the lanes. */
+    void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
+                      exp_sums *sums);
 } real_kernels;
 
 enum { SURVEY_BLOCK = 64 };

@@ -36,7 +36,7 @@
 #define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
 #elif defined(__GNUC__)
 #define TEMPLATE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
 #else
 #define TEMPLATE static __forceinline
@@ -47,9 +47,11 @@
 #if defined(__GNUC__) || defined(__clang__)
 #define NOINLINE __attribute__((noinline))
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
+#define PREFETCH_TO_L2(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define NOINLINE __declspec(noinline)
 #define PREFETCH(address) ((void)(address))
+#define PREFETCH_TO_L2(address) ((void)(address))
 #endif
 
 enum { CACHE_LINE = 64, MAX_LANES = 16 };

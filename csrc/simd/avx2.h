@@ -12,6 +12,8 @@ typedef __m256 vec;
 #endif
 typedef vec vmask;
 
+#include "simd/x86.h"
+
 #define FUSED_FMA 1
 #define WIDE_VECTORS 2
 #define WIDE_ROWS 6
@@ -35,6 +37,7 @@ TEMPLATE bool vany(vmask m) { return OP(movemask)(m) != 0; }
 
 TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
 TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }
+TEMPLATE void vstream(void *to, vec a) { OP(stream)(to, a); }
 
 TEMPLATE __m256i word_numbers(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
 

@@ -17,6 +17,8 @@ typedef __mmask16 vmask;
 #define SHUFFLE_QUARTERS _mm512_shuffle_f32x4
 #endif
 
+#include "simd/x86.h"
+
 #define FUSED_FMA 1
 #define WIDE_VECTORS 2
 #define WIDE_ROWS 12
@@ -40,6 +42,8 @@ TEMPLATE bool vany(vmask m) { return m != 0; }
 
 TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
 TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }
+TEMPLATE void vstream(void *to, vec a) { OP(stream)(to, a); }
+
 TEMPLATE vec vload_first(const void *from, size_t count) {
     return OP(maskz_loadu)((vmask)((1u << count) - 1), from);
 }

@@ -64,6 +64,10 @@ TEMPLATE vec vload(const void *from) {
     return result;
 }
 TEMPLATE void vstore(void *to, vec a) { memcpy(to, &a, sizeof a); }
+/* Stores to aligned addresses that may bypass the cache. Other threads see them after the fence. */
+TEMPLATE void vstream(void *to, vec a) { vstore(to, a); }
+TEMPLATE void vstream_one(real *to, real x) { *to = x; }
+TEMPLATE void vstream_fence(void) {}
 /* These two touch only count < LANES elements. The lanes not loaded are zero. */
 TEMPLATE vec vload_first(const void *from, size_t count) {
     vec result = vsplat(0);

@@ -23,6 +23,8 @@ typedef struct {
     size_t blocks, strips, strip_rows, pitch;
     /* Whether kernels can work on the caller's memory. If not, blocks pass through a buffer. */
     bool direct_in, direct_out;
+    bool in_lanes; /* Each row is a column of the buffer. */
+    bool streams;  /* See stream.c. */
 } softmax_job;
 
 /* Up to strip_rows rows of each operand. */
@@ -41,16 +43,26 @@ typedef struct {
     char *values, *biases;
     exp_sums *block_sums, *row_sums;
     ranked_token *best;
+    deferred_write *deferred; /* one for each of block_sums, and a spare buffer */
 } softmax_workspace;
 
 /* strips.c */
 void plan_strips(softmax_job *job, uint64_t axes);
 void find_strip(const softmax_job *job, size_t index, strip *s);
-/* Short rows become columns of the buffer; long ones stay rows, and are not copied if direct. */
+/* Into the buffer, unless they are direct. */
 matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
                      const softmax_workspace *w);
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
                     const softmax_workspace *w);
+
+/* stream.c */
+bool should_stream(const softmax_job *job);
+void start_stream(const softmax_job *job, const softmax_workspace *w);
+exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, size_t row,
+                             size_t block, const softmax_workspace *w);
+void defer_write(const softmax_job *job, const strip *s, size_t row, size_t block, double factor,
+                 const softmax_workspace *w);
+void finish_stream(const softmax_job *job, const softmax_workspace *w);
 
 /* results.c */
 bool needs_sums(const softmax_job *job, const strip *s);
@@ -58,6 +70,18 @@ void write_row_results(const softmax_job *job, const strip *s, const softmax_wor
 
 static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;
+}
+
+static inline size_t element_size(const softmax_job *job) {
+    return (size_t)dtype_size(job->kernels->dtype);
+}
+
+static inline size_t block_length(const softmax_job *job, size_t block) {
+    return min_size(job->elements.count - block * BLOCK, BLOCK);
+}
+
+static inline char *output_block(const softmax_job *job, const strip *s, size_t row, size_t block) {
+    return matrix_row(&s->of[OUT], row) + block * BLOCK * element_size(job);
 }
 
 #endif

@@ -7,16 +7,11 @@
 
 #define NANOSECONDS_PER_ELEMENT 0.35
 
-static size_t block_length(const softmax_job *job, size_t block) {
-    return min_size(job->elements.count - block * BLOCK, BLOCK);
-}
-
-/* Where a row's results go: the caller's array, or the buffer that store_elements empties. */
+/* Where a row's results go: the caller's array, or the buffer. */
 static void *destination(const softmax_job *job, const strip *s, size_t row, size_t block,
                          const softmax_workspace *w) {
-    size_t size = (size_t)dtype_size(job->kernels->dtype);
-    return job->direct_out ? matrix_row(&s->of[OUT], row) + block * BLOCK * size
-                           : w->values + row * job->pitch * size;
+    return job->direct_out ? output_block(job, s, row, block)
+                           : w->values + row * job->pitch * element_size(job);
 }
 
 static void sum_block(const softmax_job *job, const strip *s, size_t block,
@@ -31,10 +26,13 @@ static void sum_block(const softmax_job *job, const strip *s, size_t block,
     for (size_t row = 0; row < s->rows; row++)
         sums[row * job->blocks].max = k->max(matrix_row(&x, row), n);
     for (size_t row = 0; row < s->rows; row++, sums += job->blocks) {
-        const char *values = matrix_row(&x, row);
-        *sums = k->exp_sum(mode, values, n, sums->max, &job->temperature,
-                           mode == EXP_STORE ? destination(job, s, row, block, w) : NULL,
-                           values + n * (size_t)x.column_stride);
+        const char *values = matrix_row(&x, row), *ahead = values + s->rows * n * element_size(job);
+        if (job->streams)
+            *sums = sum_while_streaming(job, values, sums->max, row, block, w);
+        else
+            *sums =
+                k->exp_sum(mode, values, n, sums->max, &job->temperature,
+                           mode == EXP_STORE ? destination(job, s, row, block, w) : NULL, ahead);
     }
 }
 
@@ -67,8 +65,12 @@ static void write_softmax_block(const softmax_job *job, const strip *s, size_t b
         const exp_sums *sums = &w->row_sums[row];
         double sum = sums->high + sums->low, max = w->block_sums[row * job->blocks + block].max;
         double weight = max == sums->max ? 1 : exp(tempered(max, sums->max, &job->temperature));
-        job->kernels->scale(destination(job, s, row, block, w), block_length(job, block),
-                            sum == 0 ? 0 : weight / sum);
+        double factor = sum == 0 ? 0 : weight / sum;
+        if (job->streams)
+            defer_write(job, s, row, block, factor, w);
+        else
+            job->kernels->scale(destination(job, s, row, block, w), block_length(job, block),
+                                factor);
     }
 }
 
@@ -88,14 +90,23 @@ static void write_block(const softmax_job *job, const strip *s, size_t block,
     store_elements(job, s, block * BLOCK, block_length(job, block), w);
 }
 
-static void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+static void run_short_rows(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+    const real_kernels *k = job->kernels;
     size_t n = job->elements.count;
+    matrix x = load_elements(job, s, 0, n, w);
+    if (job->in_lanes)
+        k->short_rows(job->op, w->values, job->pitch, s->rows, n, &job->temperature, w->row_sums);
+    else
+        for (size_t row = 0; row < s->rows; row++)
+            k->short_row(job->op, matrix_row(&x, row), n, &job->temperature,
+                         destination(job, s, row, 0, w), &w->row_sums[row]);
+    if (job->result == EVERY_ELEMENT)
+        store_elements(job, s, 0, n, w);
+}
+
+static void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w) {
     if (has_short_rows(job)) {
-        load_elements(job, s, 0, n, w);
-        job->kernels->short_rows(job->op, w->values, job->pitch, s->rows, n, &job->temperature,
-                                 w->row_sums);
-        if (job->result == EVERY_ELEMENT)
-            store_elements(job, s, 0, n, w);
+        run_short_rows(job, s, w);
     } else if (needs_sums(job, s)) {
         for (size_t block = 0; block < job->blocks; block++)
             sum_block(job, s, block, w);
@@ -109,12 +120,16 @@ static void run_strip(const softmax_job *job, const strip *s, const softmax_work
 }
 
 static softmax_workspace lay_out(const softmax_job *job, arena *a) {
-    size_t size = (size_t)dtype_size(job->kernels->dtype);
-    size_t buffer = (has_short_rows(job) ? job->elements.count : job->strip_rows) * job->pitch;
+    size_t size = element_size(job), blocks = size_product(job->strip_rows, job->blocks);
+    size_t lines = job->in_lanes  ? job->elements.count
+                   : job->streams ? blocks + 1
+                                  : job->strip_rows;
+    size_t buffer = lines * job->pitch;
     softmax_workspace w;
     w.values = arena_take(a, buffer, size);
     w.biases = arena_take(a, job->arrays[WHERE].dtype ? buffer : 0, size);
-    w.block_sums = arena_take(a, size_product(job->strip_rows, job->blocks), sizeof(exp_sums));
+    w.block_sums = arena_take(a, blocks, sizeof(exp_sums));
+    w.deferred = arena_take(a, job->streams ? blocks + 1 : 0, sizeof(deferred_write));
     w.row_sums = arena_take(a, job->strip_rows, sizeof(exp_sums));
     w.best = arena_take(a, job->result == AT_TOP ? axis_size(&job->arrays[OUT], -1) : 0,
                         sizeof(ranked_token));
@@ -144,6 +159,8 @@ static void strips_task(const void *context, size_t task, size_t seat) {
         find_strip(tasks->job, index, &s);
         run_strip(tasks->job, &s, &w);
     }
+    if (tasks->job->streams)
+        tasks->job->kernels->fence();
 }
 
 static void blocks_task(const void *context, size_t task, size_t seat) {
@@ -176,13 +193,27 @@ static void share_each_strip(task_list *tasks, size_t seats) {
     tasks->shared = NULL;
 }
 
+static void deal_out_strips(const task_list *tasks, size_t seats) {
+    const softmax_job *job = tasks->job;
+    for (size_t seat = 0; job->streams && seat < seats; seat++) {
+        softmax_workspace w = workspace_of(tasks, seat);
+        start_stream(job, &w);
+    }
+    pool_run(strips_task, tasks, ceil_div(job->strips, tasks->per_task), seats);
+    for (size_t seat = 0; job->streams && seat < seats; seat++) {
+        softmax_workspace w = workspace_of(tasks, seat);
+        finish_stream(job, &w);
+    }
+}
+
 static int run_tasks(const softmax_job *job) {
     double strip_time =
         NANOSECONDS_PER_ELEMENT * (double)job->strip_rows * (double)job->elements.count;
     size_t seats = pool_seats(job->strips, strip_time * (double)job->strips);
     /* Sharing a strip wakes the threads twice, and the second pass is short. */
     size_t sharers = pool_seats(job->blocks, strip_time / 2);
-    bool share = sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
+    bool share =
+        !job->streams && sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
 
     arena measured = {0};
     lay_out(job, &measured);
@@ -194,7 +225,7 @@ static int run_tasks(const softmax_job *job) {
         share_each_strip(&tasks, sharers);
     } else {
         tasks.per_task = seats > 1 ? pool_items_per_task(strip_time) : job->strips;
-        pool_run(strips_task, &tasks, ceil_div(job->strips, tasks.per_task), seats);
+        deal_out_strips(&tasks, seats);
     }
     scratch_free(&tasks.memory);
     return PS_OK;
@@ -229,7 +260,7 @@ int ps_softmax(int op, ps_array x, uint64_t axes, double divisor, ps_array where
 
 static int run_on_logits(result_kind result, ps_array logits, ps_array out, ps_array ids) {
     return run(PS_LOGSUMEXP, result, (ps_array[OPERANDS]){[X] = logits, [OUT] = out, [IDS] = ids},
-               (uint64_t)1 << (logits.ndim - 1), 1);
+               1, 1);
 }
 
 int ps_token_logprobs(ps_array logits, ps_array targets, ps_array out) {

@@ -3,13 +3,15 @@
 
 /* Rows that interleave in memory are taken together, so that whole cache lines get used. */
 enum { INTERLEAVED_STRIP = 32, STRIP_ELEMENTS = 2048 };
+/* Fewer short rows than this are not worth transposing. */
+enum { LEAST_LANES = 8 };
 
 static void split_axes(softmax_job *job, uint64_t axes) {
     const ps_array *x = &job->arrays[X];
     walk_start(&job->rows);
     walk_start(&job->elements);
     for (int axis = 0, row_axis = 0; axis < x->ndim; axis++) {
-        bool in_row = axes >> axis & 1;
+        bool in_row = axes >> (x->ndim - 1 - axis) & 1;
         ptrdiff_t strides[OPERANDS] = {[X] = x->strides[axis],
                                        [WHERE] = axis_stride(&job->arrays[WHERE], axis - x->ndim)};
         if (job->result == EVERY_ELEMENT) {
@@ -29,7 +31,7 @@ static bool is_direct(const softmax_job *job, operand which) {
     uintptr_t address_bits = (uintptr_t)a->data | (uintptr_t)job->rows.run_strides[which];
     for (int axis = 0; axis < job->rows.ndim; axis++)
         address_bits |= (uintptr_t)job->rows.strides[axis][which];
-    return !has_short_rows(job) && a->dtype == job->kernels->dtype && job->elements.ndim == 0 &&
+    return !job->in_lanes && a->dtype == job->kernels->dtype && job->elements.ndim == 0 &&
            job->elements.run_strides[which] == size && (address_bits & (uintptr_t)(size - 1)) == 0;
 }
 
@@ -45,16 +47,21 @@ void plan_strips(softmax_job *job, uint64_t axes) {
     size_t n = job->elements.count;
     const walk *rows = &job->rows;
     job->blocks = ceil_div(n, BLOCK);
+    job->in_lanes = has_short_rows(job) && rows->count >= LEAST_LANES;
     job->direct_in = is_direct(job, X) && !job->arrays[WHERE].dtype;
     job->direct_out = is_direct(job, OUT);
+    job->streams = should_stream(job);
 
-    size_t wanted = has_short_rows(job) ? MAX_STRIP : ceil_div(STRIP_ELEMENTS, n);
+    size_t wanted = !has_short_rows(job) ? ceil_div(STRIP_ELEMENTS, n)
+                    : n > SHORT_ROW / 2  ? MAX_STRIP / 2
+                                         : MAX_STRIP;
     if (interleaves(job, X) || interleaves(job, OUT))
         wanted = round_up(wanted, INTERLEAVED_STRIP);
     job->strip_rows = max_size(min_size(wanted, rows->count), 1);
     /* A run may start anywhere in a line, and reading pads its end to a whole vector. */
     size_t slack = job->elements.ndim ? MAX_LANES : 0;
-    job->pitch = padded_pitch(has_short_rows(job) ? job->strip_rows : min_size(n, BLOCK) + slack);
+
+    job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, BLOCK) + slack);
     job->strips = rows->ndim && rows->count && strips_follow_runs(rows)
                       ? rows->count / rows->run * ceil_div(rows->run, job->strip_rows)
                       : ceil_div(rows->count, job->strip_rows);
@@ -85,7 +92,7 @@ static void move_elements(const softmax_job *job, const strip *s, operand which,
                           size_t count, char *buffer) {
     const real_kernels *k = job->kernels;
     const walk *elements = &job->elements;
-    bool as_columns = has_short_rows(job);
+    bool as_columns = job->in_lanes;
     size_t element_bytes = (size_t)dtype_size(k->dtype) * (as_columns ? job->pitch : 1);
     for (size_t done = 0, run; done < count; done += run) {
         run = count - done;
@@ -109,8 +116,7 @@ matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_
     move_elements(job, s, X, first, count, w->values);
     if (s->of[WHERE].dtype) {
         move_elements(job, s, WHERE, first, count, w->biases);
-        job->kernels->hide(w->values, w->biases,
-                           (has_short_rows(job) ? count : s->rows) * job->pitch);
+        job->kernels->hide(w->values, w->biases, (job->in_lanes ? count : s->rows) * job->pitch);
     }
     return (matrix){w->values, dtype, (ptrdiff_t)job->pitch * dtype_size(dtype), dtype_size(dtype),
                     NULL};

@@ -1,0 +1,97 @@
+/* The softmax of short rows. Their terms are summed one by one, in order. */
+
+/* 0 for a row of -inf. */
+TEMPLATE vec inverse_of_sum(vec high, vec low) {
+    vec total = vadd(high, low);
+    return vzero_where(vequal(total, vzero()), vdiv(vsplat(1), total));
+}
+
+/* Many rows lie one to a lane, element i at x[i * pitch], so nothing crosses lanes. */
+typedef struct {
+    real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], moment[SHORT_BATCH];
+} lane_sums;
+
+/* Leaves exp(d) in place of x for a softmax, and d for its log. */
+TEMPLATE void sum_lanes(ps_softmax_op op, bool simple, real *x, size_t pitch, size_t n, size_t row,
+                        const temperature *t, lane_sums *sums) {
+    shifter s = make_shifter(vload(sums->max + row), t);
+    exact_sum sum = exact_zero();
+    vec moment = vzero();
+    for (x += row; n--; x += pitch) {
+        vec d = shifted(&s, vload(x), simple), e = vexp(d);
+        exact_add(&sum, e);
+        if (op == PS_ENTROPY)
+            moment = vadd(moment, moment_term(d, e));
+        vstore(x, op == PS_SOFTMAX ? e : d);
+    }
+    vstore(sums->high + row, exact_high(sum));
+    vstore(sums->low + row, sum.low);
+    vstore(sums->moment + row, moment);
+}
+
+/* Each step runs over all the rows before the next, so that the CPU can overlap their latencies. */
+static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
+                       const temperature *t, exp_sums *results) {
+    real *x = columns;
+    lane_sums sums;
+    bool simple = t->value == 1;
+    for (size_t row = 0; row < rows; row += LANES) {
+        vec max = vminus_inf();
+        for (size_t i = 0; i < n; i++)
+            max = vmax(max, vload(x + i * pitch + row));
+        vstore(sums.max + row, max);
+        simple &= !vany(vequal(max, vsplat(INFINITY)));
+    }
+    for (size_t row = 0; row < rows; row += LANES) {
+        if (simple && op == PS_SOFTMAX)
+            sum_lanes(PS_SOFTMAX, true, x, pitch, n, row, t, &sums);
+        else
+            sum_lanes(op, false, x, pitch, n, row, t, &sums);
+    }
+    if (op == PS_SOFTMAX) {
+        for (size_t row = 0; row < rows; row += LANES) {
+            vec inverse = inverse_of_sum(vload(sums.high + row), vload(sums.low + row));
+            for (size_t i = 0; i < n; i++)
+                vstore(x + i * pitch + row, vmul(vload(x + i * pitch + row), inverse));
+        }
+        return;
+    }
+    for (size_t row = 0; row < rows; row++)
+        results[row] = (exp_sums){sums.max[row], sums.high[row], sums.low[row], sums.moment[row]};
+    if (op == PS_LOG_SOFTMAX) {
+        real *log_sums = sums.high;
+        for (size_t row = 0; row < rows; row++)
+            log_sums[row] = (real)log_of_sum(&results[row]);
+        for (size_t i = 0; i < n; i++)
+            for (size_t row = 0; row < rows; row += LANES)
+                vstore(x + i * pitch + row,
+                       vsub(vload(x + i * pitch + row), vload(log_sums + row)));
+    }
+}
+
+static void short_row(ps_softmax_op op, const void *values, size_t n, const temperature *t,
+                      void *to, exp_sums *result) {
+    const real *x = values;
+    real e[SHORT_ROW], d_times_e[SHORT_ROW], moment = 0;
+    double max = row_max(x, n);
+    shifter s = make_shifter(vsplat((real)max), t);
+    for (size_t i = 0; i < n; i += LANES) {
+        vec d = shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), false), exp_d = vexp(d);
+        vstore(e + i, exp_d);
+        vstore(d_times_e + i, moment_term(d, exp_d));
+    }
+    exact_sum sum = exact_zero();
+    for (size_t i = 0; i < n; i++) {
+        exact_add(&sum, vsplat(e[i]));
+        moment += d_times_e[i];
+    }
+    if (op == PS_SOFTMAX) {
+        vec inverse = inverse_of_sum(exact_high(sum), sum.low);
+        for (size_t i = 0; i < n; i += LANES)
+            vstore_up_to((real *)to + i, vmul(vload(e + i), inverse), n - i);
+        return;
+    }
+    *result = (exp_sums){max, vmax_across(exact_high(sum)), vmax_across(sum.low), moment};
+    if (op == PS_LOG_SOFTMAX)
+        log_probs(x, n, max, t, log_of_sum(result), to);
+}

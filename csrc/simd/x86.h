@@ -1,0 +1,8 @@
+/* The operations that are the same for AVX2 and AVX-512. */
+TEMPLATE void vstream_one(real *to, real x) {
+    int words[sizeof x / 4];
+    memcpy(words, &x, sizeof x);
+    for (size_t i = 0; i < sizeof x / 4; i++)
+        _mm_stream_si32((int *)to + i, words[i]);
+}
+TEMPLATE void vstream_fence(void) { _mm_sfence(); }

@@ -1,0 +1,51 @@
+/* An output too large for the cache is written past it, which spares reading each line only to
+ * overwrite it. A strip's exponentials wait in the buffer, and leave while those of the thread's
+ * next strip are computed, so that memory and arithmetic work at the same time. */
+#include "softmax/job.h"
+
+/* Shorter rows share too many of their cache lines, and longer ones would not stay in the cache. */
+enum { LEAST_OUTPUT_BYTES = 8 << 20, LEAST_ROW_BYTES = 1 << 10, MOST_ROW_BYTES = 1 << 20 };
+
+bool should_stream(const softmax_job *job) {
+    size_t row_bytes = job->elements.count * element_size(job);
+    return job->op == PS_SOFTMAX && job->direct_in && job->direct_out &&
+           job->arrays[X].data != job->arrays[OUT].data && row_bytes >= LEAST_ROW_BYTES &&
+           row_bytes <= MOST_ROW_BYTES && job->rows.count >= LEAST_OUTPUT_BYTES / row_bytes;
+}
+
+static size_t count_blocks(const softmax_job *job) { return job->strip_rows * job->blocks; }
+
+void start_stream(const softmax_job *job, const softmax_workspace *w) {
+    for (size_t i = 0; i <= count_blocks(job); i++)
+        w->deferred[i] = (deferred_write){w->values + i * job->pitch * element_size(job), NULL, 0};
+}
+
+exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, size_t row,
+                             size_t block, const softmax_workspace *w) {
+    deferred_write *own = &w->deferred[row * job->blocks + block], earlier = *own;
+    deferred_write *spare = &w->deferred[count_blocks(job)];
+    own->from = spare->from;
+    spare->from = earlier.from;
+    size_t n = block_length(job, block);
+    return earlier.to
+               ? job->kernels->exp_sum_streaming(x, n, max, &job->temperature, own->from, &earlier)
+               : job->kernels->exp_sum(EXP_STORE, x, n, max, &job->temperature, own->from, x);
+}
+
+void defer_write(const softmax_job *job, const strip *s, size_t row, size_t block, double factor,
+                 const softmax_workspace *w) {
+    deferred_write *own = &w->deferred[row * job->blocks + block];
+    own->to = output_block(job, s, row, block);
+    own->factor = factor;
+}
+
+void finish_stream(const softmax_job *job, const softmax_workspace *w) {
+    for (size_t i = 0; i < count_blocks(job); i++) {
+        const deferred_write *last = &w->deferred[i];
+        if (!last->to)
+            continue;
+        size_t n = block_length(job, i % job->blocks);
+        job->kernels->scale(last->from, n, last->factor);
+        memcpy(last->to, last->from, n * element_size(job));
+    }
+}
