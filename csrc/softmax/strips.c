@@ -2,7 +2,7 @@
 #include "softmax/job.h"
 
 /* Rows that interleave in memory are taken together, so that whole cache lines get used. */
-enum { INTERLEAVED_STRIP = 32, STRIP_ELEMENTS = 2048 };
+enum { INTERLEAVED_STRIP = 64, STRIP_ELEMENTS = 2048 };
 /* Fewer short rows than this are not worth transposing. */
 enum { LEAST_LANES = 8 };
 
