@@ -1,5 +1,6 @@
 """Checks the arguments of attention, and makes the call."""
 
+import functools
 import math
 from typing import Any
 
@@ -26,40 +27,43 @@ from pysoftmax._core import lib
 _NO_LIMIT = -1
 
 
-def _mismatch(problem: str, **arrays: "Array | None") -> ValueError:
-    shapes = ", ".join(f"{name} is {a.shape}" for name, a in arrays.items() if a is not None)
-    return ValueError(f"{problem}: {shapes}")
+def _mismatch(problem: str, **shapes: Shape | None) -> ValueError:
+    listed = ", ".join(f"{name} is {shape}" for name, shape in shapes.items() if shape is not None)
+    return ValueError(f"{problem}: {listed}")
 
 
-def _shapes(q: Array, k: Array, v: "Array | None", table: "Array | None") -> tuple[Shape, int, int]:
-    """Return the batch shape, the number of query heads and the number of keys."""
-    q_shape, k_shape = q.shape, k.shape
-    v_shape = k_shape if v is None else v.shape
-    if len(q_shape) < 2 or len(k_shape) < 2 or len(v_shape) < 2:
+@functools.lru_cache(maxsize=64)  # every layer of a model asks the same
+def _sizes(
+    q: Shape, k: Shape, v: Shape | None, table: Shape | None
+) -> tuple[Shape, int, int, Shape, float]:
+    """Return the batch, the number of query heads and of keys, the result's shape and the scale."""
+    values = k if v is None else v
+    if len(q) < 2 or len(k) < 2 or len(values) < 2:
         raise _mismatch("q, k and v need at least a length and a head size", q=q, k=k, v=v)
-    heads = q_shape[-3] if len(q_shape) > 2 else 1
-    kv_heads = k_shape[-3] if len(k_shape) > 2 else 1
-    if q_shape[-1] != k_shape[-1]:
+    heads = q[-3] if len(q) > 2 else 1
+    kv_heads = k[-3] if len(k) > 2 else 1
+    if q[-1] != k[-1]:
         raise _mismatch("q and k must have the same head size", q=q, k=k, v=v)
-    if k_shape[-2] != v_shape[-2] or kv_heads != (v_shape[-3] if len(v_shape) > 2 else 1):
+    if k[-2] != values[-2] or kv_heads != (values[-3] if len(values) > 2 else 1):
         raise _mismatch("k and v must have the same heads and length", q=q, k=k, v=v)
     if heads % kv_heads if kv_heads else heads:
         raise _mismatch(f"{heads} query heads can't share {kv_heads} KV heads", q=q, k=k, v=v)
 
-    batch, keys, others = q_shape[:-3], k_shape[-2], (k_shape[:-3], v_shape[:-3])
+    batch, keys, others = q[:-3], k[-2], (k[:-3], values[:-3])
     if table is not None:
-        if len(k_shape) != 4 or k_shape[:3] != v_shape[:-1] or not table.ndim:
+        if len(k) != 4 or k[:3] != values[:-1] or not table:
             problem = "block_table must be (B, pages), and k and v (pages, Hkv, page size, D)"
             raise _mismatch(problem, k=k, v=v, block_table=table)
-        keys, others = keys * table.shape[-1], (table.shape[:-1], batch)
+        keys, others = keys * table[-1], (table[:-1], batch)
     if others != (batch, batch):
         try:
             batch = np.broadcast_shapes(batch, *others)
         except ValueError:
-            raise _mismatch(
-                "the batches don't broadcast", q=q, k=k, v=v, block_table=table
-            ) from None
-    return batch, heads, keys
+            problem = "the batches don't broadcast"
+            raise _mismatch(problem, q=q, k=k, v=v, block_table=table) from None
+    leading = () if len(q) == len(k) == len(values) == 2 else (*batch, heads)
+    shape = (*leading, q[-2], keys if v is None else v[-1])
+    return batch, heads, keys, shape, 1 / math.sqrt(q[-1] or 1)
 
 
 def _window(window: Any) -> tuple[int, int]:
@@ -137,14 +141,15 @@ def attend(
         block_table = integers(block_table, "block_table")
         if kv_lengths is None:
             raise ValueError("block_table needs kv_lengths, the number of keys in each sequence")
-    batch, heads, keys = _shapes(q, k, v, block_table)
-    queries, dim = q.shape[-2:]
-    one_plain_head = q.ndim == k.ndim == 2 and (v is None or v.ndim == 2)
-    row_shape = (queries,) if one_plain_head else (*batch, heads, queries)
-    shape = (*row_shape, keys if v is None else v.shape[-1])
+    batch, heads, keys, shape, usual_scale = _sizes(
+        q.shape,
+        k.shape,
+        None if v is None else v.shape,
+        None if block_table is None else block_table.shape,
+    )
 
     if scale is None:
-        scale = 1 / math.sqrt(dim or 1)
+        scale = usual_scale
     elif not math.isfinite(scale := real(scale, "scale")):
         raise ValueError(f"scale must be finite, not {scale}")
     left, right = (_NO_LIMIT, _NO_LIMIT) if window is None else _window(window)
@@ -154,7 +159,7 @@ def attend(
         right = 0
     softcap = 0.0 if softcap is None else positive(softcap, "softcap")
     if mask is not None:
-        mask = _mask(mask, (*batch, heads, queries, keys))
+        mask = _mask(mask, (*batch, heads, shape[-2], keys))
     if q_offset is not None:
         q_offset = _per_sequence(q_offset, "q_offset", batch)
     if kv_lengths is not None:
@@ -163,15 +168,19 @@ def attend(
         alibi_slopes = _per_head(alibi_slopes, "alibi_slopes", heads)
     if sinks is not None:
         sinks = _per_head(sinks, "sinks", heads)
-    extras = (mask, q_offset, kv_lengths, alibi_slopes, sinks, block_table)
 
     dtype = q.dtype if q.itemsize == 2 else FLOAT32
     if out is None:
         result = np.empty(shape, result_dtype(dtype))
     else:
-        destination = Destination(out, shape, dtype, (q, k, v, *extras))
+        destination = Destination(
+            out,
+            shape,
+            dtype,
+            (q, k, v, mask, q_offset, kv_lengths, alibi_slopes, sinks, block_table),
+        )
         result = destination.array
-    lse = np.empty(row_shape, FLOAT32) if return_lse else None
+    lse = np.empty(shape[:-1], FLOAT32) if return_lse else None
 
     # Spelled out, because a decode step makes this call for every layer.
     status = lib.ps_attention(
@@ -184,7 +193,12 @@ def attend(
         left,
         right,
         softcap,
-        *[ABSENT if extra is None else handle(extra) for extra in extras],
+        ABSENT if mask is None else handle(mask),
+        ABSENT if q_offset is None else handle(q_offset),
+        ABSENT if kv_lengths is None else handle(kv_lengths),
+        ABSENT if alibi_slopes is None else handle(alibi_slopes),
+        ABSENT if sinks is None else handle(sinks),
+        ABSENT if block_table is None else handle(block_table),
     )
     if status:
         check_memory(status)

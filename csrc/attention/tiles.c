@@ -46,6 +46,22 @@ static void locate(const attention_job *job, const panel *p, size_t first, size_
         at->tile.values = locate_rows(job, p, &job->v, p->v, first, end, at->value_offsets);
 }
 
+/* Moves on to the next tile of the keys before `end`. False if there is none. */
+static bool advance(const attention_job *job, const panel *p, size_t end, located_tile *at) {
+    size_t first = at->origin + KEY_TILE;
+    if (first >= end)
+        return false;
+    /* Without pages, whole tiles differ only in where they start. */
+    if (job->block_table.dtype || at->tile.first || end - first < KEY_TILE) {
+        locate(job, p, first, end, at);
+        return true;
+    }
+    at->origin = first;
+    at->tile.keys.data += KEY_TILE * axis_stride(&job->k, -2);
+    at->tile.values.data += KEY_TILE * axis_stride(&job->v, -2);
+    return true;
+}
+
 static bool narrow_can_read(const attention_job *job, const matrix *m, size_t dim) {
     return m->dtype != PS_F64 && m->column_stride == dtype_size(m->dtype) &&
            (dim & (job->kernels->lanes - 1)) == 0;
@@ -171,11 +187,13 @@ void attend(const attention_job *job, const panel *p, size_t first, size_t end,
            rows * job->value_pitch * sizeof(float));
     first = max_size(first, p->span.first);
     end = min_size(end, p->span.end);
-    if (first < end)
+    if (first < end) {
         load_queries(job, p, w);
-    for (located_tile at; first < end; first = at.origin + KEY_TILE) {
+        located_tile at;
         locate(job, p, first, end, &at);
-        attend_tile(job, p, &at, w);
+        do
+            attend_tile(job, p, &at, w);
+        while (advance(job, p, end, &at));
     }
     for (size_t row = 0; row < p->rows && job->wide; row += job->block_rows) {
         matrix totals = {(char *)(w->state.totals + row * job->value_pitch), PS_F32,

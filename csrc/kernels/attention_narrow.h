@@ -41,7 +41,7 @@ TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], s
                        const float *queries, size_t pitch, vec sums[NARROW_ROWS][4]) {
     UNROLL
     for (int j = 0; j < 4; j++) {
-        vec key = vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype));
+        vec key = vhold(vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype)));
         UNROLL
         for (size_t row = 0; row < rows; row++)
             sums[row][j] = vfma(key, vload(queries + row * pitch + i), sums[row][j]);
@@ -66,7 +66,7 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t
     for (; i + line <= dim; i += line, ahead.address += advance) {
         UNROLL
         for (int j = 0; j < 4; j++)
-            PREFETCH(ahead.address + j * ahead.step);
+            PREFETCH_TO_L2(ahead.address + j * ahead.step);
         UNROLL
         for (size_t step = 0; step < line; step += LANES)
             dot_step(rows, dtype, keys, i + step, queries, pitch, sums);
@@ -144,10 +144,11 @@ TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char
     for (size_t key = 0; key < keys; key++, ahead.address += ahead.step) {
         UNROLL
         for (size_t byte = 0; byte < vectors * LANES * dtype_size(dtype); byte += CACHE_LINE)
-            PREFETCH(ahead.address + byte);
+            PREFETCH_TO_L2(ahead.address + byte);
         UNROLL
         for (size_t j = 0; j < vectors; j++) {
-            vec value = vload_as(dtype, values + offsets[key] + j * LANES * dtype_size(dtype));
+            vec value =
+                vhold(vload_as(dtype, values + offsets[key] + j * LANES * dtype_size(dtype)));
             UNROLL
             for (size_t row = 0; row < rows; row++)
                 sums[row][j] = vfma(vsplat(weights[row * KEY_TILE + key]), value, sums[row][j]);

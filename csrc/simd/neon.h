@@ -44,6 +44,7 @@ TEMPLATE bool vany(vmask m) { return vmaxvq_u32(vreinterpretq_u32_u8(MASK_BYTES(
 
 TEMPLATE vec vload(const void *from) { return FROM_BYTES(vld1q_u8(from)); }
 TEMPLATE void vstore(void *to, vec a) { vst1q_u8(to, BYTES_OF(a)); }
+TEMPLATE vec vhold(vec a) { return a; }
 /* Arm cores notice by themselves that whole lines are being overwritten. */
 TEMPLATE void vstream(void *to, vec a) { vstore(to, a); }
 TEMPLATE void vstream_one(real *to, real x) { *to = x; }

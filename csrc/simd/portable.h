@@ -64,6 +64,8 @@ TEMPLATE vec vload(const void *from) {
     return result;
 }
 TEMPLATE void vstore(void *to, vec a) { memcpy(to, &a, sizeof a); }
+/* A hint to keep a loaded vector in a register. */
+TEMPLATE vec vhold(vec a) { return a; }
 /* Stores to aligned addresses that may bypass the cache. Other threads see them after the fence. */
 TEMPLATE void vstream(void *to, vec a) { vstore(to, a); }
 TEMPLATE void vstream_one(real *to, real x) { *to = x; }
