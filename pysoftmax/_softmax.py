@@ -6,7 +6,6 @@ import numpy as np
 
 from pysoftmax._arrays import (
     ABSENT,
-    F32,
     FLOAT32,
     FLOAT_CODES,
     INT64,
@@ -132,7 +131,7 @@ def softmax(
     defaults = axis is _LAST and temperature is _ONE and where is None and out is None
     if defaults and type(x) is np.ndarray and x.dtype is FLOAT32 and (shape := x.shape):
         result = _empty(shape, FLOAT32)
-        if _c_softmax(_SOFTMAX, id(x) + F32, 1, 1.0, ABSENT, id(result) + F32):
+        if _c_softmax(_SOFTMAX, id(x), 1, 1.0, ABSENT, id(result)):
             check_memory(lib.PS_NO_MEMORY)
     else:
         result = _normalise(_SOFTMAX, x, axis, temperature, where, out)

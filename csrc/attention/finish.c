@@ -67,7 +67,7 @@ void write_weights(const attention_job *job, const panel *p, const attention_wor
         size_t first = min_size(span->first, span->end), n = span->end - first;
         float *seen = weights + first;
         exp_sums sums =
-            job->real->exp_sum(EXP_STORE, seen, n, job->real->max(seen, n), &one, seen, seen);
+            job->real->exp_sum(EXP_STORE, seen, n, job->real->max(seen, n), &one, seen, seen, NULL);
         double sum = sums.max == INFINITY ? NAN : sums.high + sums.low;
         memset(weights, 0, first * sizeof(float));
         memset(seen + n, 0, (job->keys - span->end) * sizeof(float));

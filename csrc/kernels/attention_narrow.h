@@ -3,7 +3,7 @@
  * prefetch of one some LOOKAHEAD keys on. Prefetching in bursts would stall the arithmetic. */
 
 /* Values are summed this many keys at a time, so that they stay in the L1 cache between passes. */
-enum { VALUE_RUN = 16 };
+enum { VALUE_RUN = 32 };
 
 typedef struct {
     uintptr_t address, step;

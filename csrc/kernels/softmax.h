@@ -60,6 +60,10 @@ TEMPLATE vec sum_of_four(const real *x) {
     return vadd(vadd(vload(x), vload(x + LANES)), vadd(vload(x + 2 * LANES), vload(x + 3 * LANES)));
 }
 
+TEMPLATE vec max_of_four(const real *x) {
+    return vmax(vmax(vload(x), vload(x + LANES)), vmax(vload(x + 2 * LANES), vload(x + 3 * LANES)));
+}
+
 /* Scaled elements that stream out in step with a loop. `to` is the start of a cache line. */
 typedef struct {
     const real *from;
@@ -73,12 +77,12 @@ TEMPLATE void stream_out(const outflow *out, size_t first, size_t count) {
 }
 
 TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n, double max,
-                             const temperature *t, real *to, const void *ahead,
+                             const temperature *t, real *to, const void *ahead, double *next_max,
                              const outflow *out) {
     bool stores = mode == EXP_MOMENT ? to != NULL : mode != EXP_SUM;
     shifter s = make_shifter(vsplat((real)max), t);
     exact_sum sum = exact_zero();
-    vec moment = vzero();
+    vec moment = vzero(), next = vminus_inf();
     size_t i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
         for (size_t byte = 0; byte < 4 * sizeof(vec); byte += CACHE_LINE) {
@@ -101,12 +105,16 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
         if (stores)
             for (int j = 0; j < 4; j++)
                 vstore(to + i + j * LANES, e[j]);
+        if (next_max)
+            next = vmax(next, max_of_four(x + n + i));
         if (mode == EXP_STORE && i >= LAG)
             exact_add(&sum, sum_of_four(to + i - LAG));
         if (mode == EXP_MOMENT)
             moment = vadd(moment, vadd(vadd(moment_term(d[0], e[0]), moment_term(d[1], e[1])),
                                        vadd(moment_term(d[2], e[2]), moment_term(d[3], e[3]))));
     }
+    if (next_max)
+        *next_max = vmax_across(i < n ? vmax(next, vsplat((real)row_max(x + n + i, n - i))) : next);
     for (size_t j = i < LAG ? 0 : i - LAG; mode == EXP_STORE && j < i; j += 4 * LANES)
         exact_add(&sum, sum_of_four(to + j));
     for (; i < n; i += LANES) {
@@ -122,11 +130,11 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
 }
 
 static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
-                        void *to, const void *ahead) {
+                        void *to, const void *ahead, double *next_max) {
     bool simple = t->value == 1 && max < INFINITY;
 #define EXP_SUM_AS(mode)                                                                           \
-    (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead, NULL)                                \
-            : exp_sum_as(mode, false, x, n, max, t, to, ahead, NULL))
+    (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead, next_max, NULL)                      \
+            : exp_sum_as(mode, false, x, n, max, t, to, ahead, next_max, NULL))
     return mode == EXP_STORE         ? EXP_SUM_AS(EXP_STORE)
            : mode == EXP_STORE_EXACT ? EXP_SUM_AS(EXP_STORE_EXACT)
            : mode == EXP_SUM         ? EXP_SUM_AS(EXP_SUM)
@@ -146,8 +154,8 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
     outflow out = {from + head, target + head, vsplat(factor)};
     const void *ahead = (const void *)((uintptr_t)x + AHEAD_BYTES);
     exp_sums sums = t->value == 1 && max < INFINITY
-                        ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, &out)
-                        : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, &out);
+                        ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, NULL, &out)
+                        : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, NULL, &out);
 
     size_t done = n < STEP ? 0 : n / STEP * STEP - STEP, vectors_end = (n - head) / LANES * LANES;
     stream_out(&out, done, vectors_end - done);

@@ -76,9 +76,10 @@ typedef struct {
     void (*hide)(void *x, const void *bias, size_t n);
     /* May overlook a NaN. */
     double (*max)(const void *x, size_t n);
-    /* Meanwhile fetches n elements at `ahead` into the cache. */
+    /* Meanwhile fetches the n elements at `ahead` into the cache. With `next_max`, it also finds
+     * the maximum of the n elements after x. */
     exp_sums (*exp_sum)(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
-                        void *to, const void *ahead);
+                        void *to, const void *ahead, double *next_max);
     /* EXP_STORE, while n earlier elements stream out past the cache. */
     exp_sums (*exp_sum_streaming)(const void *x, size_t n, double max, const temperature *t,
                                   void *to, const deferred_write *earlier);

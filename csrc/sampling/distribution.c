@@ -12,11 +12,12 @@ static exp_sums weigh_chunk(candidates *c, exp_mode mode, size_t chunk) {
     float *weights = c->weights + chunk * CHUNK;
     size_t n = chunk_length(c, chunk);
     if (c->temperature.value >= LEAST_FLOAT_TEMPERATURE)
-        return c->real->exp_sum(mode, logits, n, c->max, &c->temperature, weights, logits + n);
+        return c->real->exp_sum(mode, logits, n, c->max, &c->temperature, weights, logits + n,
+                                NULL);
     for (size_t i = 0; i < n; i++)
         weights[i] = (float)tempered(logits[i], c->max, &c->temperature);
     temperature one = make_temperature(1);
-    return c->real->exp_sum(mode, weights, n, 0, &one, weights, weights);
+    return c->real->exp_sum(mode, weights, n, 0, &one, weights, weights, NULL);
 }
 
 /* Returns the sum of weight * log(weight) if the mode finds it. */

@@ -42,6 +42,7 @@ typedef struct {
 typedef struct {
     char *values, *biases;
     exp_sums *block_sums, *row_sums;
+    double *block_weights; /* exp(d) of each block's maximum */
     ranked_token *best;
     deferred_write *deferred; /* one for each of block_sums, and a spare buffer */
 } softmax_workspace;
@@ -54,6 +55,15 @@ matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_
                      const softmax_workspace *w);
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
                     const softmax_workspace *w);
+
+/* passes.c */
+void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w);
+/* Its steps for long rows, which threads can share out by blocks [first, end). */
+void sum_blocks(const softmax_job *job, const strip *s, size_t first, size_t end,
+                const softmax_workspace *w);
+void merge_rows(const softmax_job *job, const strip *s, const softmax_workspace *w);
+void write_blocks(const softmax_job *job, const strip *s, size_t first, size_t end,
+                  const softmax_workspace *w);
 
 /* stream.c */
 bool should_stream(const softmax_job *job);

@@ -29,7 +29,7 @@ exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, 
     size_t n = block_length(job, block);
     return earlier.to
                ? job->kernels->exp_sum_streaming(x, n, max, &job->temperature, own->from, &earlier)
-               : job->kernels->exp_sum(EXP_STORE, x, n, max, &job->temperature, own->from, x);
+               : job->kernels->exp_sum(EXP_STORE, x, n, max, &job->temperature, own->from, x, NULL);
 }
 
 void defer_write(const softmax_job *job, const strip *s, size_t row, size_t block, double factor,
