@@ -2,26 +2,39 @@
  * and the softmax has no step across lanes. */
 enum { WIDE_BLOCK = WIDE_VECTORS * LANES };
 
-/* out[i] = out[i] * carry + sum over t of a[i * a_row + t * a_step] * b[t], for i < rows, where
- * out[i] and b[t] are WIDE_BLOCK floats. Without a carry, out is overwritten. */
-TEMPLATE void register_tile(size_t rows, const float *a, size_t a_row, size_t a_step,
-                            const float *b, size_t depth, const vec *carry, float *out) {
-    vec sums[WIDE_ROWS][WIDE_VECTORS];
-    UNROLL
-    for (size_t i = 0; i < rows; i++)
-        for (int j = 0; j < WIDE_VECTORS; j++)
-            sums[i][j] = vzero();
-    const float *b_end = b + depth * WIDE_BLOCK;
+/* The length of a sum. Terms from `shared` on count as 0 for the first half of a block's rows,
+ * which on the diagonal of a causal mask see fewer keys. */
+typedef struct {
+    size_t shared, total;
+} term_count;
+
+TEMPLATE void add_terms(size_t rows, int first_vector, const float *a, size_t a_row, size_t a_step,
+                        const float *b, size_t count, vec sums[WIDE_ROWS][WIDE_VECTORS]) {
+    const float *b_end = b + count * WIDE_BLOCK;
     UNROLL_TWICE
     for (; b < b_end; a += a_step, b += WIDE_BLOCK) {
         UNROLL
         for (size_t i = 0; i < rows; i++) {
             vec factor = vsplat(a[i * a_row]);
             UNROLL
-            for (int j = 0; j < WIDE_VECTORS; j++)
+            for (int j = first_vector; j < WIDE_VECTORS; j++)
                 sums[i][j] = vfma(factor, vload(b + j * LANES), sums[i][j]);
         }
     }
+}
+
+/* out[i] = out[i] * carry + sum over t of a[i * a_row + t * a_step] * b[t], for i < rows, where
+ * out[i] and b[t] are WIDE_BLOCK floats. Without a carry, out is overwritten. */
+TEMPLATE void register_tile(size_t rows, const float *a, size_t a_row, size_t a_step,
+                            const float *b, term_count depth, const vec *carry, float *out) {
+    vec sums[WIDE_ROWS][WIDE_VECTORS];
+    UNROLL
+    for (size_t i = 0; i < rows; i++)
+        for (int j = 0; j < WIDE_VECTORS; j++)
+            sums[i][j] = vzero();
+    add_terms(rows, 0, a, a_row, a_step, b, depth.shared, sums);
+    add_terms(rows, WIDE_VECTORS / 2, a + depth.shared * a_step, a_row, a_step,
+              b + depth.shared * WIDE_BLOCK, depth.total - depth.shared, sums);
     UNROLL
     for (size_t i = 0; i < rows; i++) {
         UNROLL
@@ -34,7 +47,7 @@ TEMPLATE void register_tile(size_t rows, const float *a, size_t a_row, size_t a_
 
 /* The same for any number of rows, of which it may do up to TILE_OVERSHOOT - 1 too many. */
 TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step, const float *b,
-                       size_t depth, const vec *carry, float *out) {
+                       term_count depth, const vec *carry, float *out) {
     size_t i = 0;
     /* Two rows alone could not keep the FMA units busy, so never leave those. */
     for (; i + WIDE_ROWS <= rows && rows - i != WIDE_ROWS + 2; i += WIDE_ROWS)
@@ -46,17 +59,18 @@ TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step,
 }
 
 /* Long dot products are summed in runs, because rounding errors grow with the length of a sum. */
-static NOINLINE void wide_dots(const query_block *block, const key_tile *tile) {
+static NOINLINE void wide_dots(const query_block *block, const key_tile *tile, size_t first,
+                               size_t end, bool shared) {
     size_t dim = block->key_dim, run = dim <= 128 ? dim : 64, done = 0;
     vec ones[WIDE_VECTORS];
     for (int j = 0; j < WIDE_VECTORS; j++)
         ones[j] = vsplat(1);
     do {
-        multiply(tile->end - tile->first,
-                 (const float *)matrix_row(&tile->keys, tile->first) + done,
+        size_t n = min_size(run, dim - done);
+        multiply(end - first, (const float *)matrix_row(&tile->keys, first) + done,
                  (size_t)tile->keys.row_stride / sizeof(float), 1,
-                 block->queries + done * WIDE_BLOCK, min_size(run, dim - done), done ? ones : NULL,
-                 block->scores + tile->first * WIDE_BLOCK);
+                 block->queries + done * WIDE_BLOCK, (term_count){shared ? n : 0, n},
+                 done ? ones : NULL, block->scores + first * WIDE_BLOCK);
     } while ((done += run) < dim);
 }
 
@@ -101,15 +115,25 @@ static NOINLINE void wide_weights(const query_block *block, float *scores, size_
         vstore(block->sum + j * LANES, vfma(vload(block->sum + j * LANES), carry[j], sum[j]));
 }
 
+/* How many of the tile's keys the first half of the rows may see, in whole register tiles. */
+TEMPLATE size_t count_shared_keys(const key_tile *tile, const score_rule *rule) {
+    if (rule->plain_end == tile->end)
+        return tile->end - tile->first;
+    size_t end = (size_t)row_max(rule->end, WIDE_BLOCK / 2);
+    return min_size(round_up(end - tile->first, TILE_OVERSHOOT), tile->end - tile->first);
+}
+
 static void wide_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
-    wide_dots(block, tile);
+    term_count keys = {count_shared_keys(tile, rule), tile->end - tile->first};
+    wide_dots(block, tile, tile->first, tile->first + keys.shared, true);
+    if (keys.shared < keys.total)
+        wide_dots(block, tile, tile->first + keys.shared, tile->end, false);
     wide_apply_rule(block->scores, tile->first, rule->plain_first, rule);
     wide_apply_rule(block->scores, rule->plain_end, tile->end, rule);
 
-    size_t keys = tile->end - tile->first;
     float *weights = block->scores + tile->first * WIDE_BLOCK;
     vec carry[WIDE_VECTORS];
-    wide_weights(block, weights, keys, carry);
+    wide_weights(block, weights, keys.total, carry);
     multiply(block->value_dim, (const float *)matrix_row(&tile->values, tile->first), 1,
              (size_t)tile->values.row_stride / sizeof(float), weights, keys, carry, block->totals);
 }

@@ -21,7 +21,7 @@ typedef __mmask16 vmask;
 
 #define FUSED_FMA 1
 #define WIDE_VECTORS 2
-#define WIDE_ROWS 12
+#define WIDE_ROWS 8
 #define NARROW_ROWS 4
 
 TEMPLATE vec vsplat(real x) { return OP(set1)(x); }
