@@ -43,6 +43,8 @@ typedef enum { PS_SOFTMAX, PS_LOG_SOFTMAX, PS_LOGSUMEXP, PS_ENTROPY } ps_softmax
 /* A row spans the axes whose bits are set; the lowest bit is the last axis. PS_LOGSUMEXP and
  * PS_ENTROPY drop those axes. */
 int ps_softmax(int op, ps_array x, uint64_t axes, double temperature, ps_array where, ps_array out);
+/* The usual case: PS_SOFTMAX over the last axis. Each argument costs cffi time. */
+int ps_plain_softmax(ps_array x, ps_array out);
 /* logits (..., V), int64 targets (...) -> out (...), which is 0 for a target outside [0, V). */
 int ps_token_logprobs(ps_array logits, ps_array targets, ps_array out);
 /* logits (..., V) -> out and int64 ids, both (..., k) with k <= V. */

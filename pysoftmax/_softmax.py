@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pysoftmax._arrays import (
-    ABSENT,
     FLOAT32,
     FLOAT_CODES,
     INT64,
@@ -27,7 +26,8 @@ from pysoftmax._core import lib
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 _SOFTMAX, _LOG_SOFTMAX, _c_softmax = lib.PS_SOFTMAX, lib.PS_LOG_SOFTMAX, lib.ps_softmax
-_LAST, _ONE, _empty = -1, 1.0, np.empty
+_c_plain_softmax, _empty, _ndarray = lib.ps_plain_softmax, np.empty, np.ndarray
+_LAST, _ONE = -1, 1.0
 
 
 def _axis_bits(axis: Axis, ndim: int) -> int:
@@ -129,9 +129,9 @@ def softmax(
     result: Array
     # On a small array, the general checks would take longer than the work.
     defaults = axis is _LAST and temperature is _ONE and where is None and out is None
-    if defaults and type(x) is np.ndarray and x.dtype is FLOAT32 and (shape := x.shape):
+    if defaults and type(x) is _ndarray and x.dtype is FLOAT32 and (shape := x.shape):
         result = _empty(shape, FLOAT32)
-        if _c_softmax(_SOFTMAX, id(x), 1, 1.0, ABSENT, id(result)):
+        if _c_plain_softmax(id(x), id(result)):
             check_memory(lib.PS_NO_MEMORY)
     else:
         result = _normalise(_SOFTMAX, x, axis, temperature, where, out)

@@ -146,6 +146,10 @@ int ps_softmax(int op, ps_array x, uint64_t axes, double divisor, ps_array where
                divisor);
 }
 
+int ps_plain_softmax(ps_array x, ps_array out) {
+    return ps_softmax(PS_SOFTMAX, x, 1, 1, (ps_array){0}, out);
+}
+
 static int run_on_logits(result_kind result, ps_array logits, ps_array out, ps_array ids) {
     return run(PS_LOGSUMEXP, result, (ps_array[OPERANDS]){[X] = logits, [OUT] = out, [IDS] = ids},
                1, 1);
