@@ -53,7 +53,9 @@ def problems(draw):
     batch, kv_heads, group = (draw(st.sampled_from([1, 1, 2, 3])) for _ in range(3))
     queries = draw(st.integers(1, 9) | st.integers(1, 40) | st.sampled_from([100, 270]))
     keys = draw(st.integers(1, 40) | st.integers(1, 300) | st.just(2300 if queries < 20 else 97))
-    dim, value_dim = (draw(st.integers(1, 20) | st.sampled_from([32, 40, 64, 80])) for _ in "kv")
+    dim, value_dim = (
+        draw(st.integers(1, 20) | st.sampled_from([32, 40, 64, 72, 80, 100])) for _ in "kv"
+    )
     heads = kv_heads * group
     cache = draw(st.sampled_from([f32, f32, np.float16, ml_dtypes.bfloat16, np.float64]))
     q = normal(rng, batch, heads, queries, dim)

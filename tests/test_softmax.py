@@ -12,7 +12,7 @@ from helpers import assert_same_bits, layouts, normal, real_logits, seeded_rngs
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
-LENGTHS = [3, 8, 17, 32, 33, 100, 2048, 2049, 5000]
+LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 2048, 2049, 5000, 8192]
 
 
 def assert_within_bounds(x, axis=-1, temperature=1.0, where=None):
@@ -98,6 +98,21 @@ def test_a_row_has_the_same_bits_alone(rng, n, function):
     alone = np.array([function(row) for row in x])
     assert_same_bits(function(x), alone)
     assert_same_bits(function(x.T.copy(), 0), alone.T)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "temperature"), [(257, f32, 1.0), (2051, np.float64, 1.0), (50_001, f32, 0.7)]
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_output_beyond_the_cache_has_the_same_bits(rng, n, dtype, temperature, threads):
+    ps.set_num_threads(threads)
+    x = normal(rng, 9_000_000 // (n * dtype().itemsize) | 1, n).astype(dtype)
+    x[1], x[2, -1], x[3, 0] = -inf, inf, nan
+    parts = [ps.softmax(part, temperature=temperature) for part in np.array_split(x, 8)]
+    out = np.zeros((len(x), n + 3), dtype)
+    ps.softmax(x, temperature=temperature, out=out[:, :n])
+    assert_same_bits(out[:, :n], np.concatenate(parts))
+    assert not out[:, n:].any()
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7, 3.0])

@@ -42,8 +42,11 @@ static void locate(const attention_job *job, const panel *p, size_t first, size_
     at->tile.first = first - at->origin;
     at->tile.end = min_size(end - at->origin, KEY_TILE);
     at->tile.keys = locate_rows(job, p, &job->k, p->k, first, end, at->key_offsets);
-    if (job->v.dtype)
-        at->tile.values = locate_rows(job, p, &job->v, p->v, first, end, at->value_offsets);
+    const ps_array *k = &job->k, *v = &job->v;
+    if (axis_stride(v, -2) == axis_stride(k, -2) && axis_stride(v, -4) == axis_stride(k, -4))
+        at->tile.values = (matrix){(char *)p->v, v->dtype, 0, axis_stride(v, -1), at->key_offsets};
+    else if (v->dtype)
+        at->tile.values = locate_rows(job, p, v, p->v, first, end, at->value_offsets);
 }
 
 /* Moves on to the next tile of the keys before `end`. False if there is none. */
@@ -64,7 +67,7 @@ static bool advance(const attention_job *job, const panel *p, size_t end, locate
 
 static bool narrow_can_read(const attention_job *job, const matrix *m, size_t dim) {
     return m->dtype != PS_F64 && m->column_stride == dtype_size(m->dtype) &&
-           (dim & (job->kernels->lanes - 1)) == 0;
+           dim >= job->kernels->lanes;
 }
 
 /* Copies a tile's rows of K or V to a buffer, as floats. */

@@ -32,7 +32,11 @@ const real_kernels REAL_KERNELS = {
     .short_row = short_row,
 };
 
-#ifndef PS_DOUBLE
+moments ISA(finite_moments)(const float *x, size_t n, double origin);
+
+#ifdef PS_DOUBLE
+#include "kernels/moments.h"
+#else
 #include "kernels/attention_score.h"
 
 #include "kernels/attention_narrow.h"
@@ -57,7 +61,7 @@ static const sampling_kernels sampling = {
     .find_equal = find_equal,
     .split_mass = split_mass,
     .keep_side = keep_side,
-    .finite_moments = finite_moments,
+    .finite_moments = ISA(finite_moments),
 };
 
 extern const real_kernels ISA(f64);

@@ -3,7 +3,7 @@
  * prefetch of one some LOOKAHEAD keys on. Prefetching in bursts would stall the arithmetic. */
 
 /* Values are summed this many keys at a time, so that they stay in the L1 cache between passes. */
-enum { VALUE_RUN = 32 };
+enum { VALUE_RUN = 16 };
 
 typedef struct {
     uintptr_t address, step;
@@ -37,14 +37,25 @@ TEMPLATE size_t next_rows(size_t left) {
     else                                                                                           \
         function(NARROW_ROWS, __VA_ARGS__)
 
+/* Rows shorter than a vector have been padded to one. */
+TEMPLATE size_t readable_dim(size_t dim) { return dim ? max_size(dim, LANES) : 0; }
+
+/* A row's last vector may overlap the one before it. This clears the lanes that they share. */
+TEMPLATE vec without_overlap(vec a, size_t overlap) {
+    return overlap ? vzero_where(vless(vlane_numbers(), vsplat((float)overlap)), a) : a;
+}
+
 TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], size_t i,
-                       const float *queries, size_t pitch, vec sums[NARROW_ROWS][4]) {
+                       size_t overlap, const float *queries, size_t pitch,
+                       vec sums[NARROW_ROWS][4]) {
     UNROLL
     for (int j = 0; j < 4; j++) {
         vec key = vhold(vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype)));
         UNROLL
         for (size_t row = 0; row < rows; row++)
-            sums[row][j] = vfma(key, vload(queries + row * pitch + i), sums[row][j]);
+            sums[row][j] =
+                vfma(without_overlap(key, overlap),
+                     without_overlap(vload(queries + row * pitch + i), overlap), sums[row][j]);
     }
 }
 
@@ -69,10 +80,17 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t
             PREFETCH_TO_L2(ahead.address + j * ahead.step);
         UNROLL
         for (size_t step = 0; step < line; step += LANES)
-            dot_step(rows, dtype, keys, i + step, queries, pitch, sums);
+            dot_step(rows, dtype, keys, i + step, 0, queries, pitch, sums);
     }
-    for (; i < dim; i += LANES)
-        dot_step(rows, dtype, keys, i, queries, pitch, sums);
+    if (i < dim) {
+        UNROLL
+        for (int j = 0; j < 4; j++)
+            PREFETCH_TO_L2(ahead.address + j * ahead.step);
+        for (; i + LANES <= dim; i += LANES)
+            dot_step(rows, dtype, keys, i, 0, queries, pitch, sums);
+        if (i < dim)
+            dot_step(rows, dtype, keys, dim - LANES, i + LANES - dim, queries, pitch, sums);
+    }
     UNROLL
     for (size_t row = 0; row < rows; row++)
         vsum_four(scores + row * KEY_TILE, sums[row]);
@@ -82,7 +100,7 @@ TEMPLATE void narrow_dots(ps_dtype dtype, query_block block, key_tile tile) {
     for (size_t key = tile.first / 4 * 4; key < tile.end; key += 4) {
         for (size_t row = 0, rows; row < block.rows; row += rows) {
             rows = next_rows(block.rows - row);
-            WITH_ROWS(rows, dot_four_keys, dtype, &tile.keys, key, block.key_dim,
+            WITH_ROWS(rows, dot_four_keys, dtype, &tile.keys, key, readable_dim(block.key_dim),
                       block.queries + row * block.query_pitch, block.query_pitch,
                       block.scores + row * KEY_TILE + key);
         }
@@ -135,7 +153,7 @@ static void narrow_weights(const query_block *block, size_t row, size_t first, s
 /* Adds weighted values to `vectors` vectors of the totals of `rows` rows. */
 TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char *values,
                          const ptrdiff_t *offsets, size_t keys, prefetcher ahead,
-                         const float *weights, float *totals, size_t pitch) {
+                         const float *weights, float *totals, size_t pitch, size_t overlap) {
     vec sums[NARROW_ROWS][4];
     UNROLL
     for (size_t row = 0; row < rows; row++)
@@ -159,17 +177,19 @@ TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char
         UNROLL
         for (size_t j = 0; j < vectors; j++) {
             float *total = totals + row * pitch + j * LANES;
-            vstore(total, vadd(vload(total), sums[row][j]));
+            vstore(total, vadd(vload(total), without_overlap(sums[row][j], overlap)));
         }
     }
 }
 
 TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
-    size_t dim = round_up(block.value_dim, LANES), size = (size_t)dtype_size(dtype);
+    size_t dim = readable_dim(block.value_dim), size = (size_t)dtype_size(dtype);
     for (size_t key = tile.first, keys; key < tile.end; key += keys) {
         keys = min_size(VALUE_RUN - key % VALUE_RUN, tile.end - key);
         for (size_t i = 0, vectors; i < dim; i += vectors * LANES) {
             vectors = dim - i >= 4 * LANES ? 4 : dim - i >= 2 * LANES ? 2 : 1;
+            size_t overlap = dim - i < LANES ? i + LANES - dim : 0;
+            i -= overlap;
             prefetcher ahead =
                 look_ahead(&tile.values, key, keys, dim * size, i * size, vectors * LANES * size);
             for (size_t row = 0, rows; row < block.rows; row += rows) {
@@ -177,7 +197,8 @@ TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
 #define ADD_VALUES(vectors)                                                                        \
     WITH_ROWS(rows, add_values, vectors, dtype, tile.values.data + i * size,                       \
               tile.values.row_offsets + key, keys, ahead, block.scores + row * KEY_TILE + key,     \
-              block.totals + row * block.total_pitch + i, block.total_pitch)
+              block.totals + row * block.total_pitch + i, block.total_pitch,                       \
+              vectors == 1 ? overlap : 0)
                 if (vectors == 4) {
                     ADD_VALUES(4);
                 } else if (vectors == 2) {

@@ -31,7 +31,7 @@ typedef struct {
 } query_block;
 
 /* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A wide block needs them packed
- * as floats, with TILE_OVERSHOOT spare rows and columns. A narrow block needs whole vectors of
+ * as floats, with TILE_OVERSHOOT spare rows and columns. A narrow block needs at least a vector of
  * float, float16 or bfloat16, and readable row offsets from 0 to LOOKAHEAD + TILE_OVERSHOOT past
  * the end. */
 typedef struct {

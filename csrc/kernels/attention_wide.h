@@ -2,14 +2,16 @@
  * and the softmax has no step across lanes. */
 enum { WIDE_BLOCK = WIDE_VECTORS * LANES };
 
-/* The length of a sum. Terms from `shared` on count as 0 for the first half of a block's rows,
- * which on the diagonal of a causal mask see fewer keys. */
+/* The length of a sum. Terms from `shared` on count for only one half of a block's rows: the first
+ * if the other is empty, or the second, which on the diagonal of a causal mask sees more keys. */
 typedef struct {
     size_t shared, total;
+    bool first_half;
 } term_count;
 
-TEMPLATE void add_terms(size_t rows, int first_vector, const float *a, size_t a_row, size_t a_step,
-                        const float *b, size_t count, vec sums[WIDE_ROWS][WIDE_VECTORS]) {
+TEMPLATE void add_terms(size_t rows, int first_vector, int end_vector, const float *a, size_t a_row,
+                        size_t a_step, const float *b, size_t count,
+                        vec sums[WIDE_ROWS][WIDE_VECTORS]) {
     const float *b_end = b + count * WIDE_BLOCK;
     UNROLL_TWICE
     for (; b < b_end; a += a_step, b += WIDE_BLOCK) {
@@ -17,7 +19,7 @@ TEMPLATE void add_terms(size_t rows, int first_vector, const float *a, size_t a_
         for (size_t i = 0; i < rows; i++) {
             vec factor = vsplat(a[i * a_row]);
             UNROLL
-            for (int j = first_vector; j < WIDE_VECTORS; j++)
+            for (int j = first_vector; j < end_vector; j++)
                 sums[i][j] = vfma(factor, vload(b + j * LANES), sums[i][j]);
         }
     }
@@ -32,9 +34,14 @@ TEMPLATE void register_tile(size_t rows, const float *a, size_t a_row, size_t a_
     for (size_t i = 0; i < rows; i++)
         for (int j = 0; j < WIDE_VECTORS; j++)
             sums[i][j] = vzero();
-    add_terms(rows, 0, a, a_row, a_step, b, depth.shared, sums);
-    add_terms(rows, WIDE_VECTORS / 2, a + depth.shared * a_step, a_row, a_step,
-              b + depth.shared * WIDE_BLOCK, depth.total - depth.shared, sums);
+    add_terms(rows, 0, WIDE_VECTORS, a, a_row, a_step, b, depth.shared, sums);
+    a += depth.shared * a_step;
+    b += depth.shared * WIDE_BLOCK;
+    size_t rest = depth.total - depth.shared;
+    if (rest && depth.first_half)
+        add_terms(rows, 0, WIDE_VECTORS / 2, a, a_row, a_step, b, rest, sums);
+    else if (rest)
+        add_terms(rows, WIDE_VECTORS / 2, WIDE_VECTORS, a, a_row, a_step, b, rest, sums);
     UNROLL
     for (size_t i = 0; i < rows; i++) {
         UNROLL
@@ -58,6 +65,8 @@ TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step,
                       out + i * WIDE_BLOCK);
 }
 
+TEMPLATE bool is_half_empty(const query_block *block) { return block->rows <= WIDE_BLOCK / 2; }
+
 /* Long dot products are summed in runs, because rounding errors grow with the length of a sum. */
 static NOINLINE void wide_dots(const query_block *block, const key_tile *tile, size_t first,
                                size_t end, bool shared) {
@@ -69,8 +78,9 @@ static NOINLINE void wide_dots(const query_block *block, const key_tile *tile, s
         size_t n = min_size(run, dim - done);
         multiply(end - first, (const float *)matrix_row(&tile->keys, first) + done,
                  (size_t)tile->keys.row_stride / sizeof(float), 1,
-                 block->queries + done * WIDE_BLOCK, (term_count){shared ? n : 0, n},
-                 done ? ones : NULL, block->scores + first * WIDE_BLOCK);
+                 block->queries + done * WIDE_BLOCK,
+                 (term_count){shared ? n : 0, n, is_half_empty(block)}, done ? ones : NULL,
+                 block->scores + first * WIDE_BLOCK);
     } while ((done += run) < dim);
 }
 
@@ -124,7 +134,8 @@ TEMPLATE size_t count_shared_keys(const key_tile *tile, const score_rule *rule) 
 }
 
 static void wide_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
-    term_count keys = {count_shared_keys(tile, rule), tile->end - tile->first};
+    bool half = is_half_empty(block);
+    term_count keys = {half ? 0 : count_shared_keys(tile, rule), tile->end - tile->first, half};
     wide_dots(block, tile, tile->first, tile->first + keys.shared, true);
     if (keys.shared < keys.total)
         wide_dots(block, tile, tile->first + keys.shared, tile->end, false);

@@ -129,22 +129,3 @@ static size_t keep_side(const float *keys, const float *weights, size_t n, float
     }
     return kept;
 }
-
-/* In double, since squares of float logits can overflow. The compiler vectorises the inner loop. */
-static moments finite_moments(const float *x, size_t n, double origin) {
-    enum { WAYS = 16 };
-    double count[WAYS] = {0}, sum[WAYS] = {0}, squares[WAYS] = {0};
-    for (size_t i = 0; i < n; i += WAYS) {
-        size_t ways = min_size(n - i, WAYS);
-        for (size_t j = 0; j < ways; j++) {
-            double d = x[i + j] - origin, finite = d > -INFINITY ? d : 0;
-            count[j] += d > -INFINITY ? 1.0 : 0.0;
-            sum[j] += finite;
-            squares[j] += finite * finite;
-        }
-    }
-    moments total = {0, 0, 0};
-    for (size_t j = 0; j < WAYS; j++)
-        total = (moments){total.count + count[j], total.sum + sum[j], total.squares + squares[j]};
-    return total;
-}

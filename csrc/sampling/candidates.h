@@ -26,9 +26,10 @@ typedef struct {
     const int32_t *ids;  /* null while a token's place is its id */
     float max;
     temperature temperature;
-    float *weights; /* exp((logit - max) / temperature), or null until needed */
-    bool surveyed;  /* block_max holds */
-    bool summed;    /* cumulative holds */
+    float *weights;     /* exp((logit - max) / temperature), or null until needed */
+    bool surveyed;      /* block_max holds */
+    bool summed;        /* cumulative holds */
+    bool at_last_stage; /* so only the weights will be read again */
     size_t patch_count, edits;
 
     /* Buffers. Stages may use `keys` as they like. */

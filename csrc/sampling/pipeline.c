@@ -4,14 +4,22 @@
 #include "sampling/rows.h"
 #include "sampling/stages.h"
 
+static bool is_on(const recipe *r, size_t place) {
+    return r->settings[r->order[place]] != stages[r->order[place]].off;
+}
+
 /* Returns the chance that the stages run as they just did. */
 static double run_stages(candidates *c, const recipe *r, bool take_chances) {
     double chance = 1;
-    for (size_t i = 0; i < r->order_length; i++) {
+    size_t end = r->order_length;
+    while (end && !is_on(r, end - 1))
+        end--;
+    for (size_t i = 0; i < end; i++) {
         const stage *s = &stages[r->order[i]];
         double setting = r->settings[r->order[i]];
-        if (setting == s->off || (s->by_chance && !take_chances))
+        if (!is_on(r, i) || (s->by_chance && !take_chances))
             continue;
+        c->at_last_stage = i + 1 == end;
         size_t edits = c->edits;
         s->apply(c, setting, r->settings);
         if (s->by_chance && c->edits != edits)

@@ -56,7 +56,9 @@ void keep_mass(candidates *c, const float *keys, const float *weights, double ma
     if (at.needed < at.tie_mass) {
         double taken = 0;
         for (ties_end = 0; taken < at.needed && ties_end < c->count; ties_end++) {
-            ties_end += c->kernels->find_equal(keys + ties_end, c->count - ties_end - 1, at.pivot);
+            if (keys[ties_end] != at.pivot)
+                ties_end +=
+                    c->kernels->find_equal(keys + ties_end, c->count - ties_end - 1, at.pivot);
             taken += weights ? weights[ties_end] : 1;
         }
     }

@@ -39,11 +39,15 @@ static void top_k(candidates *c, double k, const double *settings) {
         keep_mass(c, c->logits, NULL, (double)c->count, k);
 }
 
+/* Tokens under this weight could not fill the share beyond p even if all were that heavy. */
+static double negligible_weight(const candidates *c, double p, double total) {
+    return 0.999 * (1 - p) * total / (double)c->count;
+}
+
 static void top_p(candidates *c, double p, const double *settings) {
     (void)settings;
     double total = exact_total_weight(c);
-    /* Tokens this light could not fill the dropped share even if all were that heavy. */
-    keep_weights_from(c, 0.999 * (1 - p) * total / (double)c->count);
+    keep_weights_from(c, negligible_weight(c, p, total));
     double mass = total_weight(c);
     keep_mass(c, c->logits, c->weights, mass, p * total);
 }
@@ -55,15 +59,17 @@ static void min_p(candidates *c, double p, const double *settings) {
 
 static void typical_p(candidates *c, double p, const double *settings) {
     (void)settings;
+    double mean = mean_log_weight(c), total = total_weight(c);
+    /* Negligible tokens go, unless the best token lies further from the mean than they do. */
+    keep_weights_from(c, fmin(negligible_weight(c, p, total), exp(2.001 * mean)));
     /* |-log p - entropy| is, but for a factor, a logit's distance from the expected logit. Logits
      * are halved, so that no difference overflows. */
-    float center = (float)(mean_log_weight(c) * c->temperature.value / 2), half_max = c->max / 2;
+    float center = (float)(mean * c->temperature.value / 2), half_max = c->max / 2;
     const float *logits = c->logits;
     float *keys = c->keys;
     for (size_t i = 0; i < c->count; i++)
         keys[i] = -fabsf((logits[i] / 2 - half_max) - center);
-    double total = total_weight(c);
-    keep_mass(c, keys, c->weights, total, p * total);
+    keep_mass(c, keys, c->weights, total_weight(c), p * total);
     float old_max = c->max;
     survey(c);
     if (c->max != old_max)
@@ -91,11 +97,10 @@ static void top_n_sigma(candidates *c, double n, const double *settings) {
 }
 
 static void exclude_top_choices(candidates *c, double chance, const double *settings) {
-    (void)chance;
-    double weight = settings[PS_XTC_THRESHOLD] * total_weight(c);
-    float below = nextafterf(float_at_least(logit_of_weight(c, weight)), -INFINITY);
-    size_t least = SIZE_MAX, n = c->count;
-    bool excluded = false;
+    double threshold = settings[PS_XTC_THRESHOLD], total = exact_total_weight(c), kept = total;
+    float below = nextafterf(float_at_least(logit_of_weight(c, threshold * total)), -INFINITY);
+    uint32_t *excluded = (uint32_t *)c->keys;
+    size_t count = 0, least = SIZE_MAX, n = c->count;
     for (size_t i = 0; (i += c->real->find_above(c->logits + i, n - i, below)) < n; i++) {
         size_t likelier = i;
         if (least == SIZE_MAX || c->logits[i] <= c->logits[least]) {
@@ -103,12 +108,24 @@ static void exclude_top_choices(candidates *c, double chance, const double *sett
             least = i;
         }
         if (likelier != SIZE_MAX) {
-            own_logits(c)[likelier] = -INFINITY;
-            excluded = true;
+            excluded[count++] = (uint32_t)likelier;
+            kept -= c->weights[likelier];
         }
     }
-    if (excluded)
-        logits_changed(c);
+    if (count == 0)
+        return;
+    /* The mixture only makes the excluded tokens lighter, if what is kept is not lost in rounding.
+     */
+    if (c->at_last_stage && kept > 1e-4 * total) {
+        float factor = (float)((1 - chance) * kept / (chance * total + (1 - chance) * kept));
+        while (count--)
+            c->weights[excluded[count]] *= factor;
+        c->summed = false;
+        return;
+    }
+    for (float *logits = own_logits(c); count--;)
+        logits[excluded[count]] = -INFINITY;
+    logits_changed(c);
 }
 
 const stage stages[PS_STAGES] = {

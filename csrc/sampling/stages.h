@@ -8,7 +8,8 @@ typedef struct {
     /* Runs only if its setting is not `off`, and keeps at least one token. */
     void (*apply)(candidates *c, double setting, const double *all_settings);
     double off;
-    /* The setting is the chance that the stage runs, and the result is the mixture. */
+    /* The setting is the chance that the stage runs, and the result is the mixture. If the stage
+     * changes logits, the pipeline makes that mixture, by running again without it. */
     bool by_chance;
 } stage;
 

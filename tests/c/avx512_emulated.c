@@ -39,6 +39,12 @@ static void masked_store(void *to, unsigned mask, zmm a) {
             memcpy((char *)to + i * sizeof(element), &v.at[i], sizeof(element));
 }
 
+static void aligned_store(void *to, zmm a) {
+    if ((uintptr_t)to % sizeof a)
+        abort();
+    memcpy(to, &a, sizeof a);
+}
+
 /* SIMDe's rounds twice. */
 static zmm fused(zmm a, zmm b, zmm c) {
     opened x = {a}, y = {b}, z = {c};
@@ -109,6 +115,8 @@ static inline __m512i widened(__m256i a) {
 #define _mm512_cvtph_ps floats_of_halves
 #define _mm512_cvtps_ph(a, rounding) halves_of_floats(a)
 #define _mm512_cvtepu16_epi32 widened
+#define _mm512_stream_ps aligned_store
+#define _mm512_stream_pd aligned_store
 #define _mm_popcnt_u32 __builtin_popcount
 
 #include "simd/avx512.h"

@@ -58,6 +58,19 @@ static void check_long_row(void) {
     free_arrays();
 }
 
+/* Large enough to be streamed. Rows start at every alignment, and end in a very short block. */
+static void check_large_output(void) {
+    enum { ROWS = 1100, N = 2051 };
+    ps_array x = plain_array(PS_F32, SHAPE(ROWS, N)), out = plain_array(PS_F32, SHAPE(ROWS, N));
+    for (size_t row = 0; row < ROWS; row++)
+        ((float *)x.data)[row * N + (N - 1 - row)] = 1;
+    CHECK(ps_plain_softmax(x, out) == PS_OK);
+    double light = 1 / (N - 1 + exp(1)), heavy = exp(1) * light;
+    for (size_t i = 0; i < ROWS * N; i++)
+        CHECK(is_close(((float *)out.data)[i], ((float *)x.data)[i] ? heavy : light, 1e-6, 0));
+    free_arrays();
+}
+
 int main(int argc, char **argv) {
     int cases = argc > 1 ? atoi(argv[1]) : 500;
     ps_set_num_threads(3);
@@ -69,6 +82,8 @@ int main(int argc, char **argv) {
 
     for (int isa = 0; ps_isa_name(isa); isa++) {
         ps_set_isa(isa);
+        wild = false;
+        check_large_output();
         for (int seed = 0; seed < 2 * cases; seed++) {
             wild = seed % 2;
             CHECK(run_case(seed) == PS_OK || wild);
