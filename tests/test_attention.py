@@ -206,6 +206,14 @@ def test_batches_broadcast(rng):
     assert ps.attention(q[0, 0], k[0, 0], v[0]).shape == (4, 5, 3)
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+def test_rounding_does_not_pile_up_over_repeated_keys(rng, queries):
+    q, k = normal(rng, 50, queries, 36) * 4, normal(rng, 50, 16, 36)
+    v = rng.uniform(-2, 2, k.shape).astype(np.float32)
+    repeated = ps.attention(q, np.tile(k, (116, 1)), np.tile(v, (116, 1)))
+    assert_allclose(repeated, ps.attention(q, k, v), rtol=0, atol=3e-6)
+
+
 @pytest.mark.parametrize("empty", range(6))
 def test_empty_sizes(empty):
     batch, heads, queries, keys, dim, value_dim = (0 if i == empty else 20 for i in range(6))

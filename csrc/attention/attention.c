@@ -75,7 +75,7 @@ static attention_workspace lay_out(const attention_job *job, arena *a) {
     w.lse_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     w.mask_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     w.queries = arena_take(a, job->key_pitch, column);
-    w.wide_totals = arena_take(a, job->wide ? job->value_pitch : 0, column);
+    w.kernel_totals = arena_take(a, job->value_pitch, column);
     w.scores = arena_take(a, job->block_rows, tile_column);
     w.bias = arena_take(a, job->block_rows, tile_column);
     w.packed_keys = arena_take(a, job->key_pitch, tile_column);

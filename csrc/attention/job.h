@@ -57,7 +57,8 @@ typedef struct {
     row_span *spans;
     joint_span *block_spans;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets;
-    float *queries, *wide_totals, *scores, *bias, *packed_keys, *packed_values, *weights;
+    float *kernel_totals; /* a wide panel's totals, or a narrow one's for a tile */
+    float *queries, *scores, *bias, *packed_keys, *packed_values, *weights;
     softmax_state state;
 } attention_workspace;
 

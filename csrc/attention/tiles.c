@@ -87,7 +87,7 @@ static float *total_at(const attention_job *job, const attention_workspace *w, s
     if (!job->wide)
         return w->state.totals + row * job->value_pitch + dim;
     size_t lane = row % job->block_rows;
-    return w->wide_totals + (row - lane) * job->value_pitch + dim * job->block_rows + lane;
+    return w->kernel_totals + (row - lane) * job->value_pitch + dim * job->block_rows + lane;
 }
 
 /* A hidden key has weight 0, but 0 * NaN is NaN. So where a tile hides keys, values that are not
@@ -131,8 +131,9 @@ static query_block block_at(const attention_job *job, const panel *p, size_t row
                          .scores = w->scores,
                          .max = w->state.max + row,
                          .sum = w->state.sum + row,
-                         .totals = (job->wide ? w->wide_totals : w->state.totals) +
-                                   row * job->value_pitch};
+                         .totals = (job->wide ? w->kernel_totals : w->state.totals) +
+                                   row * job->value_pitch,
+                         .tile_totals = w->kernel_totals};
 }
 
 static void attend_tile(const attention_job *job, const panel *p, const located_tile *at,
@@ -186,8 +187,10 @@ void attend(const attention_job *job, const panel *p, size_t first, size_t end,
         w->state.max[row] = -INFINITY;
         w->state.sum[row] = 0;
     }
-    memset(job->wide ? w->wide_totals : w->state.totals, 0,
-           rows * job->value_pitch * sizeof(float));
+    size_t bytes = rows * job->value_pitch * sizeof(float);
+    memset(w->kernel_totals, 0, bytes);
+    if (!job->wide)
+        memset(w->state.totals, 0, bytes);
     first = max_size(first, p->span.first);
     end = min_size(end, p->span.end);
     if (first < end) {
@@ -202,7 +205,7 @@ void attend(const attention_job *job, const panel *p, size_t first, size_t end,
         matrix totals = {(char *)(w->state.totals + row * job->value_pitch), PS_F32,
                          (ptrdiff_t)(job->value_pitch * sizeof(float)), sizeof(float), NULL};
         job->real->write_transposed(&totals, job->block_rows, job->value_dim,
-                                    w->wide_totals + row * job->value_pitch, job->block_rows);
+                                    w->kernel_totals + row * job->value_pitch, job->block_rows);
     }
 }
 

@@ -129,8 +129,8 @@ static void narrow_scores(const query_block *block, const key_tile *tile, const 
     }
 }
 
-/* Turns one row's scores into weights, and shrinks its totals if its maximum grew. */
-static void narrow_weights(const query_block *block, size_t row, size_t first, size_t end) {
+/* Turns one row's scores into weights, and gives the factor by which earlier totals must shrink. */
+static float narrow_weights(const query_block *block, size_t row, size_t first, size_t end) {
     float *scores = block->scores + row * KEY_TILE, old_max = block->max[row];
     vec max = vsplat(old_max), sum = vzero();
     for (size_t key = first; key < end; key += LANES)
@@ -143,11 +143,10 @@ static void narrow_weights(const query_block *block, size_t row, size_t first, s
         sum = vadd(sum, weight);
     }
     float carry = 1;
-    if (block->max[row] != old_max) {
+    if (block->max[row] != old_max)
         carry = vmax_across(vexp(vsub(vsplat(old_max), shift)));
-        scale(block->totals + row * block->total_pitch, round_up(block->value_dim, LANES), carry);
-    }
     block->sum[row] = (float)((double)block->sum[row] * carry + vsum_across(sum));
+    return carry;
 }
 
 /* Adds weighted values to `vectors` vectors of the totals of `rows` rows. */
@@ -197,7 +196,7 @@ TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
 #define ADD_VALUES(vectors)                                                                        \
     WITH_ROWS(rows, add_values, vectors, dtype, tile.values.data + i * size,                       \
               tile.values.row_offsets + key, keys, ahead, block.scores + row * KEY_TILE + key,     \
-              block.totals + row * block.total_pitch + i, block.total_pitch,                       \
+              block.tile_totals + row * block.total_pitch + i, block.total_pitch,                  \
               vectors == 1 ? overlap : 0)
                 if (vectors == 4) {
                     ADD_VALUES(4);
@@ -211,14 +210,26 @@ TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
     }
 }
 
+/* A tile is summed apart, because repeated keys would round a long sum the same way each time. */
+TEMPLATE void fold_totals(float *totals, float carry, float *of_tile, size_t dim) {
+    for (size_t i = 0; i < dim; i += LANES) {
+        vstore(totals + i, vfma(vload(totals + i), vsplat(carry), vload(of_tile + i)));
+        vstore(of_tile + i, vzero());
+    }
+}
+
 static void narrow_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
     narrow_scores(block, tile, rule);
+    float carry[MAX_BLOCK_ROWS];
     for (size_t row = 0; row < block->rows; row++)
-        narrow_weights(block, row, tile->first / LANES * LANES, tile->end);
+        carry[row] = narrow_weights(block, row, tile->first / LANES * LANES, tile->end);
     if (tile->values.dtype == PS_F16)
         narrow_values(PS_F16, *block, *tile);
     else if (tile->values.dtype == PS_BF16)
         narrow_values(PS_BF16, *block, *tile);
     else
         narrow_values(PS_F32, *block, *tile);
+    for (size_t row = 0; row < block->rows; row++)
+        fold_totals(block->totals + row * block->total_pitch, carry[row],
+                    block->tile_totals + row * block->total_pitch, block->value_dim);
 }

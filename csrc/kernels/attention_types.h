@@ -28,6 +28,7 @@ typedef struct {
     size_t rows, key_dim, value_dim, query_pitch, total_pitch;
     const float *queries;
     float *scores, *max, *sum, *totals;
+    float *tile_totals; /* for a narrow block: like totals, and zero between tiles */
 } query_block;
 
 /* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A wide block needs them packed
