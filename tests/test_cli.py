@@ -95,6 +95,7 @@ def test_bench_takes_a_shape(bench, run, shape, rows):
 def test_bench_takes_logits(bench, run, rng, tmp_path):
     logits = normal(rng, 2, 3, 500).astype(np.float16)
     logits[..., ::7] = -np.inf
+    logits[0, 0] = -60_000
     np.save(tmp_path / "x.npy", logits)
     assert "log_softmax 6 x 500" in run("bench", "--logits", tmp_path / "x.npy")
 
@@ -107,6 +108,7 @@ def test_bench_takes_logits(bench, run, rng, tmp_path):
         (np.array(["a"]), "must hold real numbers"),
         (np.zeros((3, 0)), "has shape (3, 0)"),
         (np.array([[0], [np.nan]]), "row 1"),
+        (np.array([1e300, 1]), "not a finite float32"),
     ],
 )
 def test_bench_names_the_cause_for_a_bad_file(bench, refusal, tmp_path, stored, cause):
@@ -116,6 +118,14 @@ def test_bench_names_the_cause_for_a_bad_file(bench, refusal, tmp_path, stored, 
     elif stored is not None:
         np.save(path, stored)
     assert cause in refusal("bench", "--logits", path)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [("--json decode", "put words before"), ("--json .", "a file"), ("--plot a.txt", "suffix")],
+)
+def test_bench_checks_its_outputs_first(bench, refusal, words, cause):
+    assert cause in refusal("bench", *words.split())
 
 
 def test_bench_refuses_to_time_a_wrong_result(bench, refusal, monkeypatch):

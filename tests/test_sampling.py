@@ -62,6 +62,7 @@ def test_known_kept_sets():
     assert kept(z, min_p=0.5, top_p=0.6) == {0, 1}
     assert kept(z, min_p=0.5, top_p=0.6, order="vllm") == {0}
     assert kept(z, xtc_probability=1, xtc_threshold=0.25) == {1, 2}
+    assert kept([-3e38] * 3, xtc_probability=1, xtc_threshold=0.4) == {0, 1, 2}
     assert kept([1, 1, 0], min_p=1) == {0, 1}
     assert kept([0, 1, 1], epsilon_cutoff=0.9) == {1}
 

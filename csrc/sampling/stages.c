@@ -98,6 +98,8 @@ static void top_n_sigma(candidates *c, double n, const double *settings) {
 
 static void exclude_top_choices(candidates *c, double chance, const double *settings) {
     double threshold = settings[PS_XTC_THRESHOLD], total = exact_total_weight(c), kept = total;
+    if (threshold * total > 1) /* No token passes, though as a logit it may round to the maximum. */
+        return;
     float below = nextafterf(float_at_least(logit_of_weight(c, threshold * total)), -INFINITY);
     uint32_t *excluded = (uint32_t *)c->keys;
     size_t count = 0, least = SIZE_MAX, n = c->count;

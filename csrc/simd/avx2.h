@@ -19,14 +19,7 @@ typedef vec vmask;
 #define WIDE_ROWS 6
 #define NARROW_ROWS 3
 
-TEMPLATE vec vsplat(real x) { return OP(set1)(x); }
-TEMPLATE vec vadd(vec a, vec b) { return OP(add)(a, b); }
-TEMPLATE vec vsub(vec a, vec b) { return OP(sub)(a, b); }
-TEMPLATE vec vmul(vec a, vec b) { return OP(mul)(a, b); }
-TEMPLATE vec vdiv(vec a, vec b) { return OP(div)(a, b); }
-TEMPLATE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
 TEMPLATE vec vabs(vec a) { return OP(andnot)(vsplat(-0.0f), a); }
-TEMPLATE vec vmax(vec a, vec b) { return OP(max)(a, b); }
 
 TEMPLATE vmask vless(vec a, vec b) { return OP(cmp)(a, b, _CMP_LT_OQ); }
 TEMPLATE vmask vat_least(vec a, vec b) { return OP(cmp)(a, b, _CMP_GE_OQ); }
@@ -34,10 +27,6 @@ TEMPLATE vmask vequal(vec a, vec b) { return OP(cmp)(a, b, _CMP_EQ_OQ); }
 TEMPLATE vec vzero_where(vmask m, vec a) { return OP(andnot)(m, a); }
 TEMPLATE vec vselect(vmask m, vec yes, vec no) { return OP(blendv)(no, yes, m); }
 TEMPLATE bool vany(vmask m) { return OP(movemask)(m) != 0; }
-
-TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
-TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }
-TEMPLATE void vstream(void *to, vec a) { OP(stream)(to, a); }
 
 TEMPLATE __m256i word_numbers(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
 

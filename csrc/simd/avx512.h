@@ -24,14 +24,7 @@ typedef __mmask16 vmask;
 #define WIDE_ROWS 8
 #define NARROW_ROWS 4
 
-TEMPLATE vec vsplat(real x) { return OP(set1)(x); }
-TEMPLATE vec vadd(vec a, vec b) { return OP(add)(a, b); }
-TEMPLATE vec vsub(vec a, vec b) { return OP(sub)(a, b); }
-TEMPLATE vec vmul(vec a, vec b) { return OP(mul)(a, b); }
-TEMPLATE vec vdiv(vec a, vec b) { return OP(div)(a, b); }
-TEMPLATE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
 TEMPLATE vec vabs(vec a) { return OP(abs)(a); }
-TEMPLATE vec vmax(vec a, vec b) { return OP(max)(a, b); }
 
 TEMPLATE vmask vless(vec a, vec b) { return COMPARE(a, b, _CMP_LT_OQ); }
 TEMPLATE vmask vat_least(vec a, vec b) { return COMPARE(a, b, _CMP_GE_OQ); }
@@ -39,10 +32,6 @@ TEMPLATE vmask vequal(vec a, vec b) { return COMPARE(a, b, _CMP_EQ_OQ); }
 TEMPLATE vec vzero_where(vmask m, vec a) { return OP(maskz_mov)((vmask)~m, a); }
 TEMPLATE vec vselect(vmask m, vec yes, vec no) { return OP(mask_blend)(m, no, yes); }
 TEMPLATE bool vany(vmask m) { return m != 0; }
-
-TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
-TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }
-TEMPLATE void vstream(void *to, vec a) { OP(stream)(to, a); }
 
 TEMPLATE vec vload_first(const void *from, size_t count) {
     return OP(maskz_loadu)((vmask)((1u << count) - 1), from);

@@ -1,4 +1,15 @@
 /* The operations that are the same for AVX2 and AVX-512. */
+TEMPLATE vec vsplat(real x) { return OP(set1)(x); }
+TEMPLATE vec vadd(vec a, vec b) { return OP(add)(a, b); }
+TEMPLATE vec vsub(vec a, vec b) { return OP(sub)(a, b); }
+TEMPLATE vec vmul(vec a, vec b) { return OP(mul)(a, b); }
+TEMPLATE vec vdiv(vec a, vec b) { return OP(div)(a, b); }
+TEMPLATE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
+TEMPLATE vec vmax(vec a, vec b) { return OP(max)(a, b); }
+
+TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
+TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }
+TEMPLATE void vstream(void *to, vec a) { OP(stream)(to, a); }
 TEMPLATE void vstream_one(real *to, real x) {
     int words[sizeof x / 4];
     memcpy(words, &x, sizeof x);

@@ -29,9 +29,18 @@ def _load_logits(path: str) -> Array:
         raise ValueError(f"{path} has shape {logits.shape}; it must hold logits, (..., V)")
     logits = np.ascontiguousarray(logits, np.promote_types(logits.dtype, np.float32))
     logits = logits.reshape(-1, logits.shape[-1])
-    if (bad := np.flatnonzero(~np.isfinite(logits.max(-1)))).size:
-        raise ValueError(f"row {bad[0]} of {path} holds NaN or +inf, or nothing but -inf")
+    if (bad := np.flatnonzero(~(abs(logits.max(-1)) <= np.finfo(np.float32).max))).size:
+        raise ValueError(
+            f"row {bad[0]} of {path} holds NaN, or its maximum is not a finite float32"
+        )
     return logits
+
+
+def _check_output(path: str, row_names: list[str]) -> None:
+    if Path(path).is_dir() or not Path(path).parent.is_dir():
+        raise ValueError(f"can't write {path}: it must be a file in a folder that exists")
+    if any(path in name.split() for name in row_names):
+        raise ValueError(f"{path} was taken for a file name; put words before --json and --plot")
 
 
 def _take_turn(call: Call) -> float:
@@ -83,15 +92,18 @@ def run(
     plot: str | None,
 ) -> None:
     ps.set_num_threads(threads)
-    for path in (json, plot):
-        if path and not Path(path).parent.is_dir():
-            raise ValueError(f"can't write {path}: its folder does not exist")
+
     table = cases.shape_cases(shape) if shape else {}
     table |= cases.logits_cases(_load_logits(logits)) if logits else {}
     table = table or cases.standard_cases()
     names = [name for name in table if any(word in name for word in words or [""])]
     if not names:
         raise ValueError(f"no row names any of {words}. The rows are:\n  " + "\n  ".join(table))
+
+    for path in filter(None, (json, plot)):
+        _check_output(path, list(table))
+    if plot:
+        report.check_can_plot(plot)
 
     with threadpool_limits(threads):
         progress = track(

@@ -19,7 +19,8 @@ def logsumexp(x: Array, axis: int = -1) -> Array:
 
 
 def log_softmax(x: Array, axis: int = -1) -> Array:
-    result: Array = x - np.expand_dims(logsumexp(x, axis), axis)
+    result: Array = x - x.max(axis, keepdims=True)
+    result -= np.log(np.exp(result).sum(axis, keepdims=True))
     return result
 
 

@@ -55,6 +55,14 @@ def write_json(rows: list[Row], path: str) -> None:
         Path(path).write_text(text + "\n")
 
 
+def check_can_plot(path: str) -> None:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if Path(path).suffix[1:].lower() not in formats:
+        raise ValueError(f"can't draw {path}: its suffix must be one of {', '.join(formats)}")
+
+
 def plot(rows: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
