@@ -66,7 +66,7 @@ class SmolLM2:
         self.sin = np.hstack([-np.sin(angles), np.sin(angles)]).astype(np.float32)[:, None]
         self.cache = np.zeros((len(self.layers), 2, self.kv_heads, capacity, self.dim), np.float32)
         self.length = 0
-        self.attention: Callable[[Array, Array, Array], Array] = partial(ps.attention, causal=True)
+        self.attention: Callable[..., Array] = partial(ps.attention, causal=True)
 
     def normalise(self, x: Array, gain: Array) -> Array:
         mean_square = np.einsum("ij,ij->i", x, x)[:, None] / x.shape[1]
@@ -82,15 +82,12 @@ class SmolLM2:
         qk *= self.cos[new]
         qk += turned
         by_head = qkv.swapaxes(0, 1)
-        cache[0, :, new], cache[1, :, new] = (
-            qk[:, self.heads :].swapaxes(0, 1),
-            by_head[-self.kv_heads :],
-        )
-        # All three are strided views, which pysoftmax reads in place.
-        mixed = self.attention(
-            by_head[: self.heads], cache[0, :, : new.stop], cache[1, :, : new.stop]
-        )
-        result: Array = mixed.swapaxes(0, 1).reshape(len(x), -1) @ layer["output"].T
+        cache[:, :, new] = by_head[self.heads :].reshape(2, self.kv_heads, len(x), self.dim)
+        keys, values = cache[:, :, : new.stop]
+        mixed = np.empty((len(x), self.heads, self.dim), np.float32)
+        # All four are strided views, which pysoftmax uses in place.
+        self.attention(by_head[: self.heads], keys, values, out=mixed.swapaxes(0, 1))
+        result: Array = mixed.reshape(len(x), -1) @ layer["output"].T
         return result
 
     def feed_forward(self, x: Array, layer: dict[str, Array]) -> Array:

@@ -166,29 +166,33 @@ TEMPLATE void move_band(bool reading, char *const band[LANES], size_t rows, size
     }
 }
 
-/* The CPU does not foresee short rows that lie far apart. They would evict each other from L1. */
-TEMPLATE void prefetch_band(const matrix *m, size_t first, size_t end, size_t columns) {
-    enum { LONGEST_BYTES = 1024 };
+/* The CPU foresees neither short rows that lie far apart, nor the next batch of adjacent ones. */
+TEMPLATE void prefetch_band(const matrix *m, size_t row, size_t rows, size_t columns) {
+    enum { LONGEST_BYTES = 1024, ROWS_AHEAD = 24 };
     size_t bytes = columns * (size_t)m->column_stride;
-    if (m->column_stride != dtype_size(m->dtype) || bytes > LONGEST_BYTES ||
-        (size_t)llabs(m->row_stride) < bytes + 2 * CACHE_LINE)
+    if (m->row_offsets || m->column_stride != dtype_size(m->dtype) || bytes > LONGEST_BYTES)
         return;
-    for (size_t row = first; row < min_size(first + LANES, end); row++)
+    if ((size_t)m->row_stride == bytes) {
+        for (size_t byte = 0; byte < LANES * bytes; byte += CACHE_LINE)
+            PREFETCH_TO_L2((uintptr_t)matrix_row(m, row) + rows * bytes + byte);
+        return;
+    }
+    for (size_t i = row + ROWS_AHEAD; i < min_size(row + ROWS_AHEAD + LANES, rows); i++)
         for (size_t byte = 0; byte < bytes + CACHE_LINE - 1; byte += CACHE_LINE)
-            PREFETCH_TO_L2((uintptr_t)matrix_row(m, row) + byte);
+            PREFETCH_TO_L2((uintptr_t)matrix_row(m, i) + byte);
 }
 
 /* Rows that are strided, of another type or short of a band pass through a small buffer, a piece at
  * a time. */
 TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t columns,
                               real *buffer, size_t pitch) {
-    enum { PIECE = 64, ROWS_AHEAD = 24 };
+    enum { PIECE = 64 };
     real staged[LANES][PIECE];
     bool native = m->dtype == REAL_DTYPE && m->column_stride == sizeof(real);
     matrix own = *m;
     for (size_t row = 0; row < rows; row += LANES) {
         size_t height = min_size(rows - row, LANES);
-        prefetch_band(&own, row + ROWS_AHEAD, rows, columns);
+        prefetch_band(&own, row, rows, columns);
         char *band[LANES];
         if (native && height == LANES) {
             UNROLL

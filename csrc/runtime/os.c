@@ -1,4 +1,4 @@
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include "runtime/os.h"
 
 #include <stdint.h>
@@ -15,6 +15,7 @@ void os_lock(void) { AcquireSRWLockExclusive(&lock); }
 void os_unlock(void) { ReleaseSRWLockExclusive(&lock); }
 void os_wait(os_event event) { SleepConditionVariableSRW(&events[event], &lock, INFINITE, 0); }
 void os_wake_one(os_event event) { WakeConditionVariable(&events[event]); }
+void os_yield(void) { SwitchToThread(); }
 
 static unsigned __stdcall run_body(void *body) {
     ((void (*)(void))(uintptr_t)body)();
@@ -36,6 +37,7 @@ bool os_on_fork(void (*forget_threads)(void)) {
 #else
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -45,6 +47,7 @@ void os_lock(void) { pthread_mutex_lock(&lock); }
 void os_unlock(void) { pthread_mutex_unlock(&lock); }
 void os_wait(os_event event) { pthread_cond_wait(&events[event], &lock); }
 void os_wake_one(os_event event) { pthread_cond_signal(&events[event]); }
+void os_yield(void) { sched_yield(); }
 
 static void *run_body(void *body) {
     ((void (*)(void))(uintptr_t)body)();
@@ -76,5 +79,26 @@ bool os_on_fork(void (*forget_threads)(void)) {
     child_hook = forget_threads;
     return pthread_atfork(NULL, NULL, in_child) == 0;
 }
+
+#endif
+
+#ifdef __linux__
+
+int os_current_cpu(void) { return sched_getcpu(); }
+
+void os_leave_cpu(int cpu) {
+    cpu_set_t allowed, others;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    others = allowed;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+#else
+
+int os_current_cpu(void) { return -1; }
+void os_leave_cpu(int cpu) { (void)cpu; }
 
 #endif

@@ -1,6 +1,6 @@
 /* Calls land between the matmuls of a BLAS whose own threads spin, so this pool must be harmless
- * when no core is free: workers sleep, the caller takes tasks too, and nobody waits for a worker
- * that has not begun a task. */
+ * when no core is free: workers yield or sleep, the caller takes tasks too, and nobody waits for a
+ * worker that has not begun a task. */
 #include "runtime/pool.h"
 
 #include <stdatomic.h>
@@ -13,6 +13,7 @@
 #define TASK_NANOSECONDS 10e3
 /* About as long as it takes to fall asleep and be woken. */
 #define POLLS_BEFORE_SLEEP 100000
+#define YIELDS_BEFORE_SLEEP 100
 
 typedef struct {
     task_function *function;
@@ -24,10 +25,12 @@ typedef struct {
 
 static atomic_int thread_limit = 1;
 static atomic_bool busy, fork_safe;
+static atomic_size_t postings;
 
 /* Guarded by the lock. */
 static posting *posted;
 static size_t workers;
+static int callers_cpu;
 
 int ps_get_num_threads(void) { return thread_limit; }
 void ps_set_num_threads(int count) { thread_limit = count < 1 ? 1 : count; }
@@ -48,9 +51,29 @@ static void take_tasks(posting *p, size_t seat) {
         p->function(p->job, task, seat);
 }
 
+/* Jobs often come back to back, so a worker looks out for the next while its core is not wanted. */
+static void linger(void) {
+    size_t seen = postings;
+    os_unlock();
+    for (int i = 0; i < YIELDS_BEFORE_SLEEP && postings == seen; i++)
+        os_yield();
+    os_lock();
+}
+
+/* When no core is idle, Linux tends to wake a worker on the caller's own, where it adds nothing. */
+static void step_aside(void) {
+    int cpu = callers_cpu;
+    if (!posted || cpu < 0 || cpu != os_current_cpu())
+        return;
+    os_unlock();
+    os_leave_cpu(cpu);
+    os_lock();
+}
+
 static void work_forever(void) {
     os_lock();
     for (;;) {
+        step_aside();
         posting *p = posted;
         if (!p || p->seats_taken == p->seats || p->next_task >= p->tasks) {
             os_wait(WORK_POSTED);
@@ -65,6 +88,7 @@ static void work_forever(void) {
         os_lock();
         if (--p->helpers == 0) /* p may be gone from here on. */
             os_wake_one(WORK_FINISHED);
+        linger();
     }
 }
 
@@ -97,17 +121,24 @@ void pool_run(task_function *function, const void *job, size_t tasks, size_t sea
     while (workers < seats - 1 && os_start_thread(work_forever))
         workers++;
     posted = &p;
+    callers_cpu = os_current_cpu();
     os_unlock();
+    postings++;
     os_wake_one(WORK_POSTED);
 
     take_tasks(&p, 0);
 
-    for (int poll = 0; poll < POLLS_BEFORE_SLEEP && p.helpers; poll++) {
-    }
     os_lock();
     posted = NULL;
-    while (p.helpers)
-        os_wait(WORK_FINISHED);
     os_unlock();
+    /* The last helper still holds the lock as it finishes, and asking for it would mean sleep. */
+    for (int poll = 0; poll < POLLS_BEFORE_SLEEP && p.helpers; poll++) {
+    }
+    if (p.helpers) {
+        os_lock();
+        while (p.helpers)
+            os_wait(WORK_FINISHED);
+        os_unlock();
+    }
     busy = false;
 }

@@ -24,7 +24,9 @@ def log_softmax(x: Array, axis: int = -1) -> Array:
     return result
 
 
-def attention(q: Array, k: Array, v: Array, causal: bool = True) -> Array:
+def attention(
+    q: Array, k: Array, v: Array, causal: bool = True, out: "Array | None" = None
+) -> Array:
     """For q (H, L, D) and k, v (Hkv, S, D). The queries are the newest tokens."""
     (heads, queries, dim), (kv_heads, keys, _) = q.shape, k.shape
     scores = (q * dim**-0.5).reshape(kv_heads, -1, dim) @ k.swapaxes(1, 2)
@@ -33,8 +35,9 @@ def attention(q: Array, k: Array, v: Array, causal: bool = True) -> Array:
         scores.reshape(heads, queries, keys)[..., keys - queries :] += future
     scores -= scores.max(-1, keepdims=True)
     np.exp(scores, out=scores)
-    output: Array = (scores @ v) / scores.sum(-1, keepdims=True)
-    return output.reshape(heads, queries, -1)
+    sums = scores.sum(-1).reshape(heads, queries, 1)
+    output: Array = np.divide((scores @ v).reshape(heads, queries, -1), sums, out=out)
+    return output
 
 
 def _best(values: Array, count: int, least: float) -> Array:
