@@ -38,9 +38,10 @@ def bench(monkeypatch):
     monkeypatch.setattr("pysoftmax.cli.bench.TURN_SECONDS", 0)
 
 
-def test_info_as_a_module():
+def test_info_as_a_module(monkeypatch):
+    monkeypatch.setenv("PYSOFTMAX_NUM_THREADS", "3")
     text = subprocess.check_output([sys.executable, "-m", "pysoftmax", "info"], text=True)
-    for fact in (ps.__version__, f"set: {ps.get_isa()}", f"threads: {ps.get_num_threads()}"):
+    for fact in (ps.__version__, f"set: {ps.get_isa()}", "threads: 3"):
         assert fact in text
 
 
