@@ -12,7 +12,7 @@ from helpers import assert_same_bits, layouts, normal, real_logits, seeded_rngs
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
-LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 2048, 2049, 5000, 8192]
+LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 240, 241, 2048, 2049, 5000, 8192]
 
 
 def assert_within_bounds(x, axis=-1, temperature=1.0, where=None):
@@ -101,7 +101,7 @@ def test_a_row_has_the_same_bits_alone(rng, n, function):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype", "temperature"), [(257, f32, 1.0), (2051, np.float64, 1.0), (50_001, f32, 0.7)]
+    ("n", "dtype", "temperature"), [(241, f32, 1.0), (2051, np.float64, 1.0), (50_001, f32, 0.7)]
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_an_output_beyond_the_cache_has_the_same_bits(rng, n, dtype, temperature, threads):
@@ -123,7 +123,7 @@ def test_real_and_very_long_rows(rng, temperature):
     assert_within_bounds(f32([0] + [-17] * 300_000), temperature=temperature)
 
 
-@pytest.mark.parametrize("n", [2, 40, 3000])
+@pytest.mark.parametrize("n", [2, 40, 200, 3000])
 def test_logs_are_precise_near_zero(rng, n):
     x = np.full((2000, n), -inf, f32)
     x[:, 0], x[:, -1] = rng.uniform(0, 1, 2000), rng.uniform(-68, -60, 2000)

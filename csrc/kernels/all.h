@@ -8,6 +8,8 @@
 
 #include "kernels/softmax_short.h"
 
+#include "kernels/softmax_medium.h"
+
 #ifdef PS_DOUBLE
 #define REAL_KERNELS ISA(f64)
 #else
@@ -30,6 +32,7 @@ const real_kernels REAL_KERNELS = {
     .find_above = find_above,
     .short_rows = short_rows,
     .short_row = short_row,
+    .medium_rows = medium_rows,
 };
 
 moments ISA(finite_moments)(const float *x, size_t n, double origin);

@@ -90,6 +90,8 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
                 PREFETCH_TO_L2((uintptr_t)ahead + i * sizeof(real) + byte);
             else
                 PREFETCH((uintptr_t)ahead + i * sizeof(real) + byte);
+            if (mode == EXP_SUM && to)
+                PREFETCH_TO_L2((uintptr_t)(to + i) + byte);
         }
         vec d[4], e[4];
         UNROLL
@@ -166,18 +168,21 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
 
 static void fence(void) { vstream_fence(); }
 
-static void scale(void *values, size_t n, double factor) {
-    real *x = values;
-    vec by = vsplat((real)factor);
-    /* On a long row it pays to make the vectors aligned. */
-    size_t i = n < 32 * LANES ? 0 : (0 - (uintptr_t)x) % sizeof(vec) / sizeof(real);
-    if (i)
-        vstore_first(x, vmul(vload(x), by), i);
+TEMPLATE void scale_from(real *x, size_t i, size_t n, vec factor) {
     for (; i + 4 * LANES <= n; i += 4 * LANES)
         for (int j = 0; j < 4; j++)
-            vstore(x + i + j * LANES, vmul(vload(x + i + j * LANES), by));
+            vstore(x + i + j * LANES, vmul(vload(x + i + j * LANES), factor));
     for (; i < n; i += LANES)
-        vstore_up_to(x + i, vmul(vload_up_to(x + i, n - i, by), by), n - i);
+        vstore_up_to(x + i, vmul(vload_up_to(x + i, n - i, factor), factor), n - i);
+}
+
+static void scale(void *x, size_t n, double factor) {
+    vec by = vsplat((real)factor);
+    /* On a long row it pays to make the vectors aligned. */
+    size_t head = n < 32 * LANES ? 0 : (0 - (uintptr_t)x) % sizeof(vec) / sizeof(real);
+    if (head)
+        vstore_first(x, vmul(vload(x), by), head);
+    scale_from(x, head, n, by);
 }
 
 TEMPLATE void log_probs_as(bool simple, const real *x, size_t n, const shifter *s, vec log_sum,

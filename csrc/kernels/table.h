@@ -46,7 +46,7 @@ static inline double log_of_sum(const exp_sums *sums) {
 typedef enum {
     EXP_STORE,       /* store each exp(d); the sum is good to float precision only */
     EXP_STORE_EXACT, /* store them, and sum with almost no rounding */
-    EXP_SUM,         /* only sum them, likewise */
+    EXP_SUM,         /* only sum them, likewise; a given place is just fetched into the cache */
     EXP_MOMENT       /* and find the moment too; store them if given a place */
 } exp_mode;
 
@@ -58,6 +58,7 @@ typedef struct {
 
 /* Rows up to this long are worked on side by side, one to a lane, at most a batch at a time. */
 enum { SHORT_ROW = 64, SHORT_BATCH = 128 };
+enum { MEDIUM_ROW = 240 };
 
 /* Kernels that exist for both float and double. Their void pointers are to that type. */
 typedef struct {
@@ -96,6 +97,9 @@ typedef struct {
     /* The same bits for one plain row, which is quicker if there are too few to fill the lanes. */
     void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
                       exp_sums *sums);
+    /* The same job for plain rows that are longer than SHORT_ROW, up to MEDIUM_ROW. */
+    void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
+                        const temperature *t, const matrix *to, exp_sums *sums);
 } real_kernels;
 
 enum { SURVEY_BLOCK = 64 };

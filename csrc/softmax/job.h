@@ -90,6 +90,11 @@ static inline size_t block_length(const softmax_job *job, size_t block) {
     return min_size(job->elements.count - block * BLOCK, BLOCK);
 }
 
+static inline matrix buffered_rows(const softmax_job *job, const softmax_workspace *w) {
+    ptrdiff_t size = (ptrdiff_t)element_size(job);
+    return (matrix){w->values, job->kernels->dtype, (ptrdiff_t)job->pitch * size, size, NULL};
+}
+
 static inline char *output_block(const softmax_job *job, const strip *s, size_t row, size_t block) {
     return matrix_row(&s->of[OUT], row) + block * BLOCK * element_size(job);
 }

@@ -27,9 +27,10 @@ static void sum_block(const softmax_job *job, const strip *s, size_t block, bool
         if (job->streams)
             *sums = sum_while_streaming(job, values, sums->max, row, block, w);
         else
-            *sums = k->exp_sum(mode, values, n, sums->max, &job->temperature,
-                               mode == EXP_STORE ? destination(job, s, row, block, w) : NULL,
-                               values + ahead, finds_next_max ? &sums[1].max : NULL);
+            *sums =
+                k->exp_sum(mode, values, n, sums->max, &job->temperature,
+                           job->result == EVERY_ELEMENT ? destination(job, s, row, block, w) : NULL,
+                           values + ahead, finds_next_max ? &sums[1].max : NULL);
     }
 }
 
@@ -89,32 +90,40 @@ static void write_log_block(const softmax_job *job, const strip *s, size_t block
                                 log_of_sum(&w->row_sums[row]), destination(job, s, row, block, w));
 }
 
-/* Backwards, to begin with what is still in the cache. */
+/* Backwards, to begin with what is still in the cache, unless that is only a small part. */
 void write_blocks(const softmax_job *job, const strip *s, size_t first, size_t end,
                   const softmax_workspace *w) {
-    for (size_t block = end; block-- > first;) {
+    enum { CACHED_BLOCKS = 512 };
+    for (size_t i = first; i < end; i++) {
+        size_t block = job->blocks <= CACHED_BLOCKS ? first + end - 1 - i : i;
         (job->op == PS_SOFTMAX ? write_softmax_block : write_log_block)(job, s, block, w);
         store_elements(job, s, block * BLOCK, block_length(job, block), w);
     }
 }
 
-static void run_short_rows(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+/* One kernel call does all the steps. */
+static void run_whole_rows(const softmax_job *job, const strip *s, const softmax_workspace *w) {
     const real_kernels *k = job->kernels;
     size_t n = job->elements.count;
     matrix x = load_elements(job, s, 0, n, w);
-    if (job->in_lanes)
+    if (!has_short_rows(job)) {
+        matrix to =
+            job->direct_out && job->result == EVERY_ELEMENT ? s->of[OUT] : buffered_rows(job, w);
+        k->medium_rows(job->op, &x, s->rows, n, &job->temperature, &to, w->row_sums);
+    } else if (job->in_lanes) {
         k->short_rows(job->op, w->values, job->pitch, s->rows, n, &job->temperature, w->row_sums);
-    else
+    } else {
         for (size_t row = 0; row < s->rows; row++)
             k->short_row(job->op, matrix_row(&x, row), n, &job->temperature,
                          destination(job, s, row, 0, w), &w->row_sums[row]);
+    }
     if (job->result == EVERY_ELEMENT)
         store_elements(job, s, 0, n, w);
 }
 
 void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    if (has_short_rows(job)) {
-        run_short_rows(job, s, w);
+    if (job->elements.count <= MEDIUM_ROW) {
+        run_whole_rows(job, s, w);
     } else if (needs_sums(job, s)) {
         sum_blocks(job, s, 0, job->blocks, w);
         merge_rows(job, s, w);

@@ -3,13 +3,13 @@
  * next strip are computed, so that memory and arithmetic work at the same time. */
 #include "softmax/job.h"
 
-/* Shorter rows share too many of their cache lines, and longer ones would not stay in the cache. */
-enum { LEAST_OUTPUT_BYTES = 8 << 20, LEAST_ROW_BYTES = 1 << 10, MOST_ROW_BYTES = 1 << 20 };
+/* Longer rows would not stay in the cache while they wait. */
+enum { LEAST_OUTPUT_BYTES = 8 << 20, MOST_ROW_BYTES = 1 << 20 };
 
 bool should_stream(const softmax_job *job) {
     size_t row_bytes = job->elements.count * element_size(job);
     return job->op == PS_SOFTMAX && job->direct_in && job->direct_out &&
-           job->arrays[X].data != job->arrays[OUT].data && row_bytes >= LEAST_ROW_BYTES &&
+           job->arrays[X].data != job->arrays[OUT].data && job->elements.count > MEDIUM_ROW &&
            row_bytes <= MOST_ROW_BYTES && job->rows.count >= LEAST_OUTPUT_BYTES / row_bytes;
 }
 

@@ -55,6 +55,8 @@ void plan_strips(softmax_job *job, uint64_t axes) {
     size_t wanted = !has_short_rows(job) ? ceil_div(STRIP_ELEMENTS, n)
                     : n > SHORT_ROW / 2  ? MAX_STRIP / 2
                                          : MAX_STRIP;
+    if (n <= MEDIUM_ROW)
+        wanted = round_up(wanted, MAX_LANES);
     if (interleaves(job, X) || interleaves(job, OUT))
         wanted = round_up(wanted, INTERLEAVED_STRIP);
     job->strip_rows = max_size(min_size(wanted, rows->count), 1);
@@ -112,14 +114,12 @@ matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_
                      const softmax_workspace *w) {
     if (job->direct_in)
         return submatrix(&s->of[X], 0, first);
-    ps_dtype dtype = job->kernels->dtype;
     move_elements(job, s, X, first, count, w->values);
     if (s->of[WHERE].dtype) {
         move_elements(job, s, WHERE, first, count, w->biases);
         job->kernels->hide(w->values, w->biases, (job->in_lanes ? count : s->rows) * job->pitch);
     }
-    return (matrix){w->values, dtype, (ptrdiff_t)job->pitch * dtype_size(dtype), dtype_size(dtype),
-                    NULL};
+    return buffered_rows(job, w);
 }
 
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
