@@ -69,11 +69,13 @@ def plot(rows: list[Row], path: str) -> None:
     figure = Figure(figsize=(8, 1.2 + 0.27 * len(rows)), layout="constrained")
     axes, ratios = figure.subplots(), [row["ratio"] for row in rows]
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
-    bars = axes.barh([row["name"] for row in rows], [r - 1 for r in ratios], left=1, color=colours)
-    axes.bar_label(bars, [f" {row['ratio']:.1f}x {row['fastest_peer']}" for row in rows], size=8)
+    axes.barh([row["name"] for row in rows], [r - 1 for r in ratios], left=1, color=colours)
+    for place, row in enumerate(rows):
+        label = f" {row['ratio']:.2f}x {row['fastest_peer']}"
+        axes.text(max(row["ratio"], 1), place, label, size=8, va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set(title=_setup(), xlabel="speed relative to the fastest peer")
-    axes.set(xlim=(min(1, *ratios) / 1.2, max(1, *ratios) * 2.2), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xlim=(min(1, *ratios) / 1.2, max(1, *ratios) * 2.6), ylim=(len(rows) - 0.4, -0.6))
     figure.savefig(path, dpi=110)
