@@ -16,7 +16,12 @@ TEMPLATE shifter make_shifter(vec max, const temperature *t) {
     return (shifter){vsub(vzero(), vmul(shift, shrink)), shrink, high, vsplat(t->low)};
 }
 
-/* `simple` promises a temperature of 1 and no +inf. */
+/* Whether d is just x - max: the temperature is 1, and the row has no +inf. */
+TEMPLATE bool is_simple(const temperature *t, double max) {
+    return t->value == 1 && max < INFINITY;
+}
+
+/* `simple` promises that is_simple holds. */
 TEMPLATE vec shifted(const shifter *s, vec x, bool simple) {
     if (simple)
         return vadd(x, s->minus_max);
@@ -133,7 +138,7 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
 
 static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
                         void *to, const void *ahead, double *next_max) {
-    bool simple = t->value == 1 && max < INFINITY;
+    bool simple = is_simple(t, max);
 #define EXP_SUM_AS(mode)                                                                           \
     (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead, next_max, NULL)                      \
             : exp_sum_as(mode, false, x, n, max, t, to, ahead, next_max, NULL))
@@ -155,7 +160,7 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
 
     outflow out = {from + head, target + head, vsplat(factor)};
     const void *ahead = (const void *)((uintptr_t)x + AHEAD_BYTES);
-    exp_sums sums = t->value == 1 && max < INFINITY
+    exp_sums sums = is_simple(t, max)
                         ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, NULL, &out)
                         : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, NULL, &out);
 
@@ -197,7 +202,7 @@ TEMPLATE void log_probs_as(bool simple, const real *x, size_t n, const shifter *
 static void log_probs(const void *x, size_t n, double max, const temperature *t, double log_sum,
                       void *to) {
     shifter s = make_shifter(vsplat((real)max), t);
-    if (t->value == 1 && max < INFINITY)
+    if (is_simple(t, max))
         log_probs_as(true, x, n, &s, vsplat((real)log_sum), to);
     else
         log_probs_as(false, x, n, &s, vsplat((real)log_sum), to);

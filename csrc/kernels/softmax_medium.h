@@ -65,7 +65,7 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, size_t n, con
         const real *from = (const real *)matrix_row(&x, row);
         real *into = (real *)matrix_row(&to, row);
         shifter s = make_shifter(vsplat(max[row]), t);
-        exact_sum sum = t->value == 1 && max[row] < INFINITY
+        exact_sum sum = is_simple(t, max[row])
                             ? sum_by_lane(op, true, from, n, &s, into, &lane_moments[row])
                             : sum_by_lane(op, false, from, n, &s, into, &lane_moments[row]);
         highs[row] = exact_high(sum);

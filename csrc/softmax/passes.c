@@ -5,8 +5,8 @@
 /* Where a row's results go: the caller's array, or the buffer. */
 static void *destination(const softmax_job *job, const strip *s, size_t row, size_t block,
                          const softmax_workspace *w) {
-    return job->direct_out ? output_block(job, s, row, block)
-                           : w->values + row * job->pitch * element_size(job);
+    matrix buffer = buffered_rows(job, w);
+    return job->direct_out ? output_block(job, s, row, block) : matrix_row(&buffer, row);
 }
 
 /* Each call can find the maxima of the block after its own, behind its arithmetic. */

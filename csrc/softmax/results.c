@@ -40,8 +40,7 @@ static void find_best(const softmax_job *job, const row_view *logits, size_t k,
     for (size_t id = k; id-- > 0;)
         sift_down(heap, k, id, (ranked_token){real_at(logits, id), (int64_t)id});
     for (size_t first = k; first < logits->length; first += BLOCK) {
-        size_t n = min_size(logits->length - first, BLOCK),
-               size = (size_t)dtype_size(kernels->dtype);
+        size_t n = min_size(logits->length - first, BLOCK), size = element_size(job);
         matrix block = row_from(logits, first);
         if (!job->direct_in)
             kernels->read(&block, 1, n, w->values, 0);

@@ -27,7 +27,7 @@ static void split_axes(softmax_job *job, uint64_t axes) {
 
 static bool is_direct(const softmax_job *job, operand which) {
     const ps_array *a = &job->arrays[which];
-    ptrdiff_t size = dtype_size(job->kernels->dtype);
+    ptrdiff_t size = (ptrdiff_t)element_size(job);
     uintptr_t address_bits = (uintptr_t)a->data | (uintptr_t)job->rows.run_strides[which];
     for (int axis = 0; axis < job->rows.ndim; axis++)
         address_bits |= (uintptr_t)job->rows.strides[axis][which];
@@ -95,7 +95,7 @@ static void move_elements(const softmax_job *job, const strip *s, operand which,
     const real_kernels *k = job->kernels;
     const walk *elements = &job->elements;
     bool as_columns = job->in_lanes;
-    size_t element_bytes = (size_t)dtype_size(k->dtype) * (as_columns ? job->pitch : 1);
+    size_t element_bytes = element_size(job) * (as_columns ? job->pitch : 1);
     for (size_t done = 0, run; done < count; done += run) {
         run = count - done;
         if (elements->ndim)
