@@ -133,6 +133,7 @@ class Sampler:
         Parameters
         ----------
         prompt : array_like of int, shape (n,) or (1, n)
+            Ids outside the vocabulary, such as placeholders for images, are never penalised.
 
         Examples
         --------
@@ -141,7 +142,7 @@ class Sampler:
         >>> sampler.sample([4.0, 3.0])
         1
         """
-        ids = _settings.token_ids(prompt, "prompt")
+        ids = _settings.id_vector(prompt, "prompt")
         with self._lock:
             check_memory(lib.ps_sampler_reset(self._c, handle(ids)))
             self._prompt_length = len(ids)
@@ -246,7 +247,7 @@ class Sampler:
             raise logits_error(status, row)
         vocabulary = logits.shape[-1]
         sources = {name: self._arguments[name] or () for name in ("logit_bias", "dry_breakers")}
-        sources["the history"] = self._history()
+        sources["the history"] = self._history()[self._prompt_length :]
         name = next(name for name, ids in sources.items() if max(ids, default=-1) >= vocabulary)
         raise ValueError(
             f"{name} holds id {max(sources[name])}, but logits{row_name(row)} has only ids 0 to "

@@ -116,15 +116,20 @@ def token_id(value: Any, name: str) -> int:
     return token
 
 
-def token_ids(value: ArrayLike, name: str) -> Array:
+def id_vector(value: ArrayLike, name: str) -> Array:
     """Return a vector of ids, from one or from a batch of one."""
     ids = integers(sorted(value) if isinstance(value, set | frozenset) else value, name)
     if not ids.ndim or ids.shape[:-1] not in ((), (1,)):
         raise ValueError(f"{name} must be one sequence of token ids, but has shape {ids.shape}")
+    return ids.reshape(-1)
+
+
+def token_ids(value: ArrayLike, name: str) -> Array:
+    ids = id_vector(value, name)
     if ids.size:
         token_id(ids.min(), f"each entry of {name}")
         token_id(ids.max(), f"each entry of {name}")
-    return ids.reshape(-1)
+    return ids
 
 
 def biases(logit_bias: Mapping[int, float] | None) -> dict[int, float]:

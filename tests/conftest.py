@@ -1,3 +1,5 @@
+from collections import Counter
+
 import hypothesis
 import numpy as np
 import pytest
@@ -20,6 +22,14 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--models", action="store_true", help="run tests that download models")
+    parser.addoption("--architectures", action="store_true", help="try all of transformers' models")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [r for kind in ("passed", "skipped") for r in terminalreporter.getreports(kind)]
+    verdicts = (dict(getattr(r, "user_properties", ())).get("architectures") for r in reports)
+    for verdict, count in Counter(filter(None, verdicts)).items():
+        terminalreporter.write_line(f"architectures {verdict}: {count}")
 
 
 def pytest_collection_modifyitems(config, items):

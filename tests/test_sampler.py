@@ -166,3 +166,13 @@ def test_the_vocabulary_may_change(isa):
 
 def test_repr_shows_what_is_set():
     assert repr(ps.Sampler(top_k=5, order="vllm")) == "Sampler(top_k=5, order='vllm')"
+
+
+@pytest.mark.parametrize("stranger", [-200, 9, 2**40])
+def test_prompt_ids_outside_the_vocabulary_are_not_penalised(stranger):
+    sampler = ps.Sampler(temperature=0, presence_penalty=2)
+    sampler.reset([0, -200, stranger, 1])
+    assert [sampler.sample([4, 3, 0]) for _ in range(2)] == [0, 1]
+    sampler = ps.Sampler(no_repeat_ngram_size=2, dry_multiplier=1, penalty_window=5)
+    sampler.reset([stranger, stranger, stranger, 0, stranger])
+    assert_array_equal(pickle.loads(pickle.dumps(sampler)).probs([1, 1, 1]), [0, 0.5, 0.5])

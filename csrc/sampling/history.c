@@ -36,9 +36,12 @@ tally *tally_of(history *h, int32_t id) {
     return &h->tallies[h->slots[id] - 1];
 }
 
+/* A prompt may hold other ids, such as placeholders for images. */
+static bool in_vocabulary(const history *h, int32_t id) { return (uint32_t)id < h->vocabulary; }
+
 static bool count_in(history *h, size_t place) {
-    if ((uint32_t)h->tokens[place] >= h->vocabulary)
-        return false;
+    if (!in_vocabulary(h, h->tokens[place]))
+        return place < h->prompt_length;
     tally *t = tally_of(h, h->tokens[place]);
     t->count++;
     t->generated += place >= h->prompt_length;
@@ -47,6 +50,8 @@ static bool count_in(history *h, size_t place) {
 
 static void count_out(history *h, size_t place) {
     int32_t id = h->tokens[place];
+    if (!in_vocabulary(h, id))
+        return;
     tally *t = tally_of(h, id);
     t->generated -= place >= h->prompt_length;
     if (--t->count || t->pinned)
@@ -79,6 +84,10 @@ bool tally_window(history *h, double window) {
     return true;
 }
 
+static bool is_breaker(history *h, int32_t id) {
+    return in_vocabulary(h, id) && tally_of(h, id)->breaker;
+}
+
 /* The Z algorithm, run backwards: z[i] is how many tokens, going back from i places before the
  * last, equal those going back from the last. Earlier matches spare comparisons, so it is linear.
  */
@@ -101,13 +110,15 @@ size_t find_matches(history *h) {
             known_start = i;
             known_end = i + length;
         }
+        if (!in_vocabulary(h, *(last - i + 1)))
+            continue;
         tally *follower = tally_of(h, *(last - i + 1));
         follower->longest_match = (uint32_t)max_size(follower->longest_match, length);
     }
     size_t longest = 0, unbroken = 0;
     for (size_t i = 0; i < h->tally_count; i++)
         longest = max_size(longest, h->tallies[i].longest_match);
-    while (unbroken < longest && !tally_of(h, *(last - unbroken))->breaker)
+    while (unbroken < longest && !is_breaker(h, *(last - unbroken)))
         unbroken++;
     return unbroken;
 }

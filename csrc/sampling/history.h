@@ -34,7 +34,8 @@ void history_free(history *h);
 /* Starts an empty tally. */
 void lay_out_tallies(history *h, size_t vocabulary, arena *a);
 tally *tally_of(history *h, int32_t id);
-/* Brings the tally up to the last `window` tokens. False if one is outside the vocabulary. */
+/* Brings the tally up to the last `window` tokens. False if a generated one is outside the
+ * vocabulary. */
 bool tally_window(history *h, double window);
 /* Sets each longest_match. Returns how much of the longest one is free of breakers. */
 size_t find_matches(history *h);

@@ -50,7 +50,7 @@ int ps_sampler_reset(ps_sampler *s, ps_array prompt) {
         return PS_NO_MEMORY;
     history_truncate(h, 0);
     for (size_t i = 0; i < tokens.length; i++)
-        h->tokens[i] = (int32_t)integer_at(&tokens, i);
+        h->tokens[i] = (int32_t)clamp(integer_at(&tokens, i), INT32_MIN, INT32_MAX);
     h->length = h->prompt_length = tokens.length;
     return PS_OK;
 }

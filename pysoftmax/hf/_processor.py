@@ -1,0 +1,70 @@
+"""`Sampler` as a logits processor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import pysoftmax as ps
+from pysoftmax.hf._rows import Rows
+
+
+def _is_decided(scores: Any) -> bool:
+    """Whether an earlier processor has forced a token, or has banned all for a finished row."""
+    return bool((scores != -torch.inf).sum() <= 1)
+
+
+def log_probs(samplers: list[ps.Sampler], scores: Any) -> Any:
+    rows = [
+        row if _is_decided(row) else torch.from_numpy(sampler.probs(row)).log().to(row.dtype)
+        for sampler, row in zip(samplers, scores, strict=True)
+    ]
+    return torch.stack(rows)
+
+
+def pick(rows: Rows, samplers: list[ps.Sampler], scores: Any) -> Any:
+    """A processor can't return a token, so it leaves only that one standing."""
+    try:
+        tokens = dict(enumerate(ps.sample_batch(samplers, scores).tolist()))
+    except ValueError:
+        undecided = [i for i, row in enumerate(scores) if not _is_decided(row)]
+        if len(undecided) == len(scores):
+            raise
+        tokens = {i: samplers[i].sample(scores[i]) for i in undecided}
+    result = np.full(scores.shape, -np.inf, np.float32)
+    for index in range(len(result)):
+        if index in tokens:
+            rows.drew(index, tokens[index])
+            result[index, tokens[index]] = 0
+        else:
+            result[index] = scores[index].float().numpy()
+    return torch.from_numpy(result).to(scores.dtype)
+
+
+class SamplerProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
+    """A logits processor that draws each row's token with a `Sampler`, and bans all others.
+
+    Its history is the `input_ids` that it is given, so it may be reused, and follows a restart, a
+    shrinking batch or a rejected draft. Ids that don't continue a row by one token are a new
+    prompt. A token that an earlier processor has forced stays forced.
+
+    Parameters
+    ----------
+    **settings
+        Any keyword of `Sampler`. The first row draws from `rng`, and the others from generators
+        spawned from it.
+
+    Examples
+    --------
+    >>> processor = pysoftmax.hf.SamplerProcessor(rng=0, top_p=0.9, dry_multiplier=0.8)
+    >>> ids = torch.tensor([[1, 2, 3]])
+    >>> model.generate(ids, logits_processor=[processor], max_new_tokens=5).shape
+    torch.Size([1, 8])
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._rows = Rows(settings)
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        return pick(self._rows, self._rows.follow(input_ids), scores.detach())

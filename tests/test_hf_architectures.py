@@ -1,0 +1,59 @@
+"""Every architecture gives eager attention's results, or an error that names it.
+
+A fixed part runs by default, and all with `pytest tests/test_hf_architectures.py --architectures`.
+"""
+
+import pytest
+
+import pysoftmax as ps
+
+torch = pytest.importorskip("torch")
+hf = pytest.importorskip("pysoftmax.hf")
+architectures = pytest.importorskip("architectures")
+hf.register()
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+USES_OURS = """bart bert clip deepseek_v3 deepseek_v4 falcon gemma2 gemma3_text gpt2 gpt_oss llama mistral
+modernbert nllb-moe pegasus_x phi3 qwen2 qwen3_next splinter t5 vit wav2vec2 whisper"""
+COMPUTES_ITS_OWN = "bloom mpt longformer mpnet xglm"
+FIXED = dict.fromkeys(USES_OURS.split(), "right")
+FIXED |= dict.fromkeys(COMPUTES_ITS_OWN.split(), "right, with its own attention")
+FIXED |= {"deepseek_v32": "refused", "inkling2_text": "refused", "git": "right"}
+
+
+def pytest_generate_tests(metafunc):
+    known = architectures.registry()
+    everything = metafunc.config.getoption("--architectures")
+    metafunc.parametrize("model_type", sorted(known if everything else FIXED.keys() & known))
+
+
+def verdict(model_type, calls):
+    if not (tiny := architectures.tiny_model(model_type)):
+        return "not built"
+    config, switched, cases = tiny
+    try:
+        loaded = architectures.build(type(switched), config, "pysoftmax")
+        switched.set_attn_implementation("pysoftmax")
+        for model in (switched, loaded):
+            for inputs, expected in cases:
+                actual = architectures.outputs(model, inputs)
+                for ours, theirs in zip(actual, expected, strict=True):
+                    size = float(theirs.nan_to_num(0, 0, 0).square().mean().sqrt().nan_to_num())
+                    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3 * size)
+    except ValueError as error:
+        names = {type(module).__name__ for module in switched.modules()}
+        if "pysoftmax" not in str(error) or not names & set(str(error).split()):
+            raise
+        return "refused"
+    return "right" if calls else "right, with its own attention"
+
+
+@torch.no_grad()
+def test_equals_eager_or_is_refused(model_type, monkeypatch, record_property):
+    calls, attention = [], ps.attention
+    monkeypatch.setattr(ps, "attention", lambda *a, **k: calls.append(1) or attention(*a, **k))
+    outcome = verdict(model_type, calls)
+    record_property("architectures", outcome)
+    assert outcome == FIXED.get(model_type, outcome)
+    if outcome == "not built":
+        pytest.skip("no tiny model could be built")
