@@ -13,12 +13,13 @@ architectures = pytest.importorskip("architectures")
 hf.register()
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-USES_OURS = """bart bert clip deepseek_v3 deepseek_v4 falcon gemma2 gemma3_text gpt2 gpt_oss llama mistral
-modernbert nllb-moe pegasus_x phi3 qwen2 qwen3_next splinter t5 vit wav2vec2 whisper"""
+USES_OURS = """bart bert clip deepseek_v3 deepseek_v4 gemma2 gemma3_text gpt2 gpt_oss llama mistral
+modernbert nllb-moe pegasus_x phi3 qwen2 qwen3_next splinter vit wav2vec2 whisper"""
 COMPUTES_ITS_OWN = "bloom mpt longformer mpnet xglm"
 FIXED = dict.fromkeys(USES_OURS.split(), "right")
 FIXED |= dict.fromkeys(COMPUTES_ITS_OWN.split(), "right, with its own attention")
-FIXED |= {"deepseek_v32": "refused", "inkling2_text": "refused", "git": "right"}
+FIXED |= {"deepseek_v32": "refused", "inkling2_text": "refused"}
+FIXED |= dict.fromkeys(["falcon", "git", "t5"])  # which kind of right depends on the release
 
 
 def pytest_generate_tests(metafunc):
@@ -54,6 +55,7 @@ def test_equals_eager_or_is_refused(model_type, monkeypatch, record_property):
     monkeypatch.setattr(ps, "attention", lambda *a, **k: calls.append(1) or attention(*a, **k))
     outcome = verdict(model_type, calls)
     record_property("architectures", outcome)
-    assert outcome == FIXED.get(model_type, outcome)
+    if model_type in FIXED:
+        assert outcome == FIXED[model_type] if FIXED[model_type] else outcome.startswith("right")
     if outcome == "not built":
         pytest.skip("no tiny model could be built")

@@ -217,6 +217,7 @@ def test_each_setting_applies_once(model, settings, source):
 
 def test_each_sequence_has_a_sampler_with_its_own_prompt(model):
     settings = {"rng": 3, "top_k": 0, "repetition_penalty": 1.5, "frequency_penalty": 0.5}
+    settings["penalty_window"] = 100
     inputs = batch(4, 9)
     options = {"do_sample": True, "output_logits": True, "return_dict_in_generate": True}
     result = hf.generate(model, **inputs, **settings, **options, max_new_tokens=20)

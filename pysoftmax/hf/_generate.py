@@ -2,7 +2,7 @@
 
 Only transformers knows what a call's settings come to: a model may override `generate`, change them
 and run many loops. So a request travels among the logits processors, and acts where transformers
-builds the processors for one loop. There it takes over the sampling stages, and nothing before them.
+builds the processors for one loop. There it takes over the sampling stages, and nothing earlier.
 """
 
 import copy

@@ -52,7 +52,8 @@ class Rows:
         # A RandomState's generator can't spawn others, so the rows share it.
         if self._rows and hasattr(rng.bit_generator.seed_seq, "spawn"):
             rng = rng.spawn(1)[0]
-        return _Row(ps.Sampler(**self._settings | {"rng": rng}))
+        settings: dict[str, Any] = self._settings | {"rng": rng}
+        return _Row(ps.Sampler(**settings))
 
     def _real_tokens(self, batch: Any, index: int) -> Any:
         mask = self._prompt_mask
