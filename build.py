@@ -1,7 +1,6 @@
 """Compile csrc/ into pysoftmax._core. pip calls this; ``python build.py`` builds in place."""
 
 import os
-import re
 import runpy
 import sys
 import sysconfig
@@ -27,18 +26,22 @@ GCC_FLAGS = "-std=c11 -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -
 MSVC_FLAGS = "/std:c11 /O2 /fp:precise /experimental:c11atomics"
 
 
+# cffi would release the GIL around each call, but the bindings need it to read their arguments.
+PREAMBLE = """
+#include "pysoftmax.h"
+#include "python/bindings.h"
+#undef Py_BEGIN_ALLOW_THREADS
+#undef Py_END_ALLOW_THREADS
+#define Py_BEGIN_ALLOW_THREADS {
+#define Py_END_ALLOW_THREADS }
+"""
+
+
 def make_bindings() -> FFI:
-    """Bind the public header, with every ps_array passed as a handle (csrc/python/handle.h)."""
-    header = (ROOT / "csrc/pysoftmax.h").read_text()
-    declarations = header.partition("to cffi. */")[2].rpartition("#endif")[0]
-    source = ['#include "python/handle.h"']
-    for name, parameters in re.findall(r"(ps_\w+)\(([^)]*ps_array[^)]*)\);", declarations):
-        is_array = {f"a{i}": "ps_array" in p for i, p in enumerate(parameters.split(","))}
-        passed = (f"from_handle({a})" if array else a for a, array in is_array.items())
-        source.append(f"#define {name}({', '.join(is_array)}) {name}({', '.join(passed)})")
     ffi = FFI()
-    ffi.cdef(declarations.replace("ps_array", "uintptr_t"))
-    ffi.set_source("pysoftmax._core", "\n".join(source))
+    for header in ("csrc/basics.h", "csrc/python/bindings.h"):
+        ffi.cdef((ROOT / header).read_text())
+    ffi.set_source("pysoftmax._core", PREAMBLE)
     return ffi
 
 
@@ -59,8 +62,9 @@ class BuildCore(build_ext):
         ext.sources = [str(bindings), *files("csrc/*/*.c")]
         ext.depends = files("csrc/**/*.h")
         ext.include_dirs = ["csrc"]
-        if not STABLE_ABI:
-            ext.define_macros = [("_CFFI_NO_LIMITED_API", None)]
+        ext.define_macros = [
+            ("Py_LIMITED_API", "0x030A0000") if STABLE_ABI else ("_CFFI_NO_LIMITED_API", None)
+        ]
         if self.compiler.compiler_type == "msvc":
             ext.extra_compile_args = MSVC_FLAGS.split()
         else:

@@ -1,32 +1,36 @@
 """Scaled dot-product attention."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT32, Array, ArrayLike, floats, handle, result_dtype
-from pysoftmax._attention_args import attend
-from pysoftmax._checks import check_memory
+from pysoftmax._arrays import FLOAT32, as_array, floats, result_dtype
+from pysoftmax._attention_call import attend
 from pysoftmax._core import lib
-
-Window: TypeAlias = tuple[int | None, int | None]
+from pysoftmax._native import call
+from pysoftmax._types import Array, ArrayLike, Flag, Real, Tensor, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    class _Options(TypedDict, total=False):
-        scale: float | None
-        causal: bool
-        mask: ArrayLike
-        q_offset: ArrayLike
-        kv_lengths: ArrayLike
-        window: Window | None
-        softcap: float | None
-        alibi_slopes: ArrayLike
-        sinks: ArrayLike
-        block_table: ArrayLike
-        out: ArrayLike
+
+class ScoreOptions(TypedDict, total=False):
+    scale: Real | None
+    causal: Flag
+    mask: ArrayLike | None
+    softcap: Real | None
+    alibi_slopes: ArrayLike | None
+    sinks: ArrayLike | None
+    out: Tensor | None
+
+
+class _Options(ScoreOptions, total=False):
+    q_offset: ArrayLike | None
+    q_lengths: ArrayLike | None
+    kv_lengths: ArrayLike | None
+    window: Window | None
+    block_table: ArrayLike | None
 
 
 @overload
@@ -49,26 +53,27 @@ def attention(
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **options: "Unpack[_Options]"
-) -> "Array | tuple[Array, Array]": ...
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Flag, **options: "Unpack[_Options]"
+) -> Any: ...
 def attention(
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
     *,
-    scale: float | None = None,
-    causal: bool = False,
-    mask: ArrayLike = None,
-    q_offset: ArrayLike = None,
-    kv_lengths: ArrayLike = None,
+    scale: Real | None = None,
+    causal: Flag = False,
+    mask: ArrayLike | None = None,
+    q_offset: ArrayLike | None = None,
+    q_lengths: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
     window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike = None,
-    sinks: ArrayLike = None,
-    block_table: ArrayLike = None,
-    return_lse: bool = False,
-    out: ArrayLike = None,
-) -> "Array | tuple[Array, Array]":
+    softcap: Real | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    block_table: ArrayLike | None = None,
+    return_lse: Flag = False,
+    out: Tensor | None = None,
+) -> Array | tuple[Array, Array]:
     """Return ``softmax(scale * q @ k.T) @ v`` without ever holding all the scores.
 
     Query i stands at position ``p = q_offset + i``. All the ways to hide keys combine. A hidden key
@@ -91,13 +96,17 @@ def attention(
     q_offset : int or array_like of int, optional
         One per sequence. By default the number of keys minus L, so that the queries are the newest
         tokens. PyTorch's ``is_causal`` is ``q_offset=0``.
+    q_lengths : array_like of int, shape (B,), optional
+        The queries of B sequences lie end to end: `q` is (H, T, D), where T is the sum, and so are
+        the output and the mask. `k` and `v` have a batch, or are pools, or else are (Hkv, T', D)
+        and cut end to end by `kv_lengths`, which then defaults to `q_lengths`.
     kv_lengths : int or array_like of int, optional
         The number of keys in each sequence. Those beyond it are hidden.
     window : (left, right), optional
         Keep only ``p - left <= j <= p + right``. None lifts the limit on one side.
     softcap : float, optional
         Replace each scaled dot product s by ``softcap * tanh(s / softcap)``.
-    alibi_slopes : array_like, shape (H,), optional
+    alibi_slopes : array_like, shape (H,) or (..., H), optional
         Subtract ``slope * abs(p - j)`` from each score.
     sinks : array_like, shape (H,), optional
         Add ``exp(sink)`` to each row's denominator.
@@ -124,10 +133,10 @@ def attention(
     >>> ps.attention(zeros, zeros, [[3], [6], [9]], causal=True).ravel()
     array([3. , 4.5, 6. ], dtype=float32)
     """
-    q, k, v = floats(q, "q"), floats(k, "k"), floats(v, "v")
+    q, k, v = floats(q, "q"), as_array(k, "k"), as_array(v, "v")
     result: Array | tuple[Array, Array] = attend(
-        q, k, v, scale, causal, mask, q_offset, kv_lengths, window, softcap, alibi_slopes, sinks,
-        block_table, return_lse, out,
+        q, k, v, scale, causal, mask, q_offset, q_lengths, kv_lengths, window, softcap,
+        alibi_slopes, sinks, block_table, return_lse, out,
     )  # fmt: skip
     return result
 
@@ -136,16 +145,16 @@ def attention_weights(
     q: ArrayLike,
     k: ArrayLike,
     *,
-    scale: float | None = None,
-    causal: bool = False,
-    mask: ArrayLike = None,
-    q_offset: ArrayLike = None,
-    kv_lengths: ArrayLike = None,
+    scale: Real | None = None,
+    causal: Flag = False,
+    mask: ArrayLike | None = None,
+    q_offset: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
     window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike = None,
-    sinks: ArrayLike = None,
-    out: ArrayLike = None,
+    softcap: Real | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    out: Tensor | None = None,
 ) -> Array:
     """Return the weight that `attention` gives each key.
 
@@ -167,8 +176,8 @@ def attention_weights(
     """
     q, k = floats(q, "q"), floats(k, "k")
     result: Array = attend(
-        q, k, None, scale, causal, mask, q_offset, kv_lengths, window, softcap, alibi_slopes, sinks,
-        None, False, out,
+        q, k, None, scale, causal, mask, q_offset, None, kv_lengths, window, softcap, alibi_slopes,
+        sinks, None, False, out,
     )  # fmt: skip
     return result
 
@@ -193,7 +202,7 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[Array, Array]:
     outputs : sequence of array_like, each (..., Dv)
     lses : sequence of array_like, each (...)
         What `attention` returned with `return_lse`. Where a part saw no key, its log-sum-exp is
-        -inf and its output is ignored.
+        -inf, or flash-attn's +inf, and its output is ignored.
 
     Returns
     -------
@@ -223,5 +232,5 @@ def merge_attention(outputs: ArrayLike, lses: ArrayLike) -> tuple[Array, Array]:
         output.reshape(lse.size, parts.shape[-1]),
         lse.reshape(-1),
     )
-    check_memory(lib.ps_merge_attention(*map(handle, flat)))
+    call(lib.py_merge_attention, *flat)
     return output, lse

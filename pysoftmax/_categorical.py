@@ -1,20 +1,21 @@
 """Drawing from weights."""
 
-from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT64, INT64, Array, ArrayLike, Shape, handle, integers, rows
-from pysoftmax._checks import check_memory, count, failed_row, row_name
+from pysoftmax._arrays import FLOAT64, INT64, integers, rows
+from pysoftmax._checks import count, failed_row, row_error, row_name
 from pysoftmax._core import lib
-from pysoftmax._random import Seed, Uniforms
+from pysoftmax._native import call
+from pysoftmax._random import Uniforms
+from pysoftmax._types import Array, ArrayLike, PerRow, Seed, Shape, Size
 
 _RULE = "weights must be finite and not negative, and not all zero"
 
 
 def _weights_error(name: str, row: Shape) -> ValueError:
-    return ValueError(f"{name}{row_name(row)} is not a distribution: {_RULE}")
+    return row_error(f"{name}{row_name(row)} is not a distribution: {_RULE}", row)
 
 
 def cdf(weights: ArrayLike) -> Array:
@@ -37,27 +38,26 @@ def cdf(weights: ArrayLike) -> Array:
     """
     array = rows(weights, "weights")
     result, statuses = np.empty(array.shape, FLOAT64), np.empty(array.shape[:-1], INT64)
-    if result.size and (status := lib.ps_cdf(handle(array), handle(result), handle(statuses))):
-        check_memory(status)
+    if result.size and call(lib.py_cdf, array, result, statuses):
         raise _weights_error("weights", failed_row(statuses, statuses.shape))
     return result
 
 
 @overload
 def categorical(
-    weights: ArrayLike, size: int | Sequence[int], *, rng: Seed = None, u: ArrayLike = None
+    weights: ArrayLike, size: Size, *, rng: Seed = None, u: ArrayLike | None = None
 ) -> Array: ...
 @overload
 def categorical(
-    weights: ArrayLike, size: None = None, *, rng: Seed = None, u: ArrayLike = None
-) -> "int | Any": ...
+    weights: ArrayLike, size: None = None, *, rng: Seed = None, u: ArrayLike | None = None
+) -> PerRow: ...
 def categorical(
     weights: ArrayLike,
-    size: int | Sequence[int] | None = None,
+    size: Size | None = None,
     *,
     rng: Seed = None,
-    u: ArrayLike = None,
-) -> "int | Array":
+    u: ArrayLike | None = None,
+) -> int | Array:
     """Draw ids in proportion to their weights.
 
     A draw is the first id whose `cdf` is above a uniform number. An id of weight 0 is never drawn.
@@ -86,19 +86,17 @@ def categorical(
     batch, draws = array.shape[:-1], None
     if size is not None:
         draws = tuple(count(n, "size") for n in (size if np.iterable(size) else (size,)))
-    uniforms = Uniforms(rng, u, batch, draws)
-    ids = np.empty(uniforms.values.shape, INT64)
-    if status := lib.ps_categorical(handle(array), handle(uniforms.values), handle(ids)):
-        uniforms.put_back()
-        check_memory(status)
-        raise _weights_error("weights", failed_row(ids, batch))
+    with Uniforms(rng, u, batch, draws) as numbers:
+        ids = np.empty(numbers.shape, INT64)
+        if call(lib.py_categorical, array, numbers, ids):
+            raise _weights_error("weights", failed_row(ids, batch))
     return ids if ids.ndim else int(ids)
 
 
 def verify_draft(
     target_probs: ArrayLike,
     draft_tokens: ArrayLike,
-    draft_probs: ArrayLike = None,
+    draft_probs: ArrayLike | None = None,
     *,
     rng: Seed = None,
 ) -> Array:
@@ -142,20 +140,18 @@ def verify_draft(
     if (outside := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
         raise ValueError(f"draft_tokens holds {outside[0]}; ids must be from 0 to {vocabulary - 1}")
 
-    uniforms = Uniforms(rng, None, target.shape[:-1])
     ids = np.empty(target.shape[:-1], INT64)
-    if status := lib.ps_verify_draft(*map(handle, (target, tokens, draft, uniforms.values, ids))):
-        uniforms.put_back()
-        check_memory(status)
-        raise _bad_step(target, draft, failed_row(ids, batch))
+    with Uniforms(rng, None, ids.shape) as numbers:
+        if call(lib.py_verify_draft, target, tokens, draft, numbers, ids):
+            raise _bad_step(target, draft, failed_row(ids, batch))
     return ids
 
 
-def _bad_step(target: Array, draft: "Array | None", sequence: Shape) -> ValueError:
+def _bad_step(target: Array, draft: Array | None, sequence: Shape) -> ValueError:
     def first_bad(probs: Array) -> Shape | None:
         steps, no_draws = probs[sequence], np.zeros(probs.shape[-2])
         ids = np.empty(len(steps), INT64)
-        failed = lib.ps_categorical(handle(steps), handle(no_draws), handle(ids))
+        failed = call(lib.py_categorical, steps, no_draws, ids)
         return sequence + failed_row(ids, ids.shape) if failed else None
 
     if (row := first_bad(target)) or draft is None:

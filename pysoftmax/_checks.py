@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import Array, Shape, as_array
+from pysoftmax._arrays import as_array
 from pysoftmax._core import lib
+from pysoftmax._types import Array, Shape
 
 _PROBLEMS = {
     lib.PS_NAN_LOGITS: "logits{row} holds a NaN",
@@ -50,9 +51,10 @@ def positive(value: Any, name: str) -> float:
     return number
 
 
-def check_memory(status: int) -> None:
-    if status == lib.PS_NO_MEMORY:
-        raise MemoryError("pysoftmax could not allocate its scratch memory")
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int | np.bool_ | None):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def row_name(index: Shape) -> str:
@@ -65,5 +67,11 @@ def failed_row(ids: Array, batch: Shape) -> Shape:
     return tuple(map(int, np.unravel_index(np.argmax(first_ids < 0), batch)))
 
 
+def row_error(message: str, row: Shape) -> ValueError:
+    error = ValueError(message)
+    error.row = row  # type: ignore[attr-defined]
+    return error
+
+
 def logits_error(status: int, row: Shape) -> ValueError:
-    return ValueError(_PROBLEMS[status].format(row=row_name(row)))
+    return row_error(_PROBLEMS[status].format(row=row_name(row)), row)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations  # so that numpy.random is imported only when it is needed
 
+import copy
 import functools
 import os
-import weakref
-from typing import Any, TypeAlias
+import pickle
+from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT64, Array, ArrayLike, Shape, floats
+from pysoftmax._arrays import FLOAT64, floats
 from pysoftmax._checks import real
-
-# Whatever numpy.random.default_rng takes.
-Seed: TypeAlias = Any
-
-_unseeded_streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+from pysoftmax._types import Array, Shape
 
 
 @functools.cache
@@ -23,17 +20,15 @@ def _unseeded_generator() -> np.random.Generator:
     return np.random.default_rng()
 
 
-def _reseed() -> None:
-    _unseeded_generator.cache_clear()
-    for stream in _unseeded_streams:
-        stream.generator, stream.ahead = np.random.default_rng(), []
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reseed)
+    os.register_at_fork(after_in_child=_unseeded_generator.cache_clear)
 
 
-def _generator(rng: Seed) -> np.random.Generator:
+def generator_of(rng: Any) -> np.random.Generator:
+    if type(rng) is np.random.Generator:
+        return rng
+    if isinstance(rng, np.random.RandomState):  # NumPy 1 can't wrap it
+        return np.random.Generator(rng._bit_generator)
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
@@ -42,8 +37,28 @@ def _generator(rng: Seed) -> np.random.Generator:
         ) from None
 
 
-def _is_stateful(rng: Seed) -> bool:
+def is_stateful(rng: Any) -> bool:
     return isinstance(rng, np.random.Generator | np.random.BitGenerator | np.random.RandomState)
+
+
+def bookmark(generator: np.random.Generator) -> Any:
+    """What `put_back` will need. PCG64 needs nothing, since it can step backwards."""
+    bits = generator.bit_generator
+    return None if type(bits) is np.random.PCG64 else bits.state
+
+
+def put_back(generator: np.random.Generator, numbers: Array, mark: Any) -> None:
+    """Undo the drawing of some numbers, unless another thread's would then be repeated."""
+    bits: Any = generator.bit_generator
+    replay = copy.deepcopy(bits)
+    with bits.lock:
+        replay.state = now = bits.state
+        if mark is None:
+            mark = now | {"state": replay.advance(-numbers.size % 2**128).state["state"]}
+        replay.state = mark
+        again = np.random.Generator(replay).random(numbers.shape)
+        if np.array_equal(again, numbers) and pickle.dumps(replay.state) == pickle.dumps(now):
+            bits.state = mark
 
 
 def checked_u(u: Any) -> float:
@@ -54,20 +69,22 @@ def checked_u(u: Any) -> float:
 
 
 class Uniforms:
-    """The uniform numbers of one call: the caller's `u`, or else fresh ones from `rng`."""
+    """The uniform numbers of one call: the caller's `u`, or else fresh ones from `rng`.
 
-    __slots__ = ("_bits", "_state", "values")
+    Use it as a context, which puts the numbers back if the call fails.
+    """
 
-    def __init__(self, rng: Seed, u: ArrayLike, batch: Shape, size: Shape | None = None) -> None:
-        self._state = None
+    __slots__ = ("_generator", "_mark", "_values")
+
+    def __init__(self, rng: Any, u: Any, batch: Shape, size: Shape | None = None) -> None:
+        self._generator = None
         if u is None:
-            generator = _unseeded_generator() if rng is None else _generator(rng)
-            if _is_stateful(rng):
-                self._bits = generator.bit_generator
-                self._state = self._bits.state
-            self.values: Array = generator.random(batch + (size or ()))
+            generator = _unseeded_generator() if rng is None else generator_of(rng)
+            if generator is rng or (rng is not None and is_stateful(rng)):
+                self._generator, self._mark = generator, bookmark(generator)
+            self._values: Array = generator.random(batch + size if size else batch)
             return
-        self.values = values = np.require(floats(u, "u"), FLOAT64, ("C", "A"))
+        self._values = values = np.require(floats(u, "u"), FLOAT64, ("C", "A"))
         if values.shape[: len(batch)] != batch or size not in (None, values.shape[len(batch) :]):
             wanted = f"start with the batch's, {batch}" if size is None else f"be {batch + size}"
             raise ValueError(f"u has shape {values.shape}; it must {wanted}")
@@ -75,53 +92,9 @@ class Uniforms:
             checked_u(float(values.min()))
             checked_u(float(values.max()))
 
-    def put_back(self) -> None:
-        if self._state is not None:
-            self._bits.state = self._state
+    def __enter__(self) -> Array:
+        return self._values
 
-
-class Stream:
-    """A sampler's uniform numbers, one a step."""
-
-    __slots__ = ("__weakref__", "_state", "ahead", "generator", "shared")
-
-    def __init__(self, rng: Seed) -> None:
-        self.generator = _generator(rng)
-        self.shared = _is_stateful(rng)
-        # Numbers drawn early from a generator that nobody else can see, the next one last.
-        self.ahead: list[float] = []
-        if rng is None:
-            _unseeded_streams.add(self)
-
-    def take(self) -> float:
-        if self.shared:
-            self._state = self.generator.bit_generator.state
-            return self.generator.random()
-        if not self.ahead:
-            self.ahead = self.generator.random(32)[::-1].tolist()
-        return self.ahead.pop()
-
-    def put_back(self, u: float) -> None:
-        if self.shared:
-            self.generator.bit_generator.state = self._state
-        else:
-            self.ahead.append(u)
-
-    def save(self) -> dict[str, Any]:
-        if self.shared:
-            return {"generator": self.generator}
-        return {
-            "pcg64": self.generator.bit_generator.state,
-            "ahead": list(self.ahead),
-            "seeded": self not in _unseeded_streams,
-        }
-
-    @classmethod
-    def restore(cls, saved: dict[str, Any]) -> Stream:
-        if "generator" in saved:
-            return cls(saved["generator"])
-        stream = cls(0 if saved["seeded"] else None)
-        stream.generator = np.random.Generator(np.random.PCG64())
-        stream.generator.bit_generator.state = saved["pcg64"]
-        stream.ahead = list(saved["ahead"])
-        return stream
+    def __exit__(self, failure: object, error: object, traceback: object) -> None:
+        if failure and self._generator:
+            put_back(self._generator, self._values, self._mark)

@@ -6,15 +6,16 @@ import posixpath
 
 from pysoftmax._checks import integer
 from pysoftmax._core import ffi, lib
+from pysoftmax._types import Integer, Isa
 
 _MAX_THREADS = 1024
-_ISAS = tuple(
+_ISAS: tuple[Isa, ...] = tuple(
     ffi.string(name).decode()
     for name in itertools.takewhile(bool, map(lib.ps_isa_name, itertools.count()))
 )
 
 
-def available_isas() -> list[str]:
+def available_isas() -> list[Isa]:
     """Return the instruction sets that this CPU can run, best first.
 
     Examples
@@ -25,7 +26,7 @@ def available_isas() -> list[str]:
     return list(_ISAS)
 
 
-def get_isa() -> str:
+def get_isa() -> Isa:
     """Return the instruction set in use: "avx512", "avx2", "neon" or "portable".
 
     Examples
@@ -33,10 +34,10 @@ def get_isa() -> str:
     >>> ps.get_isa() in ps.available_isas()
     True
     """
-    return str(_ISAS[lib.ps_get_isa()])
+    return _ISAS[int(lib.ps_get_isa())]
 
 
-def set_isa(name: str) -> None:
+def set_isa(name: Isa) -> None:
     """Choose the instruction set for the whole process.
 
     Parameters
@@ -72,7 +73,7 @@ def get_num_threads() -> int:
     return int(lib.ps_get_num_threads())
 
 
-def set_num_threads(n: int) -> None:
+def set_num_threads(n: Integer) -> None:
     """Set the most threads that one call may use. Results don't depend on it.
 
     Parameters

@@ -1,31 +1,37 @@
 """Sampling with a history."""
 
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from types import MemberDescriptorType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from pysoftmax import _settings
-from pysoftmax._arrays import ABSENT, FLOAT32, FLOAT64, INT64, Array, ArrayLike, Shape, handle
-from pysoftmax._checks import check_memory, count, failed_row, logits_error, row_name
-from pysoftmax._core import ffi, lib
-from pysoftmax._random import Seed, Stream, checked_u
+from pysoftmax._arrays import FLOAT32, INT64
+from pysoftmax._checks import count, failed_row, logits_error, row_error, row_name
+from pysoftmax._core import lib
+from pysoftmax._native import call
+from pysoftmax._random import checked_u
+from pysoftmax._rules import id_vector, token_id, token_ids
 from pysoftmax._sampling import checked_allowed, checked_logits
+from pysoftmax._settings import Settings, checked_arguments, describe, for_c
+from pysoftmax._streams import Core, new_stream, restored_stream
+from pysoftmax._types import Array, ArrayLike, Integer, Real, Seed, Shape
 
 # Of the pickled state. A new version must still load every earlier one.
-_STATE_VERSION = 1
+_STATE_VERSION = 2
+_OWN_ATTRIBUTES = ("_arguments", "_core", "_stream")
 
-_c_step = lib.ps_sampler_step
+_step, _NO_NUMBERS = lib.py_sampler_step, lib.PS_NO_NUMBERS
 
 
-class Sampler:
+class Sampler(Settings):
     """Draws the tokens of one sequence, and remembers them for the penalties.
 
     A step first adjusts the logits z, in the order of the parameters from `logit_bias` to
     `no_repeat_ngram_size`. Then it runs the stages, in `order`. Each stage sees the probabilities p
     renormalised over what earlier stages kept, and keeps at least one token.
 
+    Each setting is also an attribute, which may be changed between steps. None is its default.
     A sampler can be pickled or deep-copied at any point, and the copy goes on with the same tokens.
 
     Parameters
@@ -70,62 +76,14 @@ class Sampler:
     [0, 1, 2, 0]
     """
 
-    def __init__(
-        self,
-        *,
-        rng: Seed = None,
-        order: str | Sequence[str] = "transformers",
-        logit_bias: Mapping[int, float] | None = None,
-        penalty_window: int | None = None,
-        repetition_penalty: float = 1.0,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
-        dry_multiplier: float = 0.0,
-        dry_base: float = 1.75,
-        dry_allowed_length: int = 2,
-        dry_breakers: Iterable[int] = (),
-        no_repeat_ngram_size: int = 0,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        typical_p: float = 1.0,
-        epsilon_cutoff: float = 0.0,
-        eta_cutoff: float = 0.0,
-        top_n_sigma: float = 0.0,
-        xtc_probability: float = 0.0,
-        xtc_threshold: float = 0.1,
-    ) -> None:
-        given = locals()
-        numbers = np.empty(lib.PS_SETTINGS)
-        # The checked arguments, as plain Python values.
-        self._arguments: dict[str, Any] = {}
-        for name, place in _settings.PLACES.items():
-            unlimited = name == "penalty_window" and penalty_window is None
-            self._arguments[name] = None if unlimited else _settings.scalar(name, given[name])
-            numbers[place] = np.inf if unlimited else self._arguments[name]
-        stages = _settings.stage_names(order, list(self._changed_arguments()))
-        biases = _settings.biases(logit_bias)
-        breakers = _settings.token_ids(dry_breakers, "dry_breakers")
-        self._arguments.update(
-            order=order if isinstance(order, str) else stages,
-            logit_bias=biases or None,
-            dry_breakers=tuple(breakers.tolist()),
-        )
+    def _begin(self, rng: Seed, arguments: dict[str, Any]) -> None:
+        self._core = Core(lib.ps_sampler_new())
+        self._configure(arguments)
+        self._stream = new_stream(self._core, rng)
 
-        arrays = (
-            numbers,
-            _settings.stage_places(stages),
-            np.array(list(biases), INT64),
-            np.array(list(biases.values()), FLOAT64),
-            breakers,
-        )
-        pointer = lib.ps_sampler_new(*map(handle, arrays))
-        check_memory(lib.PS_OK if pointer else lib.PS_NO_MEMORY)
-        self._c = ffi.gc(pointer, lib.ps_sampler_free)
-        self._stream = Stream(rng)
-        self._prompt_length = 0
-        self._lock = threading.Lock()  # C runs without the GIL
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        call(lib.py_sampler_configure, self._core.address, *for_c(arguments))
+        self._arguments = arguments
 
     def reset(self, prompt: ArrayLike = ()) -> None:
         """Begin a new sequence. The random generator goes on.
@@ -142,13 +100,10 @@ class Sampler:
         >>> sampler.sample([4.0, 3.0])
         1
         """
-        ids = _settings.id_vector(prompt, "prompt")
-        with self._lock:
-            check_memory(lib.ps_sampler_reset(self._c, handle(ids)))
-            self._prompt_length = len(ids)
+        call(lib.py_sampler_reset, self._core.address, id_vector(prompt, "prompt"))
 
     def sample(
-        self, logits: ArrayLike, *, allowed: ArrayLike = None, u: float | None = None
+        self, logits: ArrayLike, *, allowed: ArrayLike | None = None, u: Real | None = None
     ) -> int:
         """Draw the next token and add it to the history.
 
@@ -167,16 +122,18 @@ class Sampler:
         """
         x = _one_row(logits)
         mask = None if allowed is None else checked_allowed(allowed, x)
-        with self._lock:
-            number = self._stream.take() if u is None else checked_u(u)
-            token: int = _c_step(self._c, handle(x), handle(mask), number, ABSENT)
+        number = None if u is None else checked_u(u)
+        try:
+            while (token := call(_step, self._core.address, x, mask, number)) == _NO_NUMBERS:
+                self._stream.refill()
             if token < 0:
-                if u is None:
-                    self._stream.put_back(number)
                 self._fail(token, x, ())
+        except Exception:
+            self._stream.after_failure()
+            raise
         return token
 
-    def probs(self, logits: ArrayLike, *, allowed: ArrayLike = None) -> Array:
+    def probs(self, logits: ArrayLike, *, allowed: ArrayLike | None = None) -> Array:
         """Return the distribution that `sample` would draw from, and change nothing.
 
         Parameters
@@ -196,12 +153,11 @@ class Sampler:
         """
         x = _one_row(logits)
         mask, probs = checked_allowed(allowed, x), np.empty(x.shape, FLOAT32)
-        with self._lock:
-            if status := _c_step(self._c, handle(x), handle(mask), 0.0, handle(probs)):
-                self._fail(status, x, ())
+        if status := call(lib.py_sampler_probs, self._core.address, x, mask, probs):
+            self._fail(status, x, ())
         return probs
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: Integer) -> None:
         """Add a token that was chosen elsewhere, as a generated one.
 
         Examples
@@ -211,11 +167,9 @@ class Sampler:
         >>> sampler.sample([4.0, 3.0])
         1
         """
-        token = _settings.token_id(token, "token")
-        with self._lock:
-            check_memory(lib.ps_sampler_accept(self._c, token))
+        call(lib.py_sampler_accept, self._core.address, token_id(token, "token"))
 
-    def rewind(self, n: int) -> None:
+    def rewind(self, n: Integer) -> None:
         """Forget the last `n` generated tokens. The random generator goes on.
 
         Examples
@@ -226,60 +180,76 @@ class Sampler:
         >>> sampler.sample([4.0, 3.0])
         0
         """
-        with self._lock:
-            generated = lib.ps_sampler_history(self._c, ABSENT) - self._prompt_length
-            if count(n, "n") > generated:
-                raise ValueError(f"n must be at most the {generated} tokens generated, not {n}")
-            lib.ps_sampler_rewind(self._c, count(n, "n"))
-
-    def _history(self) -> list[int]:
-        tokens = np.empty(lib.ps_sampler_history(self._c, ABSENT), np.int32)
-        lib.ps_sampler_history(self._c, handle(tokens))
-        return list(tokens.tolist())
-
-    def _changed_arguments(self) -> dict[str, Any]:
-        defaults = Sampler.__init__.__kwdefaults__ or {}
-        return {name: value for name, value in self._arguments.items() if value != defaults[name]}
+        if lib.ps_sampler_rewind(self._core.pointer, count(n, "n")):
+            generated = len(_history(self._core)[1])
+            raise ValueError(f"n must be at most the {generated} tokens generated, not {n}")
 
     def _fail(self, status: int, logits: Array, row: Shape) -> NoReturn:
-        check_memory(status)
         if status != lib.PS_BAD_ID:
             raise logits_error(status, row)
         vocabulary = logits.shape[-1]
         sources = {name: self._arguments[name] or () for name in ("logit_bias", "dry_breakers")}
-        sources["the history"] = self._history()[self._prompt_length :]
-        name = next(name for name, ids in sources.items() if max(ids, default=-1) >= vocabulary)
-        raise ValueError(
-            f"{name} holds id {max(sources[name])}, but logits{row_name(row)} has only ids 0 to "
-            f"{vocabulary - 1}"
+        sources["the history"] = _history(self._core)[1]
+        largest = {name: max(ids, default=-1) for name, ids in sources.items()}
+        name = max(largest, key=lambda name: largest[name] >= vocabulary)
+        raise row_error(
+            f"{name} holds id {largest[name]}, but logits{row_name(row)} has only ids 0 to "
+            f"{vocabulary - 1}",
+            row,
         )
 
     def __repr__(self) -> str:
-        arguments = (f"{name}={value!r}" for name, value in self._changed_arguments().items())
-        return f"Sampler({', '.join(arguments)})"
+        return f"Sampler({describe(self._arguments)})"
+
+    def _other_attributes(self) -> dict[str, Any]:
+        slots = {
+            name: getattr(self, name)
+            for cls in type(self).__mro__
+            for name, member in vars(cls).items()
+            if isinstance(member, MemberDescriptorType) and hasattr(self, name)
+        }
+        return {n: value for n, value in (vars(self) | slots).items() if n not in _OWN_ATTRIBUTES}
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            history = self._history()
-            return {
-                "version": _STATE_VERSION,
-                "arguments": dict(self._arguments),
-                "prompt": history[: self._prompt_length],
-                "generated": history[self._prompt_length :],
-                "random": self._stream.save(),
-            }
+        snapshot = Core(lib.ps_sampler_copy(self._core.pointer))
+        prompt, generated = _history(snapshot)
+        return {
+            "version": _STATE_VERSION,
+            "arguments": dict(self._arguments),
+            "prompt": prompt,
+            "generated": generated,
+            "random": self._stream.save(snapshot),
+            "attributes": self._other_attributes(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _STATE_VERSION:
-            raise ValueError(
-                f"this Sampler was stored in state version {state['version']}, but this pysoftmax "
-                f"reads only up to version {_STATE_VERSION}; upgrade it"
-            )
-        Sampler.__init__(self, rng=0, **state["arguments"])
-        self._stream = Stream.restore(state["random"])
+        try:
+            if (version := state["version"]) <= _STATE_VERSION:
+                return self._restore(state)
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"this stored Sampler is damaged: {error}") from error
+        raise ValueError(
+            f"this Sampler was stored in state version {version}, but this pysoftmax reads only up "
+            f"to version {_STATE_VERSION}; upgrade it"
+        )
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._core = Core(lib.ps_sampler_new())
+        self._configure(checked_arguments(state["arguments"]))
+        self._stream = restored_stream(self._core, state["random"])
         Sampler.reset(self, state["prompt"])
-        for token in state["generated"]:
-            Sampler.accept(self, token)
+        generated = np.array(token_ids(state["generated"], "its history"), INT64)
+        call(lib.py_sampler_accept, self._core.address, generated)
+        for name, value in state.get("attributes", {}).items():
+            object.__setattr__(self, name, value)
+
+
+def _history(core: Core) -> tuple[list[int], list[int]]:
+    """Return the prompt and the generated tokens."""
+    counts = lib.ps_sampler_count(core.pointer)
+    tokens = np.zeros(counts.length, np.int32)
+    call(lib.py_sampler_history, core.address, tokens)
+    return tokens[: counts.prompt_length].tolist(), tokens[counts.prompt_length :].tolist()
 
 
 def _one_row(logits: ArrayLike) -> Array:
@@ -292,7 +262,7 @@ def _one_row(logits: ArrayLike) -> Array:
 
 
 def sample_batch(
-    samplers: Sequence[Sampler], logits: ArrayLike, *, allowed: ArrayLike = None
+    samplers: Sequence[Sampler], logits: ArrayLike, *, allowed: ArrayLike | None = None
 ) -> Array:
     """Take one step of many samplers, in parallel. If any row fails, no sampler changes.
 
@@ -326,20 +296,16 @@ def sample_batch(
             f"logits has shape {x.shape}; {len(members)} samplers need ({len(members)}, V)"
         )
     mask, ids = checked_allowed(allowed, x), np.empty(len(members), INT64)
-
-    locked = []
+    addresses = np.array([sampler._core.address for sampler in members], np.intp)
     try:
-        for sampler in sorted(members, key=id):  # one order for everyone, so no deadlock
-            sampler._lock.acquire()
-            locked.append(sampler._lock)
-        u = np.array([sampler._stream.take() for sampler in members], FLOAT64)
-        pointers = [sampler._c for sampler in members]
-        if status := lib.ps_sampler_step_batch(pointers, *map(handle, (x, mask, u, ids))):
-            for sampler, number in zip(members[::-1], u[::-1].tolist(), strict=True):
-                sampler._stream.put_back(number)
+        while (status := call(lib.py_sampler_steps, addresses, x, mask, ids)) == _NO_NUMBERS:
+            for index in np.flatnonzero(ids).tolist():
+                members[index]._stream.refill()
+        if status:
             row = failed_row(ids, ids.shape)
             members[row[0]]._fail(status, x, row)
-    finally:
-        for lock in locked:
-            lock.release()
+    except Exception:
+        for sampler in reversed(members):
+            sampler._stream.after_failure()
+        raise
     return ids

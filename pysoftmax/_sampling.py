@@ -4,20 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import (
-    FLOAT32,
-    INT64,
-    Array,
-    ArrayLike,
-    as_array,
-    check_broadcasts,
-    handle,
-    rows,
-)
-from pysoftmax._checks import check_memory, failed_row, logits_error
+from pysoftmax._arrays import FLOAT32, INT64, as_array, check_broadcasts, rows
+from pysoftmax._checks import failed_row, logits_error
 from pysoftmax._core import lib
-from pysoftmax._random import Seed, Uniforms
-from pysoftmax._settings import MAX_VOCABULARY, row_settings
+from pysoftmax._native import call
+from pysoftmax._random import Uniforms
+from pysoftmax._rules import MAX_VOCABULARY
+from pysoftmax._settings import SETTINGS
+from pysoftmax._types import Array, ArrayLike, PerRow, Seed, Shape
+
+_ROW_SETTINGS: list[Any] = [SETTINGS[n] for n in ("temperature", "top_k", "top_p", "min_p")]
+
+
+def _row_settings(batch: Shape, *values: Any) -> list[Any]:
+    return [
+        s.default if value is None or value is s.default else s.check.per_row(value, s.name, batch)
+        for s, value in zip(_ROW_SETTINGS, values, strict=True)
+    ]
 
 
 def checked_logits(logits: ArrayLike) -> Array:
@@ -29,7 +32,7 @@ def checked_logits(logits: ArrayLike) -> Array:
     return array
 
 
-def checked_allowed(allowed: ArrayLike, logits: Array) -> "Array | None":
+def checked_allowed(allowed: ArrayLike | None, logits: Array) -> Array | None:
     if allowed is None:
         return None
     mask, vocabulary = as_array(allowed, "allowed"), logits.shape[-1]
@@ -51,7 +54,7 @@ def checked_allowed(allowed: ArrayLike, logits: Array) -> "Array | None":
     return mask
 
 
-def greedy(logits: ArrayLike) -> "int | Any":
+def greedy(logits: ArrayLike) -> PerRow:
     """Return the best id of each row. Ties go to the lowest.
 
     Parameters
@@ -74,7 +77,7 @@ def greedy(logits: ArrayLike) -> "int | Any":
     """
     x = rows(logits, "logits")
     ids = np.empty(x.shape[:-1], INT64)
-    if status := lib.ps_greedy(handle(x), handle(ids)):
+    if status := call(lib.py_greedy, x, ids):
         raise logits_error(status, failed_row(ids, ids.shape))
     return ids if ids.ndim else int(ids)
 
@@ -82,14 +85,14 @@ def greedy(logits: ArrayLike) -> "int | Any":
 def sample(
     logits: ArrayLike,
     *,
-    temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = 0,
-    top_p: ArrayLike = 1.0,
-    min_p: ArrayLike = 0.0,
-    allowed: ArrayLike = None,
+    temperature: ArrayLike | None = 1.0,
+    top_k: ArrayLike | None = 0,
+    top_p: ArrayLike | None = 1.0,
+    min_p: ArrayLike | None = 0.0,
+    allowed: ArrayLike | None = None,
     rng: Seed = None,
-    u: ArrayLike = None,
-) -> "int | Any":
+    u: ArrayLike | None = None,
+) -> PerRow:
     """Draw a token from each row of logits.
 
     The stages run in the order of the parameters, each on what the earlier ones kept. Each setting
@@ -101,7 +104,7 @@ def sample(
     temperature : float
         Divides the logits. 0 keeps only the best token.
     top_k : int
-        Keep the best k tokens; 0 keeps all. Ties go to the lowest id.
+        Keep the best k tokens; 0 or -1 keeps all. Ties go to the lowest id.
     top_p : float
         Keep the fewest best tokens whose probabilities add up to this.
     min_p : float
@@ -130,25 +133,23 @@ def sample(
     """
     x = checked_logits(logits)
     batch = x.shape[:-1]
-    settings = row_settings(batch, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    settings = _row_settings(batch, temperature, top_k, top_p, min_p)
     mask = checked_allowed(allowed, x)
-    uniforms = Uniforms(rng, u, batch)
-    ids = np.empty(uniforms.values.shape, INT64)
-    if status := lib.ps_sample(*map(handle, (x, settings, mask, uniforms.values, ids, None))):
-        uniforms.put_back()
-        check_memory(status)
-        raise logits_error(status, failed_row(ids, batch))
+    with Uniforms(rng, u, batch) as numbers:
+        ids = np.empty(numbers.shape, INT64)
+        if status := call(lib.py_sample, x, *settings, mask, numbers, ids, None):
+            raise logits_error(status, failed_row(ids, batch))
     return ids if ids.ndim else int(ids)
 
 
 def sampling_probs(
     logits: ArrayLike,
     *,
-    temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = 0,
-    top_p: ArrayLike = 1.0,
-    min_p: ArrayLike = 0.0,
-    allowed: ArrayLike = None,
+    temperature: ArrayLike | None = 1.0,
+    top_k: ArrayLike | None = 0,
+    top_p: ArrayLike | None = 1.0,
+    min_p: ArrayLike | None = 0.0,
+    allowed: ArrayLike | None = None,
 ) -> Array:
     """Return the distribution that `sample` draws from.
 
@@ -168,12 +169,9 @@ def sampling_probs(
     """
     x = checked_logits(logits)
     batch = x.shape[:-1]
-    settings = row_settings(batch, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    settings = _row_settings(batch, temperature, top_k, top_p, min_p)
     mask = checked_allowed(allowed, x)
     probs, statuses = np.empty(x.shape, FLOAT32), np.empty(batch, INT64)
-    if x.size and (
-        status := lib.ps_sample(*map(handle, (x, settings, mask, None, statuses, probs)))
-    ):
-        check_memory(status)
+    if x.size and (status := call(lib.py_sample, x, *settings, mask, None, statuses, probs)):
         raise logits_error(status, failed_row(statuses, batch))
     return probs

@@ -1,51 +1,48 @@
-"""The settings of sampling: what each may hold, and the orders of the stages."""
+"""The settings of a sampler. Each is declared here once, and its number once in pysoftmax.h."""
 
+import inspect
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import InitVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT64, Array, ArrayLike, Shape, as_array, check_broadcasts, integers
-from pysoftmax._checks import count, integer, real
-from pysoftmax._core import lib
+from pysoftmax._arrays import FLOAT64, INT64
+from pysoftmax._core import ffi, lib
+from pysoftmax._rules import (
+    AT_LEAST_ONE,
+    COUNT,
+    COUNT_OR_OFF,
+    FINITE,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    biases,
+    token_ids,
+)
+from pysoftmax._types import Array, ArrayLike, Integer, Real, Seed
 
-# C holds ids in 32 bits.
-MAX_VOCABULARY = 2**31 - 1
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # it is in the standard library only from Python 3.11
 
-# Each test works on a float and on an array.
-_Rule = tuple[Callable[[Any], Any], str]
-_FINITE: _Rule = (lambda x: abs(x) < math.inf, "finite")
-_NOT_NEGATIVE: _Rule = (lambda x: (x >= 0) & (x < math.inf), "finite and 0 or more")
-_FRACTION: _Rule = (lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
-_COUNT: _Rule = (lambda x: x >= 0, "0 or more")
+    def dataclass_transform(**_):
+        return lambda decorator: decorator
 
-_RULES: dict[str, _Rule] = {
-    "temperature": _NOT_NEGATIVE,
-    "top_k": _COUNT,
-    "top_p": _FRACTION,
-    "min_p": _FRACTION,
-    "typical_p": _FRACTION,
-    "epsilon_cutoff": _FRACTION,
-    "eta_cutoff": _FRACTION,
-    "top_n_sigma": _NOT_NEGATIVE,
-    "xtc_probability": _FRACTION,
-    "xtc_threshold": _FRACTION,
-    "repetition_penalty": (lambda x: (x > 0) & (x < math.inf), "finite and above 0"),
-    "frequency_penalty": _FINITE,
-    "presence_penalty": _FINITE,
-    "penalty_window": _COUNT,
-    "dry_multiplier": _NOT_NEGATIVE,
-    "dry_base": (lambda x: (x >= 1) & (x < math.inf), "finite and 1 or more"),
-    "dry_allowed_length": _COUNT,
-    "no_repeat_ngram_size": _COUNT,
-}
-# Where C expects each setting. A stage is known by the place of the setting that drives it.
-PLACES: dict[str, int] = {name: getattr(lib, f"PS_{name.upper()}") for name in _RULES}
+
+_NUMBERS = [
+    ffi.string(name).decode()
+    for name in itertools.takewhile(bool, map(lib.ps_setting_name, itertools.count()))
+]
+# A stage is named after the setting that drives it.
 _STAGES = {
-    name.removesuffix("_probability"): name for name, i in PLACES.items() if i < lib.PS_STAGES
+    name.removesuffix("_probability"): place
+    for place, name in enumerate(_NUMBERS)
+    if lib.ps_is_stage(place)
 }
-
 _CUTOFFS = "epsilon_cutoff eta_cutoff xtc"
 _ORDERS = {
     "transformers": f"temperature top_n_sigma top_k top_p min_p typical_p {_CUTOFFS}",
@@ -54,92 +51,149 @@ _ORDERS = {
 }
 
 
-def scalar(name: str, value: Any) -> float:
-    rule = _RULES[name]
-    if rule is _COUNT:
-        return count(value, name)
-    number = real(value, name)
-    if not rule[0](number):
-        raise ValueError(f"{name} must be {rule[1]}, not {value!r}")
-    return number
-
-
-def _per_row(name: str, value: ArrayLike, batch: Shape) -> "Array | float":
-    array = as_array(value, name)
-    if not array.ndim:
-        return scalar(name, value)
-    test, wanted = rule = _RULES[name]
-    if rule is _COUNT:
-        array = integers(array, name)
-    elif array.dtype.kind == "b" or not np.can_cast(array.dtype, np.longdouble):
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    check_broadcasts(array, batch, name, "the batch")
-    if (bad := array[~test(array)]).size:
-        raise ValueError(f"{name} must be {wanted}, but holds {bad[0]}")
-    return array
-
-
-def row_settings(batch: Shape, **settings: ArrayLike) -> Array:
-    """Return the settings along a last axis, after axes that broadcast to the batch."""
-    if all(type(value) in (float, int) for value in settings.values()):
-        return np.array([scalar(name, value) for name, value in settings.items()], FLOAT64)
-    table = np.empty((*batch, len(settings)))
-    for name, value in settings.items():
-        table[..., PLACES[name]] = _per_row(name, value, batch)
-    return table
-
-
-def stage_names(order: str | Sequence[str], changed: Sequence[str]) -> list[str]:
-    """Check an order. `changed` names the settings that are not at their default."""
+def _order(order: Any, name: str) -> str | tuple[str, ...]:
     if isinstance(order, str):
         if order not in _ORDERS:
-            raise ValueError(f"order must be one of {list(_ORDERS)} or a list, not {order!r}")
-        return _ORDERS[order].split()
-    if not isinstance(order, Sequence) or not all(isinstance(name, str) for name in order):
-        raise TypeError(f"order must be an engine's name or a list of stage names, not {order!r}")
+            raise ValueError(f"{name} must be one of {list(_ORDERS)} or a list, not {order!r}")
+        return order
+    if not isinstance(order, Sequence) or not all(isinstance(stage, str) for stage in order):
+        raise TypeError(f"{name} must be an engine's name or a list of stage names, not {order!r}")
     if not set(order) <= set(_STAGES) or len(set(order)) < len(order):
-        raise ValueError(f"order must name stages from {list(_STAGES)}, once each, not {order!r}")
-    for stage, setting in _STAGES.items():
-        if setting in changed and stage not in order:
-            raise ValueError(f"{setting} is set, but order leaves out {stage!r}: {order!r}")
-    return list(order)
+        raise ValueError(f"{name} must name stages from {list(_STAGES)}, once each, not {order!r}")
+    return tuple(order)
 
 
-def stage_places(names: Sequence[str]) -> Array:
-    return np.array([PLACES[_STAGES[name]] for name in names], np.int32)
+_Held = TypeVar("_Held")
+_Given = TypeVar("_Given")
+_Class = TypeVar("_Class")
 
 
-def token_id(value: Any, name: str) -> int:
-    token = integer(value, name)
-    if not 0 <= token < MAX_VOCABULARY:
-        raise ValueError(f"{name} must be a token id, from 0 to {MAX_VOCABULARY - 1}, not {token}")
-    return token
+class Setting(Generic[_Held, _Given]):
+    """A keyword of `Sampler`, and the attribute that reads and changes it."""
+
+    def __init__(self, default: Any, check: Callable[[Any, str], Any]) -> None:
+        self.default, self.check = default, check
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = self.__name__ = name
+        example = f">>> ps.Sampler().{name} == {self.default!r}\nTrue"
+        self.__doc__ = f"The `Sampler`'s `{name}`, which may be set between steps.\n\n{example}"
+
+    def checked(self, value: Any) -> Any:
+        return self.default if value is None else self.check(value, self.name)
+
+    def __get__(self, sampler: Any, owner: type | None = None) -> _Held:
+        value: Any = self if sampler is None else sampler._arguments[self.name]
+        return MappingProxyType(value) if type(value) is dict else value  # type: ignore[return-value]
+
+    def __set__(self, sampler: Any, value: _Given | None) -> None:
+        if "_core" in vars(sampler):
+            sampler._configure(sampler._arguments | {self.name: self.checked(value)})
+        else:  # a subclass's attribute of the same name, set before our __init__
+            vars(sampler).setdefault("_arguments", {})[self.name] = value
 
 
-def id_vector(value: ArrayLike, name: str) -> Array:
-    """Return a vector of ids, from one or from a batch of one."""
-    ids = integers(sorted(value) if isinstance(value, set | frozenset) else value, name)
-    if not ids.ndim or ids.shape[:-1] not in ((), (1,)):
-        raise ValueError(f"{name} must be one sequence of token ids, but has shape {ids.shape}")
-    return ids.reshape(-1)
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def _with_keywords(cls: type[_Class]) -> type[_Class]:
+    """Give the class an __init__ with a keyword for each setting, as a dataclass would.
+
+    A real dataclass would pass its fields on to subclasses that are dataclasses themselves.
+    """
+    hints = inspect.get_annotations(cls)
+    del hints["rng"]
+    hints = {"rng": Seed} | {name: get_args(hint)[1] | None for name, hint in hints.items()}
+    defaults = {name: getattr(getattr(cls, name), "default", None) for name in hints}
+    delattr(cls, "rng")
+
+    def __init__(self: Any, *, rng: Seed = None, **given: Any) -> None:
+        self._begin(rng, checked_arguments(given))
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    __init__.__annotations__, __init__.__kwdefaults__ = hints, defaults
+    __init__.__qualname__ = "Sampler.__init__"
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
+        + [inspect.Parameter(n, keyword, default=defaults[n], annotation=hints[n]) for n in hints]
+    )
+    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+    return cls
 
 
-def token_ids(value: ArrayLike, name: str) -> Array:
-    ids = id_vector(value, name)
-    if ids.size:
-        token_id(ids.min(), f"each entry of {name}")
-        token_id(ids.max(), f"each entry of {name}")
-    return ids
+_Stage: TypeAlias = Literal[
+    "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff",
+    "top_n_sigma", "xtc",
+]  # fmt: skip
+_Engine: TypeAlias = Literal["transformers", "vllm", "llama.cpp"]
+_Order: TypeAlias = Setting[
+    str | tuple[str, ...], _Engine | list[str] | list[_Stage] | tuple[str, ...]
+]
+_Number: TypeAlias = Setting[float, Real]
+_Count: TypeAlias = Setting[int, Integer]
+_Window: TypeAlias = Setting[int | None, Integer]
+_Ids: TypeAlias = Setting[tuple[int, ...], Iterable[Integer] | ArrayLike]
+_Biases: TypeAlias = Setting[Mapping[int, float] | None, Mapping[Any, Real]]
 
 
-def biases(logit_bias: Mapping[int, float] | None) -> dict[int, float]:
-    if not isinstance(logit_bias, Mapping | None):
-        raise TypeError(f"logit_bias must map token ids to numbers, not {logit_bias!r}")
-    checked = {
-        token_id(token, "a key of logit_bias"): real(bias, "a value of logit_bias")
-        for token, bias in (logit_bias or {}).items()
-    }
-    for token, bias in checked.items():
-        if math.isnan(bias):
-            raise ValueError(f"logit_bias holds NaN for id {token}; it must be a number or -inf")
-    return checked
+@_with_keywords
+class Settings:
+    """In the order in which a step applies them. `Sampler` says what each does."""
+
+    rng: InitVar[Seed] = None
+    order: _Order = Setting("transformers", _order)
+    logit_bias: _Biases = Setting(None, biases)
+    penalty_window: _Window = Setting(None, COUNT)
+    repetition_penalty: _Number = Setting(1.0, POSITIVE)
+    frequency_penalty: _Number = Setting(0.0, FINITE)
+    presence_penalty: _Number = Setting(0.0, FINITE)
+    dry_multiplier: _Number = Setting(0.0, NOT_NEGATIVE)
+    dry_base: _Number = Setting(1.75, AT_LEAST_ONE)
+    dry_allowed_length: _Count = Setting(2, COUNT)
+    dry_breakers: _Ids = Setting((), token_ids)
+    no_repeat_ngram_size: _Count = Setting(0, COUNT)
+    temperature: _Number = Setting(1.0, NOT_NEGATIVE)
+    top_k: _Count = Setting(0, COUNT_OR_OFF)
+    top_p: _Number = Setting(1.0, FRACTION)
+    min_p: _Number = Setting(0.0, FRACTION)
+    typical_p: _Number = Setting(1.0, FRACTION)
+    epsilon_cutoff: _Number = Setting(0.0, FRACTION)
+    eta_cutoff: _Number = Setting(0.0, FRACTION)
+    top_n_sigma: _Number = Setting(0.0, NOT_NEGATIVE)
+    xtc_probability: _Number = Setting(0.0, FRACTION)
+    xtc_threshold: _Number = Setting(0.1, FRACTION)
+
+
+SETTINGS: dict[str, Setting[Any, Any]] = {
+    name: setting for name, setting in vars(Settings).items() if isinstance(setting, Setting)
+}
+DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
+
+
+def checked_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every setting, as a plain Python value."""
+    if unknown := given.keys() - SETTINGS.keys():
+        raise TypeError(f"Sampler got an unexpected keyword argument {min(unknown)!r}")
+    return DEFAULTS | {name: SETTINGS[name].checked(value) for name, value in given.items()}
+
+
+def describe(arguments: dict[str, Any]) -> str:
+    """The settings that are not at their default, as keywords."""
+    shown = {n: arguments[n] for n in (*_NUMBERS, *SETTINGS) if arguments[n] != DEFAULTS[n]}
+    return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
+
+def for_c(arguments: dict[str, Any]) -> tuple[Array, ...]:
+    """Return the fields of ps_sampler_settings."""
+    order = arguments["order"]
+    stages = _ORDERS[order].split() if isinstance(order, str) else order
+    for stage, place in _STAGES.items():
+        name = _NUMBERS[place]
+        if arguments[name] != DEFAULTS[name] and stage not in stages:
+            raise ValueError(f"{name} is set, but order leaves out {stage!r}: {list(order)}")
+    bias = arguments["logit_bias"] or {}
+    return (
+        np.array([math.inf if arguments[n] is None else arguments[n] for n in _NUMBERS], FLOAT64),
+        np.array([_STAGES[stage] for stage in stages], INT64),
+        np.array(list(bias), INT64),
+        np.array(list(bias.values()), FLOAT64),
+        np.array(arguments["dry_breakers"], INT64),
+    )

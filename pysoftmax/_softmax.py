@@ -1,33 +1,30 @@
 """The softmax family."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from pysoftmax._arrays import (
     FLOAT32,
-    FLOAT_CODES,
     INT64,
-    Array,
-    ArrayLike,
-    Destination,
-    DType,
     as_array,
     check_broadcasts,
     floats,
-    handle,
     integers,
     result_dtype,
     rows,
 )
-from pysoftmax._checks import check_memory, count, integer, positive
+from pysoftmax._checks import count, integer, positive
 from pysoftmax._core import lib
+from pysoftmax._destination import Destination
+from pysoftmax._native import call
+from pysoftmax._types import Array, ArrayLike, Axis, DType, Flag, Integer, PerRow, Real, Tensor
 
-Axis: TypeAlias = int | tuple[int, ...] | None
-
-_SOFTMAX, _LOG_SOFTMAX, _c_softmax = lib.PS_SOFTMAX, lib.PS_LOG_SOFTMAX, lib.ps_softmax
-_c_plain_softmax, _empty, _ndarray = lib.ps_plain_softmax, np.empty, np.ndarray
-_LAST, _ONE = -1, 1.0
+_SOFTMAX, _LOG_SOFTMAX = lib.PS_SOFTMAX, lib.PS_LOG_SOFTMAX
+_LOGSUMEXP, _ENTROPY = lib.PS_LOGSUMEXP, lib.PS_ENTROPY
+# Each function first offers its arguments, as they came, to csrc/python/quick.c.
+_quick = lib.py_quick_softmax
+_quick_token, _quick_top = lib.py_quick_token_logprobs, lib.py_quick_top_logprobs
 
 
 def _axis_bits(axis: Axis, ndim: int) -> int:
@@ -37,7 +34,7 @@ def _axis_bits(axis: Axis, ndim: int) -> int:
     if axis is None:
         return (1 << ndim) - 1
     bits = 0
-    for entry in axis if isinstance(axis, tuple | list) else (axis,):
+    for entry in axis if isinstance(axis, tuple | list | range) else (axis,):
         index = integer(entry, "axis")
         if not -ndim <= index < ndim:
             raise np.exceptions.AxisError(index, ndim)
@@ -47,7 +44,9 @@ def _axis_bits(axis: Axis, ndim: int) -> int:
     return bits
 
 
-def _checked_where(where: ArrayLike, x: Array) -> Array:
+def _checked_where(where: ArrayLike | None, x: Array) -> Array | None:
+    if where is None:
+        return None
     mask = as_array(where, "where")
     if mask.dtype.kind != "b" and mask.size:
         raise TypeError(f"where must be boolean, not {mask.dtype}")
@@ -59,44 +58,31 @@ def _at_least_float32(dtype: DType) -> DType:
     return FLOAT32 if dtype.itemsize == 2 else dtype
 
 
-def _normalise(
-    op: int, x: ArrayLike, axis: Axis, temperature: float, where: ArrayLike, out: ArrayLike
+def _run(
+    op: int, x: Array, axis: Axis, temperature: Real, where: Any, out: Any, keepdims: Flag = False
 ) -> Any:
-    x = floats(x, "x")
-    axes = _axis_bits(axis, x.ndim)
-    if type(temperature) is not float or temperature != 1.0:
-        temperature = positive(temperature, "temperature")
-    if where is not None:
-        where = _checked_where(where, x)
-    dtype = x.dtype
+    axes, reduces = _axis_bits(axis, x.ndim or 1), op in (_LOGSUMEXP, _ENTROPY)
+    temperature, where = positive(temperature, "temperature"), _checked_where(where, x)
+    shape, dtype = x.shape, _at_least_float32(x.dtype) if op == _ENTROPY else x.dtype
+    if reduces:
+        summed = [(n, axes >> (x.ndim - 1 - i) & 1) for i, n in enumerate(shape)]
+        shape = tuple(1 if gone else n for n, gone in summed if keepdims or not gone)
     if out is None:
-        result = np.empty(x.shape, result_dtype(dtype))
-    else:
-        destination = Destination(out, x.shape, dtype, (x, where), in_place_on=x)
-        result = destination.array
-    source, target = id(x) + FLOAT_CODES[dtype], id(result) + FLOAT_CODES[result.dtype]
-    if status := _c_softmax(op, source, axes, temperature, handle(where), target):
-        check_memory(status)
-    return result if out is None else destination.finish()
-
-
-def _reduce(
-    op: int, x: Array, axes: int, temperature: float, where: "Array | None", dtype: DType
-) -> Array:
-    result = np.empty(
-        [size for i, size in enumerate(x.shape[::-1]) if not axes >> i & 1][::-1], dtype
-    )
-    check_memory(_c_softmax(op, handle(x), axes, temperature, handle(where), handle(result)))
-    return result
+        result = np.empty(shape, result_dtype(dtype))
+        call(lib.py_softmax, op, x, axes, temperature, where, result)
+        return result[()] if reduces and not shape else result
+    destination = Destination(out, shape, dtype, (x, where), None if reduces else x)
+    call(lib.py_softmax, op, x, axes, temperature, where, destination.array)
+    return destination.finish()
 
 
 def softmax(
     x: ArrayLike,
-    axis: Axis = _LAST,
+    axis: Axis = -1,
     *,
-    temperature: float = _ONE,
-    where: ArrayLike = None,
-    out: ArrayLike = None,
+    temperature: Real = 1.0,
+    where: ArrayLike | None = None,
+    out: Tensor | None = None,
 ) -> Array:
     """Turn scores into probabilities: ``exp(x / temperature)``, scaled to sum to 1.
 
@@ -126,15 +112,12 @@ def softmax(
     >>> ps.softmax([1001, 1002, 1003]).round(4)
     array([0.09  , 0.2447, 0.6652])
     """
-    result: Array
-    # On a small array, the general checks would take longer than the work.
-    defaults = axis is _LAST and temperature is _ONE and where is None and out is None
-    if defaults and type(x) is _ndarray and x.dtype is FLOAT32 and (shape := x.shape):
-        result = _empty(shape, FLOAT32)
-        if _c_plain_softmax(id(x), id(result)):
-            check_memory(lib.PS_NO_MEMORY)
-    else:
-        result = _normalise(_SOFTMAX, x, axis, temperature, where, out)
+    given: list[Any] = [x, temperature, where, axis, out, _SOFTMAX]
+    result: Array = (
+        given[0]
+        if _quick(id(given))
+        else _run(_SOFTMAX, floats(x, "x"), axis, temperature, where, out)
+    )
     return result
 
 
@@ -142,9 +125,9 @@ def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: float = 1.0,
-    where: ArrayLike = None,
-    out: ArrayLike = None,
+    temperature: Real = 1.0,
+    where: ArrayLike | None = None,
+    out: Tensor | None = None,
 ) -> Array:
     """Return the logarithm of `softmax`, precise also where a probability is nearly 0 or 1.
 
@@ -163,13 +146,18 @@ def log_softmax(
     >>> print(f"{ps.log_softmax(np.float32([20, 0]))[0]:.4e}")
     -2.0612e-09
     """
-    result: Array = _normalise(_LOG_SOFTMAX, x, axis, temperature, where, out)
+    given: list[Any] = [x, temperature, where, axis, out, _LOG_SOFTMAX]
+    result: Array = (
+        given[0]
+        if _quick(id(given))
+        else _run(_LOG_SOFTMAX, floats(x, "x"), axis, temperature, where, out)
+    )
     return result
 
 
 def logsumexp(
-    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, keepdims: bool = False
-) -> Any:
+    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None, keepdims: Flag = False
+) -> PerRow:
     """Return ``log(sum(exp(x)))`` without overflow. It is -inf for an empty row.
 
     Parameters
@@ -189,18 +177,13 @@ def logsumexp(
     >>> ps.logsumexp([[1000, 1000], [0, -np.inf]]).round(4)
     array([1000.6931,    0.    ])
     """
-    x = floats(x, "x")
-    axes = _axis_bits(axis, x.ndim)
-    mask = None if where is None else _checked_where(where, x)
-    result = _reduce(lib.PS_LOGSUMEXP, x, axes, 1.0, mask, result_dtype(x.dtype))
-    if keepdims:
-        result = result.reshape(
-            [1 if axes >> i & 1 else size for i, size in enumerate(x.shape[::-1])][::-1]
-        )
-    return result if result.ndim else result[()]
+    given = [x, 1.0, where, axis, None, _LOGSUMEXP, keepdims]
+    if _quick(id(given)):
+        return given[0]
+    return _run(_LOGSUMEXP, floats(x, "x"), axis, 1.0, where, None, keepdims)
 
 
-def entropy(logits: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0) -> Any:
+def entropy(logits: ArrayLike, axis: Axis = -1, *, temperature: Real = 1.0) -> PerRow:
     """Return the entropy of the softmax, in nats. It is 0 for a row with no finite or +inf entry.
 
     Parameters
@@ -218,15 +201,15 @@ def entropy(logits: ArrayLike, axis: Axis = -1, *, temperature: float = 1.0) -> 
     >>> ps.entropy([[0, 0], [0, -np.inf]]).round(4)
     array([0.6931, 0.    ])
     """
-    x = floats(logits, "logits")
-    axes, temperature = _axis_bits(axis, x.ndim), positive(temperature, "temperature")
-    result = _reduce(lib.PS_ENTROPY, x, axes, temperature, None, _at_least_float32(x.dtype))
-    return result if result.ndim else result[()]
+    given = [logits, temperature, None, axis, None, _ENTROPY, False]
+    if _quick(id(given)):
+        return given[0]
+    return _run(_ENTROPY, floats(logits, "logits"), axis, temperature, None, None)
 
 
 def token_logprobs(
-    logits: ArrayLike, targets: ArrayLike, *, ignore_index: int | None = None
-) -> Any:
+    logits: ArrayLike, targets: ArrayLike, *, ignore_index: Integer | None = None
+) -> PerRow:
     """Return each target's log-probability, which is minus its cross-entropy loss.
 
     Parameters
@@ -247,6 +230,9 @@ def token_logprobs(
     >>> ps.token_logprobs([[1, 2, 3], [1, 2, 3]], [2, -100], ignore_index=-100).round(4)
     array([-0.4076,  0.    ])
     """
+    given = [logits, 1.0, None, targets]
+    if ignore_index is None and _quick_token(id(given)):
+        return given[0]
     x, ids = rows(logits, "logits"), integers(targets, "targets").astype(INT64, copy=False)
     if ids.shape != x.shape[:-1]:
         raise ValueError(
@@ -263,11 +249,11 @@ def token_logprobs(
     if ignore_index is not None:
         ids = np.where(ignored, np.int64(-1), ids)
     result = np.empty(ids.shape, _at_least_float32(x.dtype))
-    check_memory(lib.ps_token_logprobs(handle(x), handle(ids), handle(result)))
+    call(lib.py_token_logprobs, x, ids, 1.0, None, result)
     return result if result.ndim else result[()]
 
 
-def top_logprobs(logits: ArrayLike, k: int) -> tuple[Array, Array]:
+def top_logprobs(logits: ArrayLike, k: Integer) -> tuple[Array, Array]:
     """Return the `k` likeliest tokens of each row, best first. Ties go to the lowest id.
 
     Parameters
@@ -288,10 +274,13 @@ def top_logprobs(logits: ArrayLike, k: int) -> tuple[Array, Array]:
     >>> logprobs.round(4), ids
     (array([-0.4076, -1.4076]), array([1, 2]))
     """
+    given: list[Any] = [logits, 1.0, None, k]
+    if _quick_top(id(given)):
+        return given[0], given[1]
     x = rows(logits, "logits")
     if count(k, "k") > x.shape[-1]:
         raise ValueError(f"k must be at most the vocabulary size, {x.shape[-1]}, not {k}")
     shape = (*x.shape[:-1], count(k, "k"))
     logprobs, ids = np.empty(shape, _at_least_float32(x.dtype)), np.empty(shape, INT64)
-    check_memory(lib.ps_top_logprobs(handle(x), handle(logprobs), handle(ids)))
+    call(lib.py_top_logprobs, x, 1.0, None, logprobs, ids)
     return logprobs, ids

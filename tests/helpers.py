@@ -31,6 +31,8 @@ def assert_same_bits(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64))
+    zeros = expected == 0  # a NaN's sign means nothing
+    np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
 def misaligned(x):

@@ -63,7 +63,7 @@ def visible_scores(
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
     if alibi_slopes is not None:
-        scores = scores - np.asarray(alibi_slopes, np.float64)[:, None, None] * abs(p - j)
+        scores = scores - np.asarray(alibi_slopes, np.float64)[..., None, None] * abs(p - j)
     if mask is not None and mask.dtype == bool:
         visible = visible & mask
     elif mask is not None:

@@ -222,3 +222,101 @@ def test_an_empty_batch_gives_an_empty_result(name):
         "Sampler": lambda x: ps.sample_batch([], x[0]),
     }
     assert (CALLS | own_calls)[name](np.ones((2, 0, 48), np.float32)).size == 0
+
+
+class OnlyDLPack:
+    def __init__(self, tensor):
+        self.__dlpack__ = tensor.__dlpack__
+
+
+def test_an_array_that_speaks_only_dlpack(x):
+    assert_same_bits(ps.softmax(OnlyDLPack(x[..., ::2])), ps.softmax(x[..., ::2]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_that_speak_only_dlpack(x, dtype):
+    torch = pytest.importorskip("torch")
+    tensor = torch.from_numpy(x).to(getattr(torch, dtype))
+    out = torch.empty_like(tensor)
+    assert_same_bits(ps.softmax(OnlyDLPack(tensor)), ps.softmax(tensor))
+    ps.softmax(tensor, out=OnlyDLPack(out))
+    assert torch.equal(out, torch.from_numpy(ps.softmax(tensor)).to(out.dtype))
+
+
+def test_tensors_that_are_no_safe_out():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match="overlap"):
+        ps.softmax(torch.ones(4, 5000), out=torch.zeros(5000).expand(4, -1))
+
+
+@pytest.mark.parametrize(
+    ("strides", "overlaps"), [((0, 8), True), ((8, 8), True), ((32, 4), True), ((24, 16), False)]
+)
+def test_an_out_whose_elements_overlap(strides, overlaps):
+    out = np.lib.stride_tricks.as_strided(np.zeros(99), (2, 3), strides)
+    if overlaps:
+        with pytest.raises(ValueError, match="overlap"):
+            ps.softmax(np.ones((2, 3)), out=out)
+    else:
+        assert (ps.softmax(np.ones((2, 3)), out=out) == 1 / 3).all()
+
+
+def test_an_out_that_can_only_be_copied():
+    class Copying(OnlyDLPack):
+        def __array__(self, dtype=None, copy=None):
+            return np.zeros(3)
+
+    with pytest.raises(ValueError, match="only copies"):
+        ps.softmax(np.ones(3), out=Copying(np.zeros(3)))
+
+
+def test_out_may_be_the_transpose_of_the_input(rng):
+    x = normal(rng, 300, 300)
+    expected = ps.softmax(x)
+    assert_same_bits(ps.softmax(x, out=x.T), expected)
+
+
+def test_float64_is_not_narrowed_too_early(isa):
+    assert ps.greedy([1, 1 + 1e-8]) == ps.sample([1, 1 + 1e-8], temperature=0) == 1
+    assert ps.sample([1e300, 2e300], top_k=1) == ps.Sampler(temperature=0).sample([0, 1e-300]) == 1
+    expected = ps.softmax([0, 1, 2])
+    np.testing.assert_allclose(ps.sampling_probs(-1e8 + np.arange(3.0)), expected, 1e-6)
+    for unit in (1e-60, 1e60):
+        probs = ps.sampling_probs(unit * np.arange(3.0), temperature=unit)
+        np.testing.assert_allclose(probs, expected, 1e-6)
+
+
+def test_a_scalar_is_a_row_of_one():
+    assert ps.softmax(1000) == ps.softmax(1000, axis=0) == 1
+    assert (ps.log_softmax(np.float32(3)), ps.logsumexp(3), ps.entropy(3)) == (0, 3, 0)
+
+
+def test_only_the_named_pages_of_an_integer_pool_are_converted(rng):
+    pool = rng.integers(-3, 3, (1000, 2, 16, 32), np.int8)
+    q, options = normal(rng, 1, 2, 1, 32), {"block_table": [[900, 3, 3, -1]], "kv_lengths": 40}
+    expected = ps.attention(q, np.float32(pool), np.float32(pool), **options)
+    tracemalloc.start()
+    result = ps.attention(q, pool, pool, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_same_bits(result, expected)
+    assert peak < pool.nbytes
+
+
+@pytest.mark.parametrize("dtype", "efd")
+@pytest.mark.parametrize("axis", [0, -1, None])
+def test_plain_arguments_give_what_unusual_ones_do(x, dtype, axis):
+    """Plain ndarrays and Python numbers are checked in C, and all else in Python."""
+    x, unusual = x.astype(dtype), x.astype(dtype).view(np.recarray)
+    ids = np.zeros(x.shape[:-1], int)
+    for call in (
+        lambda x: ps.softmax(x, axis, temperature=2, where=np.asarray(x[0] > 0)),
+        lambda x: ps.logsumexp(x, axis),
+        lambda x: ps.logsumexp(x, axis, keepdims=True),
+        lambda x: ps.entropy(x, axis),
+        lambda x: ps.token_logprobs(x, ids),
+        lambda x: ps.top_logprobs(x, 2)[0],
+        lambda x: ps.top_logprobs(x, 2)[1],
+    ):
+        assert type(call(x)) is type(call(unusual))
+        assert_same_bits(call(x), call(unusual))

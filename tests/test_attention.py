@@ -255,3 +255,27 @@ def test_why_the_scale_is_one_over_root_d(rng):
     assert entropy(1024, 1) < 0.2 < 2 < entropy(4, 1)
     assert entropy(1024, 1 / 1024) == pytest.approx(np.log(64), abs=0.01)
     assert entropy(1024, None) == pytest.approx(entropy(4, None), abs=0.15)
+
+
+def test_each_sequence_is_split_by_its_own_length(rng):
+    q, (k, v) = normal(rng, 3, 2, 1, 16), normal(rng, 2, 3, 1, 4096, 16)
+    expected = reference.attention(q, k, v, kv_lengths=[2100, 4096, 5])[0]
+    assert_allclose(ps.attention(q, k, v, kv_lengths=[2100, 4096, 5]), expected, atol=3e-6)
+
+
+@both_paths
+@pytest.mark.parametrize("hidden", [-inf, -1e9])
+def test_alibi_is_precise_across_a_masked_hole(rng, queries, hidden):
+    q, (k, v) = normal(rng, 1, queries, 16), normal(rng, 2, 1, 4400, 16)
+    mask = f32(np.where(abs(np.arange(4400) - 2200) > 2000, 0, hidden))
+    options = {"mask": mask, "q_offset": 2180, "alibi_slopes": f32([0.7])}
+    expected, expected_lse, _ = reference.attention(q, k, v, **options)
+    output, lse = ps.attention(q, k, v, return_lse=True, **options)
+    assert_allclose(output, expected, rtol=0, atol=3e-6)
+    assert_allclose(lse, expected_lse, rtol=1e-6)
+
+
+def test_many_queries_on_a_million_repeating_keys(rng):
+    q, (k, v) = normal(rng, 1, 300, 2), normal(rng, 2, 1, 4, 2)
+    output = ps.attention(q, *(np.tile(x, (1, 250_000, 1)) for x in (k, v)))
+    assert_allclose(output, reference.attention(q, k, v)[0], rtol=0, atol=3e-6)

@@ -110,3 +110,12 @@ def test_draft_corners():
         ps.verify_draft([[1, 0], [nan, 1]], [1])
     with pytest.raises(ValueError, match=r"draft_probs row \(0, 0\)"):
         ps.verify_draft([[[1, 0], [0, 1]]], [[1]], [[[-1, 2]]])
+
+
+def test_draft_weights_need_not_sum_to_one(rng):
+    n, p, q = 40_000, np.array([5, 3, 2, 0.0]), np.array([0.1, 0.1, 0.1, 0.2])
+    tokens = ps.categorical(q, (n, 1), rng=rng)
+    result = ps.verify_draft(
+        np.broadcast_to(p, (n, 2, 4)), tokens, np.broadcast_to(q, (n, 1, 4)), rng=rng
+    )
+    assert_follows(result[:, 0], p / 10)

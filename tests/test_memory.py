@@ -102,3 +102,49 @@ def test_a_row_of_over_2_to_the_32_elements():
     n = 2**32 + 5
     row = np.broadcast_to(np.zeros(4099, np.float32), (n // 4099 + 1, 4099))
     np.testing.assert_allclose(ps.logsumexp(row, None), np.log(row.size), rtol=1e-7)
+
+
+@unsanitized
+def test_scratch_follows_the_work():
+    run_python(
+        LIMITED
+        + """
+q, pool = np.ones((4097, 32, 1, 128), np.float32), np.ones((1, 8, 16, 128), np.float32)
+table, lengths = np.broadcast_to(0, (4097, 2048)), np.r_[np.full(4096, 16), 32768]
+out = np.empty_like(q)
+ps.softmax(np.ones(1 << 20))
+limit(4)
+assert (ps.attention(q, pool, pool, block_table=table, kv_lengths=lengths, out=out) is out)
+limit(4000)
+assert abs(out - 1).max() < 1e-5
+"""
+    )
+
+
+@unsanitized
+def test_a_sampler_keeps_no_scratch():
+    run_python(
+        LIMITED
+        + """
+x = np.random.default_rng(0).standard_normal(151_936, np.float32) * 4
+limit(100)
+samplers = [ps.Sampler(rng=i, top_p=0.9) for i in range(5000)]
+assert len({sampler.sample(x) for sampler in samplers}) > 100
+"""
+    )
+
+
+@unsanitized
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_a_warm_sample_takes_no_page_faults(threads):
+    run_python(f"""
+        import resource, numpy as np, pysoftmax as ps
+        ps.set_num_threads({threads})
+        x = np.random.default_rng(0).standard_normal((8, 151_936), np.float32)
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            ps.sample(x, top_p=0.9)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        counts = [faults() for _ in range(30)]
+        assert sum(counts[10:]) < 20, counts  # a worker may yet touch its stack
+    """)

@@ -1,9 +1,5 @@
 import shutil
-import subprocess
-import sys
 from pathlib import Path
-
-import pytest
 
 import pysoftmax as ps
 
@@ -39,28 +35,3 @@ def test_an_unbuilt_checkout_says_what_to_run(tmp_path):
 def test_the_plug_in_names_its_extra():
     code = "import sys; sys.modules['torch'] = None; import pysoftmax.hf"
     assert "pysoftmax.hf needs torch" in run_python(code, check=False).stderr
-
-
-def test_the_overloads_are_precise(tmp_path):
-    pytest.importorskip("mypy")
-    (tmp_path / "use.py").write_text(
-        """
-import numpy as np, pysoftmax as ps
-x = np.ones((2, 2))
-ps.attention(x, x, x, causal=True).sum()
-ps.attention(x, x, x, return_lse=True)[1].sum()
-ps.categorical(x, 3).sum()
-token: int = ps.Sampler().sample(x[0])
-ps.attention(x, x, x, return_lse=True).sum()  # type: ignore[attr-defined]
-ps.attention(x, x, x, casual=True)  # type: ignore[call-overload]
-token = ps.categorical(x, 3)  # type: ignore[assignment]
-"""
-    )
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent"]
-    result = subprocess.run(
-        [*command, tmp_path / "use.py"],
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout

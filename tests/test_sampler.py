@@ -176,3 +176,77 @@ def test_prompt_ids_outside_the_vocabulary_are_not_penalised(stranger):
     sampler = ps.Sampler(no_repeat_ngram_size=2, dry_multiplier=1, penalty_window=5)
     sampler.reset([stranger, stranger, stranger, 0, stranger])
     assert_array_equal(pickle.loads(pickle.dumps(sampler)).probs([1, 1, 1]), [0, 0.5, 0.5])
+
+
+class Named(ps.Sampler):
+    __slots__ = ("slot",)
+
+    def __init__(self, name, **settings):
+        self.temperature = settings["temperature"]
+        super().__init__(**settings)
+        self.name, self.slot, self.me = name, [1], self
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))])
+def test_a_subclass_keeps_its_attributes(clone):
+    twin = clone(Named("a", temperature=0.5))
+    assert (type(twin), twin.name, twin.slot, twin.temperature) == (Named, "a", [1], 0.5)
+    assert twin.me is twin
+
+
+@pytest.mark.parametrize("number", [nan, 7.0, 0.5])
+def test_damaged_numbers_are_refused(number):
+    state = ps.Sampler(rng=0).__getstate__() | {"version": 1}
+    state["random"]["ahead"] = [number]
+    with pytest.raises(ValueError, match="damaged"):
+        ps.Sampler().__setstate__(state)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"generated": [-1]}, {"prompt": "a"}, {"random": {}}, {"arguments": {"top_p": 2}},
+     {"random": {"generator": np.random.default_rng(0), "lent": 7}}],
+)  # fmt: skip
+def test_a_damaged_state_is_refused(damage):
+    with pytest.raises(ValueError, match="damaged"):
+        ps.Sampler().__setstate__(ps.Sampler(rng=0).__getstate__() | damage)
+
+
+def test_settings_change_between_steps(rng):
+    x, sampler = normal(rng, 300), ps.Sampler(rng=0, order=["temperature"])
+    sampler.temperature = 0
+    assert {sampler.sample(x) for _ in range(20)} == {x.argmax()}
+    sampler.presence_penalty = 99
+    assert sampler.sample(x) == np.argsort(x)[-2]
+    for name, value in (("top_p", 0.5), ("temperature", -1)):
+        with pytest.raises(ValueError, match=name):
+            setattr(sampler, name, value)
+    assert (sampler.top_p, sampler.temperature, sampler.order) == (1, 0, ("temperature",))
+    sampler.temperature, sampler.logit_bias = None, {"3": 1}
+    assert (sampler.temperature, sampler.logit_bias) == (1, {3: 1})
+    with pytest.raises(TypeError):
+        sampler.logit_bias[4] = 1
+
+
+def test_a_seed_gives_its_generators_numbers_past_a_refill(rng):
+    x, sampler = normal(rng, 50), ps.Sampler(rng=5)
+    expected = ps.sample(x, u=np.random.default_rng(5).random(700))
+    assert [sampler.sample(x) for _ in range(700)] == expected.tolist()
+
+
+def test_a_long_history_survives_its_growth():
+    sampler = ps.Sampler(temperature=0, presence_penalty=1e9)
+    x = -np.arange(9001, dtype=f32)
+    assert [sampler.sample(x) for _ in range(9000)] == list(range(9000))
+    assert copy.deepcopy(sampler).sample(x) == 9000
+
+
+def test_a_breaker_keeps_its_bias():
+    sampler = ps.Sampler(dry_multiplier=1, dry_breakers=[1], logit_bias={1: 2})
+    assert_same_bits(sampler.probs([0, 0]), ps.sampling_probs([0, 2]))
+
+
+def test_float64_logits_are_adjusted_before_they_are_narrowed():
+    sampler = ps.Sampler(logit_bias={0: 2}, presence_penalty=1)
+    sampler.accept(2)
+    assert_allclose(sampler.probs(-1e8 + np.arange(3.0)), reference.softmax([2, 1, 1]), 1e-6)

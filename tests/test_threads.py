@@ -226,3 +226,12 @@ def test_affinity_and_a_containers_quota(monkeypatch, tmp_path, groups, files, e
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert _usable_cpus(str(tmp_path)) == expected
+
+
+def test_workers_take_the_floating_point_mode_of_each_job():
+    ps.set_num_threads(2)
+    x = np.zeros((256, 20_000), np.float32)
+    x[:, 7] = 1e-42
+    for _ in range(5):
+        ps.softmax(x)  # flushes subnormal numbers to zero
+        assert (ps.greedy(x) == 7).all()

@@ -1,54 +1,5 @@
 /* Which keys each row sees, and the rule that turns its dot products into scores. */
-#include "attention/job.h"
-
-/* Far beyond any length, and small enough that nothing here overflows. */
-#define FAR ((int64_t)1 << 61)
-
-static int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
-    return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
-}
-
-size_t sequence_length(const attention_job *job, size_t sequence) {
-    if (!job->kv_lengths.dtype)
-        return job->keys;
-    return (size_t)clamp(per_sequence(job, &job->kv_lengths, sequence), 0, (int64_t)job->keys);
-}
-
-/* Counts the elements of a mask row that equal `value`, from key `from` on, in either direction. */
-static size_t run_of(double value, const row_view *mask, size_t from, ptrdiff_t direction,
-                     size_t limit) {
-    enum { CHUNK = 32 };
-    ptrdiff_t size = dtype_size(mask->dtype);
-    size_t count = 0, per_chunk = CHUNK / (size_t)size;
-    if (mask->stride == size && limit >= per_chunk) {
-        char pattern[CHUNK];
-        memset(pattern, value == 0, CHUNK);
-        for (ptrdiff_t byte = 0; byte < CHUNK && mask->dtype != PS_BOOL; byte += size)
-            write_real(mask->dtype, pattern + byte, value);
-        const char *start =
-            mask->data + (direction > 0 ? from : from + 1 - per_chunk) * (size_t)size;
-        while (count + per_chunk <= limit &&
-               memcmp(start + direction * (ptrdiff_t)count * size, pattern, CHUNK) == 0)
-            count += per_chunk;
-    }
-    while (count < limit && (float)real_at(mask, from + (size_t)direction * count) == value)
-        count++;
-    return count;
-}
-
-typedef struct {
-    const char *row;
-    size_t first, end;
-    bool masked;
-} mask_span;
-
-/* Padding, causal and banded masks come down to a range, and then cost no more than one. */
-static mask_span span_of_mask(const row_view *mask, size_t first, size_t end) {
-    first += run_of(-INFINITY, mask, first, 1, end - first);
-    end -= run_of(-INFINITY, mask, end - 1, -1, end - first);
-    return (mask_span){mask->data, first, end,
-                       run_of(0, mask, first, 1, end - first) < end - first};
-}
+#include "attention/panel.h"
 
 static const joint_span NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
 
@@ -58,150 +9,161 @@ static joint_span join(joint_span a, joint_span b) {
                         a.masked || b.masked};
 }
 
-static void anchor_alibi(const attention_job *job, row_span *span, int64_t position) {
-    row_view slopes = only_row(&job->alibi_slopes);
-    int64_t anchor = clamp(position, (int64_t)span->first, (int64_t)span->end - 1);
-    span->anchor = (size_t)anchor;
-    span->slope = real_at(&slopes, span->head);
-    span->base_score = -span->slope * fabs((double)(position - anchor));
+static joint_span joint_of(key_span s) {
+    return s.first < s.end ? (joint_span){s.first, s.end, s.first, s.end, s.masked}
+                           : (joint_span){SIZE_MAX, 0, SIZE_MAX, 0, false};
 }
 
-static void find_spans(const attention_job *job, panel *p, size_t first_row,
-                       const attention_workspace *w) {
-    int64_t length = (int64_t)p->length;
-    int64_t offset = job->q_offset.dtype ? per_sequence(job, &job->q_offset, p->sequence)
-                                         : length - (int64_t)job->queries;
-    int64_t before = job->left < 0 ? 2 * FAR : clamp(job->left, 0, 2 * FAR);
-    int64_t after = (job->right < 0 ? 2 * FAR : clamp(job->right, 0, 2 * FAR)) + 1;
-    int64_t position = offset + (int64_t)(first_row / job->group);
-    int64_t last_position = offset + (int64_t)((first_row + p->rows - 1) / job->group);
-    size_t first = (size_t)clamp(position - before, 0, length);
-    size_t end = (size_t)clamp(last_position + after, 0, length);
+static double mask_at(const panel *p, size_t row, size_t key) {
+    return (float)read_real(p->mask.dtype,
+                            matrix_row(&p->mask, row) + (ptrdiff_t)key * p->mask.column_stride);
+}
 
-    mask_span mask = {NULL, first, end, false};
-    size_t row = 0, member = first_row % job->group;
-    p->span = NO_ROWS;
-    for (joint_span *block = w->block_spans; row < p->rows; block++) {
+static int64_t distance_to_nearest_key(const panel *p, size_t row) {
+    const query_row *r = &p->row[row];
+    int64_t first = (int64_t)r->reach.first, end = (int64_t)r->reach.end;
+    int64_t closest = clamp(r->position, first, end - 1);
+    if (!p->mask.dtype || first >= end)
+        return llabs(r->position - closest);
+    int64_t right = (int64_t)first_above(p, row, FAINT, (size_t)closest, (size_t)end);
+    int64_t stop = right < end ? clamp(2 * closest - right, first, end) : first;
+    for (int64_t left = closest - 1; left >= stop; left--)
+        if (mask_at(p, row, (size_t)left) > FAINT)
+            return llabs(r->position - left);
+    return llabs(r->position - (right < end ? right : closest));
+}
+
+void find_reach(panel *p) {
+    const attention_job *job = p->job;
+    const ps_attention_options *options = job->options;
+    int64_t length = (int64_t)p->plan->keys;
+    int64_t offset = options->q_offset.dtype
+                         ? per_sequence(job, &options->q_offset, p->plan->sequence)
+                         : length - (int64_t)p->plan->queries;
+    int64_t before = options->left < 0 ? 2 * FAR : clamp(options->left, 0, 2 * FAR);
+    int64_t after = (options->right < 0 ? 2 * FAR : clamp(options->right, 0, 2 * FAR)) + 1;
+    int64_t position = offset + (int64_t)(p->first_row / job->group);
+
+    size_t row = 0, member = p->first_row % job->group;
+    p->reach = NO_ROWS;
+    for (joint_span *block = p->block_spans; row < p->rows; block++) {
         joint_span joint = NO_ROWS;
-        for (size_t block_end = min_size(row + job->block_rows, p->rows); row < block_end; row++) {
-            if (p->mask.dtype && matrix_row(&p->mask, row) != mask.row) {
-                row_view view = {matrix_row(&p->mask, row), p->mask.dtype, p->mask.column_stride,
-                                 end};
-                mask = span_of_mask(&view, first, end);
-            }
-            size_t from = max_size((size_t)clamp(position - before, 0, length), mask.first);
-            size_t to = min_size((size_t)clamp(position + after, 0, length), mask.end);
-            w->spans[row] =
-                (row_span){p->kv_head * job->group + member, from, to, mask.masked, 0, 0, 0};
-            if (job->alibi_slopes.dtype)
-                anchor_alibi(job, &w->spans[row], position);
-            if (from < to)
-                joint = join(joint, (joint_span){from, to, from, to, mask.masked});
+        for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
+            key_span reach = {(size_t)clamp(position - before, 0, length),
+                              (size_t)clamp(position + after, 0, length), false};
+            p->row[row] =
+                (query_row){p->kv_head * job->group + member, position, reach, reach, {0, 0}, 0, 0};
+            joint = join(joint, joint_of(reach));
             if (++member == job->group) {
                 member = 0;
                 position++;
             }
         }
         *block = joint;
-        p->span = join(p->span, joint);
+        p->reach = join(p->reach, joint);
     }
-}
-
-/* The panel's rows in an array of shape (..., H, L) and `tail` more axes. */
-static matrix rows_in(const attention_job *job, const panel *p, size_t first_row, const ps_array *a,
-                      int tail, ptrdiff_t *offsets) {
-    if (!a->dtype)
-        return (matrix){0};
-    ptrdiff_t head_stride = axis_stride(a, -2 - tail), query_stride = axis_stride(a, -1 - tail);
-    ptrdiff_t query = (ptrdiff_t)(first_row / job->group),
-              member = (ptrdiff_t)(first_row % job->group);
-    for (size_t row = 0; row < p->rows; row++) {
-        offsets[row] = member * head_stride + query * query_stride;
-        if (++member == (ptrdiff_t)job->group) {
-            member = 0;
-            query++;
+    p->span = p->reach;
+    if (p->mask.dtype)
+        prepare_mask(p);
+    if (options->alibi_slopes.dtype) {
+        row_view slopes = batch_row(&job->batch, p->plan->sequence, &options->alibi_slopes);
+        for (row = 0; row < p->rows; row++) {
+            p->row[row].slope = real_at(&slopes, p->row[row].head);
+            p->row[row].nearest = distance_to_nearest_key(p, row);
         }
     }
-    char *group = batch_item(&job->batch, p->sequence, a, 2 + tail) +
-                  (ptrdiff_t)(p->kv_head * job->group) * head_stride;
-    return (matrix){group, a->dtype, 0, axis_stride(a, -1), offsets};
 }
 
-static const char *head_in(const attention_job *job, const panel *p, const ps_array *cache) {
-    if (!cache->dtype)
-        return NULL;
-    const char *sequence =
-        job->block_table.dtype ? cache->data : batch_item(&job->batch, p->sequence, cache, 3);
-    return sequence + (ptrdiff_t)p->kv_head * axis_stride(cache, -3);
-}
-
-panel find_panel(const attention_job *job, size_t head_index, size_t panel_index,
-                 const attention_workspace *w) {
-    size_t first_row = panel_index * job->panel_rows;
-    panel p = {.sequence = head_index / job->kv_heads,
-               .kv_head = head_index % job->kv_heads,
-               .rows = min_size(job->panel_rows, job->rows - first_row)};
-    p.length = sequence_length(job, p.sequence);
-    p.q = rows_in(job, &p, first_row, &job->q, 1, w->q_offsets);
-    p.out = rows_in(job, &p, first_row, &job->out, 1, w->out_offsets);
-    p.lse = rows_in(job, &p, first_row, &job->lse, 0, w->lse_offsets);
-    p.mask = rows_in(job, &p, first_row, &job->mask, 1, w->mask_offsets);
-    p.k = head_in(job, &p, &job->k);
-    p.v = head_in(job, &p, &job->v);
-    p.pages = batch_item(&job->batch, p.sequence, &job->block_table, 1);
-    find_spans(job, &p, first_row, w);
-    return p;
-}
-
-static void load_bias(const attention_job *job, const panel *p, size_t first_row, size_t rows,
-                      size_t origin, const key_tile *tile, float *bias) {
-    /* A narrow block loads whole vectors, which must not run into the next row. */
-    size_t first = job->wide ? tile->first : tile->first / MAX_LANES * MAX_LANES;
-    matrix mask = submatrix(&p->mask, first_row, origin + first);
-    if (job->wide)
-        job->real->read_transposed(&mask, rows, tile->end - first, bias + first * job->block_rows,
-                                   job->block_rows);
-    else
-        job->real->read(&mask, rows, tile->end - first, bias + first, KEY_TILE);
-}
-
-static size_t within_tile(size_t key, size_t origin, const key_tile *tile) {
-    return min_size(max_size(key, origin + tile->first), origin + tile->end) - origin;
-}
-
-void make_rule(const attention_job *job, const panel *p, size_t block, size_t origin,
-               const key_tile *tile, const attention_workspace *w, score_rule *rule) {
-    const joint_span *joint = &w->block_spans[block];
-    size_t first_row = block * job->block_rows,
-           rows = min_size(job->block_rows, p->rows - first_row);
-    rule->softcap = job->softcap;
-    rule->inverse_softcap = job->softcap != 0 ? 1 / job->softcap : 0;
-    rule->alibi = job->alibi_slopes.dtype != PS_ABSENT;
-    rule->bias = joint->masked ? w->bias : NULL;
-    rule->plain_first = within_tile(joint->plain_first, origin, tile);
-    rule->plain_end = max_size(within_tile(joint->plain_end, origin, tile), rule->plain_first);
-    if (rule->softcap != 0 || rule->alibi || rule->bias)
-        rule->plain_end = rule->plain_first;
-    if (rule->plain_first == 0 && rule->plain_end == KEY_TILE)
+void view_tile(panel *p, size_t first, size_t end) {
+    p->resume = end;
+    if (!p->mask.dtype)
         return;
+    size_t row = 0, resume = SIZE_MAX, next = 0;
+    const char *last_read = NULL;
+    key_span seen = {0};
+    p->span = NO_ROWS;
+    for (joint_span *block = p->block_spans; row < p->rows; block++) {
+        joint_span joint = NO_ROWS;
+        for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
+            query_row *r = &p->row[row];
+            if (joint.masked && joint.first == first && joint.end == end) {
+                /* The block will apply the mask to the whole tile, whatever this row holds. */
+                seen = (key_span){first, end, true};
+                next = end;
+                last_read = NULL;
+            } else if (matrix_row(&p->mask, row) != last_read) {
+                last_read = matrix_row(&p->mask, row);
+                seen = mask_in_tile(p, row, first, end);
+                next = r->cursor.next;
+            }
+            r->span = (key_span){max_size(seen.first, r->reach.first),
+                                 min_size(seen.end, r->reach.end), seen.masked};
+            joint = join(joint, joint_of(r->span));
+            resume = min_size(resume, next);
+        }
+        *block = joint;
+        p->span = join(p->span, joint);
+    }
+    p->resume = max_size(resume, end);
+}
+
+static void load_bias(const panel *p, size_t first_row, size_t origin, size_t first, size_t end) {
+    const real_kernels *real = p->job->table->f32;
+    const attention_path *path = p->plan->path;
+    size_t rows = rows_of_block(p, first_row), block_rows = p->plan->block_rows;
+    /* Along a row, whole vectors are loaded, which must not run into the next row. */
+    first = path->rows_in_lanes ? first : first / MAX_LANES * MAX_LANES;
+    matrix mask = submatrix(&p->mask, first_row, origin + first);
+    if (path->rows_in_lanes)
+        real->read_transposed(&mask, rows, end - first, p->buffers.bias + first * block_rows,
+                              block_rows);
+    else
+        real->read(&mask, rows, end - first, p->buffers.bias + first, path->tile_keys);
+}
+
+static size_t within(size_t key, size_t origin, size_t first, size_t end) {
+    return min_size(max_size(key, origin + first), origin + end) - origin;
+}
+
+bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
+               score_rule *rule) {
+    const joint_span *joint = &p->block_spans[first_row / p->plan->block_rows];
+    size_t from = within(joint->first, origin, *first, *end);
+    size_t to = within(joint->end, origin, *first, *end);
+    if (from >= to)
+        return false;
+    *first = from;
+    *end = to;
+    rule->softcap = p->job->softcap;
+    rule->inverse_softcap = rule->softcap != 0 ? 1 / rule->softcap : 0;
+    rule->alibi = p->job->options->alibi_slopes.dtype != PS_ABSENT;
+    rule->bias = joint->masked ? p->buffers.bias : NULL;
+    rule->plain_first = within(joint->plain_first, origin, from, to);
+    rule->plain_end = max_size(within(joint->plain_end, origin, from, to), rule->plain_first);
+    if (rule->softcap != 0 || rule->alibi || rule->bias || rule->plain_first == rule->plain_end)
+        rule->plain_first = rule->plain_end = from;
+    if (rule->plain_first == 0 && rule->plain_end == p->plan->path->tile_keys)
+        return true;
 
     if (rule->bias)
-        load_bias(job, p, first_row, rows, origin, tile, w->bias);
-    for (size_t row = 0; row < job->block_rows; row++) {
-        const row_span *span = &w->spans[first_row + min_size(row, rows - 1)];
-        rule->first[row] = (float)(int)within_tile(span->first, origin, tile);
-        rule->end[row] = (float)(int)within_tile(span->end, origin, tile);
-        rule->anchor[row] = (float)((int64_t)span->anchor - (int64_t)origin);
-        rule->slope[row] = (float)span->slope;
+        load_bias(p, first_row, origin, from, to);
+    size_t rows = rows_of_block(p, first_row);
+    for (size_t row = 0; row < p->plan->block_rows; row++) {
+        const query_row *r = &p->row[first_row + min_size(row, rows - 1)];
+        rule->first[row] = (float)(int)within(r->span.first, origin, from, to);
+        rule->end[row] = (float)(int)within(r->span.end, origin, from, to);
     }
+    for (size_t row = 0; rule->alibi && row < p->plan->block_rows; row++) {
+        const query_row *r = &p->row[first_row + min_size(row, rows - 1)];
+        rule->left[row] = (float)(r->position - r->nearest - (int64_t)origin);
+        rule->right[row] = (float)(r->position + r->nearest - (int64_t)origin);
+        rule->slope[row] = (float)r->slope;
+    }
+    return true;
 }
 
-bool row_sees(const panel *p, const attention_workspace *w, size_t row, size_t key) {
-    const row_span *span = &w->spans[row];
-    if (key < span->first || key >= span->end)
-        return false;
-    if (!span->masked)
-        return true;
-    const char *bias = matrix_row(&p->mask, row) + (ptrdiff_t)key * p->mask.column_stride;
-    return (float)read_real(p->mask.dtype, bias) != -INFINITY;
+bool row_sees(const panel *p, size_t row, size_t key) {
+    const key_span *span = &p->row[row].span;
+    return key >= span->first && key < span->end &&
+           (!span->masked || mask_at(p, row, key) != -INFINITY);
 }

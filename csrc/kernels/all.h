@@ -1,14 +1,9 @@
 /* Every kernel, and the tables that expose them. Include after one simd header, with ISA(name)
  * defined. Each instruction set is compiled twice: as is, and with PS_DOUBLE. */
-#include "kernels/vector.h"
-
-#include "kernels/exp.h"
 #include "kernels/move.h"
 #include "kernels/softmax.h"
-
-#include "kernels/softmax_short.h"
-
 #include "kernels/softmax_medium.h"
+#include "kernels/softmax_short.h"
 
 #ifdef PS_DOUBLE
 #define REAL_KERNELS ISA(f64)
@@ -36,28 +31,27 @@ const real_kernels REAL_KERNELS = {
 };
 
 moments ISA(finite_moments)(const float *x, size_t n, double origin);
+void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 
 #ifdef PS_DOUBLE
-#include "kernels/moments.h"
+#include "kernels/sampling_double.h"
 #else
-#include "kernels/attention_score.h"
-
-#include "kernels/attention_narrow.h"
-#include "kernels/attention_wide.h"
+#include "kernels/attention_decode.h"
+#include "kernels/attention_prefill.h"
 #include "kernels/peak.h"
 #include "kernels/sampling.h"
 
 static const attention_kernels attention = {
     .lanes = LANES,
-    .wide_rows = WIDE_BLOCK,
-    .wide_tile = wide_tile,
-    .narrow_tile = narrow_tile,
-    .narrow_scores = narrow_scores,
-    .all_finite = all_finite,
+    .prefill_rows = PREFILL_BLOCK,
+    .prefill_tile = prefill_tile,
+    .decode_tile = decode_tile,
+    .decode_scores = decode_scores,
+    .largest = largest,
 };
 
 static const sampling_kernels sampling = {
-    .survey = survey,
+    .bucket_maxima = bucket_maxima,
     .ban = ban,
     .sum = sum_weights,
     .keep = keep,
@@ -65,6 +59,7 @@ static const sampling_kernels sampling = {
     .split_mass = split_mass,
     .keep_side = keep_side,
     .finite_moments = ISA(finite_moments),
+    .narrow_logits = ISA(narrow_logits),
 };
 
 extern const real_kernels ISA(f64);

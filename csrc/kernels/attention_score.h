@@ -1,5 +1,9 @@
 /* The one definition of a score, shared by both attention paths. A vector holds many rows and one
- * key on the wide path, and one row and many keys on the narrow one. */
+ * key on the prefill path, and one row and many keys on the decode one. */
+#ifndef PS_KERNELS_ATTENTION_SCORE_H
+#define PS_KERNELS_ATTENTION_SCORE_H
+
+#include "kernels/exp.h"
 
 /* cap * tanh(score / cap), as base - base * ratio so that a small ratio adds little error. */
 TEMPLATE vec soft_capped(vec score, const score_rule *rule) {
@@ -16,8 +20,19 @@ TEMPLATE vec soft_capped(vec score, const score_rule *rule) {
 }
 
 typedef struct {
-    vec first, end, anchor, slope;
+    vec first, end, left, right, slope;
 } row_rule;
+
+/* One row's part of the rule, in every lane. */
+TEMPLATE row_rule rule_of_row(const score_rule *rule, size_t row) {
+    row_rule own = {vsplat(rule->first[row]), vsplat(rule->end[row]), vzero(), vzero(), vzero()};
+    if (rule->alibi) {
+        own.left = vsplat(rule->left[row]);
+        own.right = vsplat(rule->right[row]);
+        own.slope = vsplat(rule->slope[row]);
+    }
+    return own;
+}
 
 /* `index` is where the vector lies among the scores. */
 TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, vec key,
@@ -25,7 +40,7 @@ TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, 
     if (rule->softcap != 0)
         score = soft_capped(score, rule);
     if (rule->alibi)
-        score = vsub(score, vmul(row->slope, vabs(vsub(row->anchor, key))));
+        score = vsub(score, vmul(row->slope, vmax(vsub(row->left, key), vsub(key, row->right))));
     if (rule->bias) {
         vec bias = vload(rule->bias + index);
         score = vselect(vequal(bias, vminus_inf()), bias, vadd(score, bias));
@@ -37,15 +52,19 @@ TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, 
 /* What to subtract from scores before exp: their maximum, or 0 while a row has seen no key. */
 TEMPLATE vec shift_for(vec max) { return vzero_where(vequal(max, vminus_inf()), max); }
 
-static bool all_finite(const float *rows, size_t count, size_t length, size_t pitch) {
-    vec poison = vzero(); /* x - x is NaN unless x is finite */
+static float largest(const float *rows, size_t count, size_t length, size_t pitch) {
+    vec max = vzero(), poison = vzero(); /* x - x is NaN unless x is finite */
     for (size_t row = 0; row < count; row++) {
-        vec of_row = vzero();
+        vec row_max = vzero(), row_poison = vzero();
         for (size_t i = 0; i < length; i += LANES) {
             vec x = vload(rows + row * pitch + i);
-            of_row = vadd(of_row, vsub(x, x));
+            row_max = vmax(row_max, vabs(x));
+            row_poison = vadd(row_poison, vsub(x, x));
         }
-        poison = vadd(poison, of_row);
+        max = vmax(max, row_max);
+        poison = vadd(poison, row_poison);
     }
-    return vsum_across(poison) == 0;
+    return vsum_across(poison) == 0 ? vmax_across(max) : INFINITY;
 }
+
+#endif

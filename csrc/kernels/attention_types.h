@@ -5,7 +5,13 @@
 #include "runtime/layout.h"
 
 /* Keys are taken a tile at a time, and tiles start at multiples of KEY_TILE. */
-enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, LOOKAHEAD = 32 };
+enum {
+    KEY_TILE = 96,
+    MAX_TILE_KEYS = KEY_TILE,
+    MAX_BLOCK_ROWS = 32,
+    TILE_OVERSHOOT = 4,
+    LOOKAHEAD = 32
+};
 
 /* How q . k becomes a score, for one block of rows and one tile. Keys count from the tile's start.
  * A score is hidden by replacing it with -inf, never by adding, so a hidden NaN is dropped. */
@@ -15,40 +21,41 @@ typedef struct {
     const float *bias; /* null, or laid out like the scores */
     /* Keys in this range need none of the rule. */
     size_t plain_first, plain_end;
-    /* For each row. It sees keys [first, end), and loses slope * |anchor - key|. */
-    float first[MAX_BLOCK_ROWS], end[MAX_BLOCK_ROWS], anchor[MAX_BLOCK_ROWS], slope[MAX_BLOCK_ROWS];
+    /* For each row. It sees keys [first, end), and loses slope * max(left - key, key - right). */
+    float first[MAX_BLOCK_ROWS], end[MAX_BLOCK_ROWS];
+    float left[MAX_BLOCK_ROWS], right[MAX_BLOCK_ROWS], slope[MAX_BLOCK_ROWS];
 } score_rule;
 
 /* A block of query rows and its running softmax: for each row the largest score so far, the sum
  * of exp(score - max), and the sum of values weighted by the same.
  *
- * A wide block has one row to a lane: queries and totals are [dim][wide_rows], and scores
- * [key][wide_rows]. A narrow block's are [row][pitch] and [row][KEY_TILE]. */
+ * A prefill block has one row to a lane: queries and the accumulator are [dim][prefill_rows], and
+ * scores [key][prefill_rows]. A decode block's are [row][pitch] and [row][KEY_TILE]. */
 typedef struct {
-    size_t rows, key_dim, value_dim, query_pitch, total_pitch;
+    size_t rows, key_dim, value_dim, query_pitch, accumulator_pitch;
     const float *queries;
-    float *scores, *max, *sum, *totals;
-    float *tile_totals; /* for a narrow block: like totals, and zero between tiles */
+    float *scores, *max, *sum, *accumulator;
+    float *tile_accumulator; /* for a decode block: like accumulator, and zero between tiles */
 } query_block;
 
-/* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A wide block needs them packed
- * as floats, with TILE_OVERSHOOT spare rows and columns. A narrow block needs at least a vector of
- * float, float16 or bfloat16, and readable row offsets from 0 to LOOKAHEAD + TILE_OVERSHOOT past
- * the end. */
+/* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A prefill block needs them
+ * packed as floats, with TILE_OVERSHOOT spare rows and columns. A decode block needs at least a
+ * vector of float, float16 or bfloat16, and readable row offsets from 0 to LOOKAHEAD +
+ * TILE_OVERSHOOT past the end. */
 typedef struct {
     matrix keys, values;
     size_t first, end;
 } key_tile;
 
 typedef struct {
-    size_t lanes, wide_rows;
+    size_t lanes, prefill_rows;
     /* Fold a tile into a block's running softmax. */
-    void (*wide_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
-    void (*narrow_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
+    void (*prefill_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
+    void (*decode_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
     /* Only the scores, with -inf for the keys of the last vector that are not in the tile. */
-    void (*narrow_scores)(const query_block *block, const key_tile *tile, const score_rule *rule);
-    /* Reads whole vectors. */
-    bool (*all_finite)(const float *rows, size_t count, size_t length, size_t pitch);
+    void (*decode_scores)(const query_block *block, const key_tile *tile, const score_rule *rule);
+    /* The largest magnitude, or inf if there is a NaN. Reads whole vectors. */
+    float (*largest)(const float *rows, size_t count, size_t length, size_t pitch);
 } attention_kernels;
 
 #endif

@@ -1,4 +1,9 @@
 /* The vector exponential. derive_exp.py derives the coefficients. */
+#ifndef PS_KERNELS_EXP_H
+#define PS_KERNELS_EXP_H
+
+#include "kernels/vector.h"
+
 #ifdef PS_DOUBLE
 static const real exp_coefficients[] = {1.0,
                                         0.5000000000000012,
@@ -48,3 +53,5 @@ TEMPLATE vec vexp(vec x) {
         exp_r = vfma(exp_r, r, vsplat(exp_coefficients[i]));
     return vmul(vfma(exp_r, r, vsplat(1)), vshift_to_exponent(rounded));
 }
+
+#endif

@@ -1,4 +1,8 @@
 /* Moves strided data of any type into and out of the plain buffers that kernels work on. */
+#ifndef PS_KERNELS_MOVE_H
+#define PS_KERNELS_MOVE_H
+
+#include "kernels/vector.h"
 
 /* Calls function(dtype, ...) with a constant dtype. */
 #define WITH_DTYPE(dtype, function, ...)                                                           \
@@ -233,6 +237,7 @@ static bool flip(const matrix *m, size_t rows, matrix *flipped) {
 }
 
 static void read_rows(const matrix *from, size_t rows, size_t columns, void *to, size_t pitch) {
+    assert(rows <= 1 || pitch >= round_up(columns, LANES));
     matrix flipped;
     if (flip(from, rows, &flipped))
         transpose_in(&flipped, columns, rows, to, pitch);
@@ -242,6 +247,7 @@ static void read_rows(const matrix *from, size_t rows, size_t columns, void *to,
 
 static void read_transposed(const matrix *from, size_t rows, size_t columns, void *to,
                             size_t pitch) {
+    assert(columns <= 1 || pitch >= round_up(rows, LANES));
     matrix flipped;
     if (flip(from, rows, &flipped))
         copy_in(&flipped, columns, rows, to, pitch);
@@ -266,3 +272,5 @@ static void write_transposed(const matrix *to, size_t rows, size_t columns, cons
     else
         transpose_out(to, rows, columns, from, pitch);
 }
+
+#endif

@@ -1,6 +1,11 @@
 /* The most arithmetic that a core can do: as many independent chains as a register tile has. */
+#ifndef PS_KERNELS_PEAK_H
+#define PS_KERNELS_PEAK_H
+
+#include "kernels/vector.h"
+
 static double peak_flops(int64_t steps) {
-    enum { CHAINS = WIDE_VECTORS * WIDE_ROWS };
+    enum { CHAINS = PREFILL_VECTORS * PREFILL_ROWS };
     volatile float opaque = 0.5f; /* keeps the compiler from working the result out */
     vec half = vsplat(opaque), chains[CHAINS];
     UNROLL
@@ -16,3 +21,5 @@ static double peak_flops(int64_t steps) {
         opaque = (float)vsum_across(chains[i]);
     return 2.0 * LANES * CHAINS * (double)steps;
 }
+
+#endif

@@ -1,4 +1,8 @@
 /* Passes over logits and weights, from which the sampling stages are built. */
+#ifndef PS_KERNELS_SAMPLING_H
+#define PS_KERNELS_SAMPLING_H
+
+#include "kernels/vector.h"
 
 static bool has_nan(const float *x, size_t n) {
     bool found = false;
@@ -7,11 +11,11 @@ static bool has_nan(const float *x, size_t n) {
     return found;
 }
 
-/* The lane-wise maximum of a block. Its elements are added to `poison`, which a NaN spoils. */
-TEMPLATE vec survey_block(const float *x, size_t n, vec *poison) {
+/* The lane-wise maximum of a bucket. Its elements are added to `poison`, which a NaN spoils. */
+TEMPLATE vec bucket_max_by_lane(const float *x, size_t n, vec *poison) {
     vec max = vload_up_to(x, n, vminus_inf()), sum = max;
     UNROLL
-    for (size_t i = LANES; i < SURVEY_BLOCK; i += LANES) {
+    for (size_t i = LANES; i < BUCKET; i += LANES) {
         vec next = i < n ? vload_up_to(x + i, n - i, vminus_inf()) : vminus_inf();
         max = vmax(max, next);
         sum = vadd(sum, next);
@@ -20,25 +24,25 @@ TEMPLATE vec survey_block(const float *x, size_t n, vec *poison) {
     return max;
 }
 
-static float survey(const float *x, size_t n, float *block_max) {
+static float bucket_maxima(const float *x, size_t n, float *bucket_max) {
     vec overall = vminus_inf(), poison = vzero();
     size_t i = 0;
-    /* One transposition reduces LANES blocks. */
-    for (; i + LANES * SURVEY_BLOCK <= n; i += LANES * SURVEY_BLOCK) {
+    /* One transposition reduces LANES buckets. */
+    for (; i + LANES * BUCKET <= n; i += LANES * BUCKET) {
         vec maxima[LANES];
         UNROLL
         for (int j = 0; j < LANES; j++)
-            maxima[j] = survey_block(x + i + j * SURVEY_BLOCK, SURVEY_BLOCK, &poison);
+            maxima[j] = bucket_max_by_lane(x + i + j * BUCKET, BUCKET, &poison);
         vtranspose(maxima);
         UNROLL
         for (int j = 1; j < LANES; j++)
             maxima[0] = vmax(maxima[0], maxima[j]);
-        vstore(block_max + i / SURVEY_BLOCK, maxima[0]);
+        vstore(bucket_max + i / BUCKET, maxima[0]);
         overall = vmax(overall, maxima[0]);
     }
-    for (; i < n; i += SURVEY_BLOCK) {
-        vec max = survey_block(x + i, n - i, &poison);
-        block_max[i / SURVEY_BLOCK] = vmax_across(max);
+    for (; i < n; i += BUCKET) {
+        vec max = bucket_max_by_lane(x + i, n - i, &poison);
+        bucket_max[i / BUCKET] = vmax_across(max);
         overall = vmax(overall, max);
     }
     /* Infinities of both signs spoil the sum too. */
@@ -80,6 +84,7 @@ TEMPLATE size_t keep_vector(const float *keys, size_t i, size_t left, vec thresh
 
 static size_t keep(const float *keys, size_t n, float threshold, const token_arrays *source,
                    const token_arrays *destination) {
+    assert(destination->logits && destination->ids && (destination->weights || !source->weights));
     token_arrays from = *source, to = *destination; /* so that stores can't alias the pointers */
     size_t kept = 0, i = 0;
     for (; i + LANES <= n; i += LANES)
@@ -129,3 +134,5 @@ static size_t keep_side(const float *keys, const float *weights, size_t n, float
     }
     return kept;
 }
+
+#endif

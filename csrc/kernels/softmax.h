@@ -1,4 +1,8 @@
 /* The steps of a softmax on plain rows. */
+#ifndef PS_KERNELS_SOFTMAX_H
+#define PS_KERNELS_SOFTMAX_H
+
+#include "kernels/exp.h"
 
 /* Turns x into d = (x - max) / temperature. */
 typedef struct {
@@ -138,6 +142,8 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
 
 static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
                         void *to, const void *ahead, double *next_max) {
+    assert(to || mode == EXP_SUM || mode == EXP_MOMENT);
+    assert(sizeof(real) == 8 || t->value >= LEAST_FLOAT_TEMPERATURE || isnan(t->value));
     bool simple = is_simple(t, max);
 #define EXP_SUM_AS(mode)                                                                           \
     (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead, next_max, NULL)                      \
@@ -150,6 +156,7 @@ static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, cons
 
 static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const temperature *t,
                                   void *to, const deferred_write *earlier) {
+    assert((uintptr_t)earlier->to % sizeof(real) == 0 && earlier->from != to);
     enum { STEP = 4 * LANES, AHEAD_BYTES = 12 << 10 };
     const real *from = earlier->from;
     real *target = earlier->to, factor = (real)earlier->factor;
@@ -217,3 +224,5 @@ static size_t find_above(const void *values, size_t n, double threshold) {
         i++;
     return i;
 }
+
+#endif

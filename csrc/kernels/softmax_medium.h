@@ -1,5 +1,9 @@
 /* The softmax of rows that are a few vectors long. Lanes run along a row, but the steps across
  * lanes, which would cost as much as the rest, are taken for LANES rows at once. */
+#ifndef PS_KERNELS_SOFTMAX_MEDIUM_H
+#define PS_KERNELS_SOFTMAX_MEDIUM_H
+
+#include "kernels/softmax_short.h"
 
 /* Lane i of the result is the maximum, or the sum, of rows[i]. */
 TEMPLATE vec reduce_each(vec rows[LANES], bool max) {
@@ -93,6 +97,7 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, size_t n, con
 
 static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
                         const temperature *t, const matrix *to, exp_sums *results) {
+    assert(n >= LANES && is_plain(x, 0, REAL_DTYPE) && is_plain(to, 0, REAL_DTYPE));
     for (size_t row = 0; row < rows; row += LANES) {
         matrix from = submatrix(x, row, 0), into = submatrix(to, row, 0);
         if (op == PS_SOFTMAX)
@@ -101,3 +106,5 @@ static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, size_t n
             medium_band(op, from, min_size(rows - row, LANES), n, t, into, results + row);
     }
 }
+
+#endif

@@ -1,4 +1,8 @@
 /* The softmax of short rows. Their terms are summed one by one, in order. */
+#ifndef PS_KERNELS_SOFTMAX_SHORT_H
+#define PS_KERNELS_SOFTMAX_SHORT_H
+
+#include "kernels/softmax.h"
 
 /* 0 for a row of -inf. */
 TEMPLATE vec inverse_of_sum(vec high, vec low) {
@@ -32,6 +36,7 @@ TEMPLATE void sum_lanes(ps_softmax_op op, bool simple, real *x, size_t pitch, si
 /* Each step runs over all the rows before the next, so that the CPU can overlap their latencies. */
 static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
                        const temperature *t, exp_sums *results) {
+    assert(n <= SHORT_ROW && rows <= SHORT_BATCH && pitch >= round_up(rows, LANES));
     real *x = columns;
     lane_sums sums;
     bool simple = t->value == 1;
@@ -71,6 +76,7 @@ static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t row
 
 static void short_row(ps_softmax_op op, const void *values, size_t n, const temperature *t,
                       void *to, exp_sums *result) {
+    assert(n <= SHORT_ROW);
     const real *x = values;
     real e[SHORT_ROW], d_times_e[SHORT_ROW], moment = 0;
     double max = row_max(x, n);
@@ -95,3 +101,5 @@ static void short_row(ps_softmax_op op, const void *values, size_t n, const temp
     if (op == PS_LOG_SOFTMAX)
         log_probs(x, n, max, t, log_of_sum(result), to);
 }
+
+#endif

@@ -15,6 +15,9 @@ typedef struct {
 /* The float kernels can't take a lower one. */
 #define LEAST_FLOAT_TEMPERATURE 0x1p-60
 
+/* What make_temperature(1) gives. */
+#define TEMPERATURE_ONE {1, 1, 1 - 0x1p-22f, 0x1p-22f}
+
 static inline temperature make_temperature(double value) {
     temperature t = {value, value > 0x1p60 ? 0x1p-64f : value > 1 ? 0.5f : 1.0f, 0, 0};
     double inverse = 1 / (value * t.shrink);
@@ -102,7 +105,8 @@ typedef struct {
                         const temperature *t, const matrix *to, exp_sums *sums);
 } real_kernels;
 
-enum { SURVEY_BLOCK = 64 };
+/* Sampling knows the maximum of each bucket of this many logits, and reads few of the buckets. */
+enum { BUCKET = 64 };
 
 /* Parallel arrays. Null ids stand for first_id, first_id + 1, ...; weights may be null too. */
 typedef struct {
@@ -121,8 +125,8 @@ typedef struct {
 
 /* Outputs of these kernels need room for MAX_LANES elements more than they hold. */
 typedef struct {
-    /* The maximum of each SURVEY_BLOCK elements. Returns the overall one, or any NaN. */
-    float (*survey)(const float *x, size_t n, float *block_max);
+    /* The maximum of each BUCKET elements. Returns the overall one, or any NaN. */
+    float (*bucket_maxima)(const float *x, size_t n, float *bucket_max);
     /* Sets x to -inf where its bit is clear. */
     void (*ban)(float *x, size_t n, const uint32_t *bits);
     /* Sums numbers in [0, 1] with almost no rounding. */
@@ -138,6 +142,8 @@ typedef struct {
                         float *kept_keys, float *kept_weights);
     /* Of x - origin, over the finite x. */
     moments (*finite_moments)(const float *x, size_t n, double origin);
+    /* (x - origin) * unit. What is finite stays so, and what is below the origin stays below 0. */
+    void (*narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 } sampling_kernels;
 
 typedef struct {

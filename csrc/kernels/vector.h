@@ -1,4 +1,13 @@
 /* Helpers that follow from the operations of any simd header. */
+#ifndef PS_KERNELS_VECTOR_H
+#define PS_KERNELS_VECTOR_H
+
+#include "kernels/table.h"
+
+#ifndef LANES
+#error "Include one header of simd/ first."
+#endif
+
 #ifdef PS_DOUBLE
 #define REAL_DTYPE PS_F64
 #else
@@ -46,3 +55,5 @@ TEMPLATE void exact_add(exact_sum *sum, vec term) {
 TEMPLATE double exact_total(exact_sum sum) {
     return vsum_across(exact_high(sum)) + vsum_across(sum.low);
 }
+
+#endif

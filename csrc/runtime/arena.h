@@ -1,7 +1,5 @@
-/* Scratch memory: one allocation, made before any task runs, so that tasks can't fail.
- *
- * A driver lays its scratch out twice with the same code: on an empty arena, which only adds up
- * the sizes, and then on each seat's share of the allocation. */
+/* Lays buffers out in scratch memory. A driver does so twice with the same code: on an empty arena,
+ * which only adds up the sizes, and then on each worker's share of the allocation. */
 #ifndef PS_ARENA_H
 #define PS_ARENA_H
 
@@ -24,27 +22,6 @@ static inline void *arena_take(arena *a, size_t count, size_t item_size) {
     void *start = a->base ? a->base + a->used : NULL;
     a->used = min_size(a->used + round_up(size_product(count, item_size), CACHE_LINE), TOO_LARGE);
     return start;
-}
-
-typedef struct {
-    void *allocation;
-    size_t seat_bytes;
-} scratch;
-
-static inline bool scratch_allocate(scratch *s, const arena *measured, size_t seats) {
-    size_t bytes = size_product(measured->used, seats);
-    *s = (scratch){bytes < TOO_LARGE ? malloc(bytes + CACHE_LINE) : NULL, measured->used};
-    return s->allocation != NULL;
-}
-
-static inline arena scratch_of_seat(const scratch *s, size_t seat) {
-    char *start = s->allocation;
-    return (arena){start + (0 - (uintptr_t)start) % CACHE_LINE + seat * s->seat_bytes, 0};
-}
-
-static inline void scratch_free(scratch *s) {
-    free(s->allocation);
-    s->allocation = NULL;
 }
 
 #endif

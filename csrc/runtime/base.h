@@ -2,6 +2,13 @@
 #ifndef PS_BASE_H
 #define PS_BASE_H
 
+/* Kernels state their preconditions, which a build with -DPS_CHECKED tests. */
+#undef NDEBUG
+#ifndef PS_CHECKED
+#define NDEBUG
+#endif
+
+#include <assert.h>
 #include <float.h>
 #include <math.h>
 #include <stdbool.h>
@@ -20,13 +27,15 @@
 
 #ifdef __has_feature
 #if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
-#define PS_NO_TEMPLATES
+#define PS_SANITIZED
 #endif
+#elif defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define PS_SANITIZED
 #endif
 
 /* A TEMPLATE is called with constants, and each call compiles to a loop of its own. With a
  * sanitizer's checks in every copy that would take the compiler many minutes. */
-#if defined(PS_NO_TEMPLATES) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(PS_NO_TEMPLATES) || defined(PS_SANITIZED)
 #define TEMPLATE static inline __attribute__((unused))
 #define UNROLL
 #define UNROLL_TWICE
@@ -60,6 +69,10 @@ static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
+
+static inline char *align_to_line(void *address) {
+    return (char *)address + (0 - (uintptr_t)address) % CACHE_LINE;
+}
 
 static inline int64_t clamp(int64_t x, int64_t low, int64_t high) {
     return x < low ? low : x > high ? high : x;

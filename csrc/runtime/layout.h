@@ -85,6 +85,11 @@ static inline int64_t integer_at(const row_view *row, size_t i) {
     return read_integer(row->dtype, row->data + (ptrdiff_t)i * row->stride);
 }
 
+/* An element of any numeric type. */
+static inline double number_in(ps_dtype dtype, const char *from) {
+    return dtype >= PS_I32 ? (double)read_integer(dtype, from) : read_real(dtype, from);
+}
+
 /* A matrix of one row: the elements from first on. */
 static inline matrix row_from(const row_view *row, size_t first) {
     return (matrix){row->data + (ptrdiff_t)first * row->stride, row->dtype, 0, row->stride, NULL};

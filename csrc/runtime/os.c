@@ -15,6 +15,7 @@ void os_lock(void) { AcquireSRWLockExclusive(&lock); }
 void os_unlock(void) { ReleaseSRWLockExclusive(&lock); }
 void os_wait(os_event event) { SleepConditionVariableSRW(&events[event], &lock, INFINITE, 0); }
 void os_wake_one(os_event event) { WakeConditionVariable(&events[event]); }
+void os_wake_all(os_event event) { WakeAllConditionVariable(&events[event]); }
 void os_yield(void) { SwitchToThread(); }
 
 static unsigned __stdcall run_body(void *body) {
@@ -29,8 +30,9 @@ bool os_start_thread(void (*body)(void)) {
     return thread != 0;
 }
 
-bool os_on_fork(void (*forget_threads)(void)) {
-    (void)forget_threads;
+bool os_on_fork(hook_owner owner, const fork_hooks *hooks) {
+    (void)owner;
+    (void)hooks;
     return true;
 }
 
@@ -39,14 +41,17 @@ bool os_on_fork(void (*forget_threads)(void)) {
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t events[OS_EVENTS] = {PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER};
+static pthread_cond_t events[OS_EVENTS] = {PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
+                                           PTHREAD_COND_INITIALIZER};
 
 void os_lock(void) { pthread_mutex_lock(&lock); }
 void os_unlock(void) { pthread_mutex_unlock(&lock); }
 void os_wait(os_event event) { pthread_cond_wait(&events[event], &lock); }
 void os_wake_one(os_event event) { pthread_cond_signal(&events[event]); }
+void os_wake_all(os_event event) { pthread_cond_broadcast(&events[event]); }
 void os_yield(void) { sched_yield(); }
 
 static void *run_body(void *body) {
@@ -66,18 +71,41 @@ bool os_start_thread(void (*body)(void)) {
     return started;
 }
 
-static void (*child_hook)(void);
+static _Atomic(const fork_hooks *) hooks_of[HOOK_OWNERS];
+static bool watching_forks;
+
+#define CALL_HOOKS(moment)                                                                         \
+    for (int owner = 0; owner < HOOK_OWNERS; owner++)                                              \
+        if (hooks_of[owner] && hooks_of[owner]->moment)                                            \
+    hooks_of[owner]->moment()
+
+static void before_fork(void) {
+    os_lock();
+    CALL_HOOKS(before);
+}
+
+static void in_parent(void) {
+    CALL_HOOKS(in_parent);
+    os_unlock();
+}
 
 static void in_child(void) {
     pthread_mutex_init(&lock, NULL);
     for (int event = 0; event < OS_EVENTS; event++)
         pthread_cond_init(&events[event], NULL);
-    child_hook();
+    CALL_HOOKS(in_child);
 }
 
-bool os_on_fork(void (*forget_threads)(void)) {
-    child_hook = forget_threads;
-    return pthread_atfork(NULL, NULL, in_child) == 0;
+static void watch_forks(void) {
+    watching_forks = pthread_atfork(before_fork, in_parent, in_child) == 0;
+}
+
+bool os_on_fork(hook_owner owner, const fork_hooks *hooks) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (!hooks_of[owner])
+        hooks_of[owner] = hooks;
+    return watching_forks;
 }
 
 #endif

@@ -1,16 +1,17 @@
-/* The little that the pool needs from Linux, macOS and Windows. */
+/* The little that the pool and the guards need from Linux, macOS and Windows. */
 #ifndef PS_OS_H
 #define PS_OS_H
 
 #include <stdbool.h>
 
-/* One lock for the whole library, and two events to wait for while holding it. */
-typedef enum { WORK_POSTED, WORK_FINISHED, OS_EVENTS } os_event;
+/* One lock for the whole library, and the events to wait for while holding it. */
+typedef enum { WORK_POSTED, WORK_FINISHED, GUARD_FREED, OS_EVENTS } os_event;
 
 void os_lock(void);
 void os_unlock(void);
 void os_wait(os_event event);
 void os_wake_one(os_event event);
+void os_wake_all(os_event event);
 /* Gives the core to any other thread that wants it. */
 void os_yield(void);
 
@@ -22,7 +23,13 @@ void os_leave_cpu(int cpu);
 /* Starts a detached thread that takes no signals. Call with the lock held. */
 bool os_start_thread(void (*body)(void));
 
-/* Has forget_threads called in the child of every fork, with the lock and events made anew. */
-bool os_on_fork(void (*forget_threads)(void));
+/* Each is called with the lock held, and may be null. A child's lock and events are made anew. */
+typedef struct {
+    void (*before)(void), (*in_parent)(void), (*in_child)(void);
+} fork_hooks;
+typedef enum { GUARD_HOOKS, POOL_HOOKS, HOOK_OWNERS } hook_owner;
+
+/* Has the hooks called around every fork. Call without the lock. False if memory ran out. */
+bool os_on_fork(hook_owner owner, const fork_hooks *hooks);
 
 #endif

@@ -9,8 +9,7 @@
 #include "runtime/os.h"
 
 /* Waking a worker takes tens of microseconds, so each thread should have this much to do. */
-#define SEAT_NANOSECONDS 60e3
-#define TASK_NANOSECONDS 10e3
+#define WORKER_NANOSECONDS 60e3
 /* About as long as it takes to fall asleep and be woken. */
 #define POLLS_BEFORE_SLEEP 100000
 #define YIELDS_BEFORE_SLEEP 100
@@ -18,37 +17,33 @@
 typedef struct {
     task_function *function;
     const void *job;
-    size_t tasks, seats, seats_taken;
+    size_t tasks, workers, workers_joined;
     uint64_t fp_mode;
     atomic_size_t next_task, helpers;
 } posting;
 
 static atomic_int thread_limit = 1;
-static atomic_bool busy, fork_safe;
+static atomic_bool busy;
 static atomic_size_t postings;
 
 /* Guarded by the lock. */
 static posting *posted;
-static size_t workers;
+static size_t threads;
 static int callers_cpu;
 
 int ps_get_num_threads(void) { return thread_limit; }
 void ps_set_num_threads(int count) { thread_limit = count < 1 ? 1 : count; }
 
-size_t pool_seats(size_t tasks, double nanoseconds) {
-    size_t seats = min_size(tasks, (size_t)thread_limit);
-    if (nanoseconds < (double)seats * SEAT_NANOSECONDS)
-        seats = (size_t)(nanoseconds / SEAT_NANOSECONDS);
-    return max_size(seats, 1);
+size_t workers_for(size_t tasks, double nanoseconds) {
+    size_t workers = min_size(tasks, (size_t)thread_limit);
+    if (nanoseconds < (double)workers * WORKER_NANOSECONDS)
+        workers = (size_t)(nanoseconds / WORKER_NANOSECONDS);
+    return max_size(workers, 1);
 }
 
-size_t pool_items_per_task(double nanoseconds_each) {
-    return 1 + (size_t)(TASK_NANOSECONDS / (nanoseconds_each + 1));
-}
-
-static void take_tasks(posting *p, size_t seat) {
+static void take_tasks(posting *p, size_t worker) {
     for (size_t task; (task = p->next_task++) < p->tasks;)
-        p->function(p->job, task, seat);
+        p->function(p->job, task, worker);
 }
 
 /* Jobs often come back to back, so a worker looks out for the next while its core is not wanted. */
@@ -75,16 +70,16 @@ static void work_forever(void) {
     for (;;) {
         step_aside();
         posting *p = posted;
-        if (!p || p->seats_taken == p->seats || p->next_task >= p->tasks) {
+        if (!p || p->workers_joined == p->workers || p->next_task >= p->tasks) {
             os_wait(WORK_POSTED);
             continue;
         }
-        size_t seat = p->seats_taken++;
+        size_t worker = p->workers_joined++;
         p->helpers++;
         os_unlock();
         os_wake_one(WORK_POSTED); /* Passing the call on keeps system calls off the caller. */
         fp_mode_set(p->fp_mode);
-        take_tasks(p, seat);
+        take_tasks(p, worker);
         os_lock();
         if (--p->helpers == 0) /* p may be gone from here on. */
             os_wake_one(WORK_FINISHED);
@@ -94,32 +89,25 @@ static void work_forever(void) {
 
 static void forget_threads(void) {
     posted = NULL;
-    workers = 0;
+    threads = 0;
     busy = false;
-    fork_safe = true;
 }
 
 static bool claim_pool(void) {
-    if (atomic_exchange(&busy, true))
-        return false;
-    if (!fork_safe)
-        fork_safe = os_on_fork(forget_threads);
-    if (fork_safe)
-        return true;
-    busy = false;
-    return false;
+    static const fork_hooks hooks = {.in_child = forget_threads};
+    return os_on_fork(POOL_HOOKS, &hooks) && !atomic_exchange(&busy, true);
 }
 
-void pool_run(task_function *function, const void *job, size_t tasks, size_t seats) {
-    if (seats < 2 || !claim_pool()) {
+void pool_run(task_function *function, const void *job, size_t tasks, size_t workers) {
+    if (workers < 2 || !claim_pool()) {
         for (size_t task = 0; task < tasks; task++)
             function(job, task, 0);
         return;
     }
-    posting p = {function, job, tasks, seats, 1, fp_mode_get(), 0, 0};
+    posting p = {function, job, tasks, workers, 1, fp_mode_get(), 0, 0};
     os_lock();
-    while (workers < seats - 1 && os_start_thread(work_forever))
-        workers++;
+    while (threads < workers - 1 && os_start_thread(work_forever))
+        threads++;
     posted = &p;
     callers_cpu = os_current_cpu();
     os_unlock();

@@ -1,8 +1,6 @@
 /* Draws from rows of weights, in double precision: CDFs, searches, and checking a draft. */
 #include "kernels/table.h"
-#include "runtime/arena.h"
-#include "runtime/fp_mode.h"
-#include "runtime/pool.h"
+#include "runtime/parallel.h"
 #include "sampling/rows.h"
 
 /* The sum, or NaN if a weight is negative. Four sums hide the latency of adding. */
@@ -100,8 +98,7 @@ struct weights_job {
     int64_t *ids;
 
     const real_kernels *f64;
-    size_t n, ids_per_row, guide_size, per_task;
-    scratch memory;
+    size_t n, ids_per_row, guide_size;
 };
 
 static ps_status draw_from_row(const weights_job *job, size_t index, const row_workspace *w) {
@@ -176,12 +173,10 @@ static row_workspace lay_out(const weights_job *job, arena *a) {
     return w;
 }
 
-static void run_rows(const void *context, size_t task, size_t seat) {
+static void run_rows(const void *context, size_t first, size_t end, arena scratch) {
     const weights_job *job = context;
-    arena a = scratch_of_seat(&job->memory, seat);
-    row_workspace w = lay_out(job, &a);
-    size_t end = min_size((task + 1) * job->per_task, job->batch.count);
-    for (size_t index = task * job->per_task; index < end; index++) {
+    row_workspace w = lay_out(job, &scratch);
+    for (size_t index = first; index < end; index++) {
         ps_status status = job->run_row(job, index, &w);
         if (status != PS_OK)
             job->ids[index * job->ids_per_row] = status;
@@ -198,19 +193,12 @@ static int run(weights_job job, const ps_array *ids) {
     job.ids_per_row = results / job.batch.count;
     job.guide_size = guide_size(job.n, job.ids_per_row);
 
-    uint64_t callers_mode = fp_mode_enter(FP_IEEE);
     double row_time = 2 * (double)job.n + 5 * (double)job.ids_per_row + 30;
-    job.per_task = pool_items_per_task(row_time);
-    size_t tasks = ceil_div(job.batch.count, job.per_task);
-    size_t seats = pool_seats(tasks, row_time * (double)job.batch.count);
     arena measured = {0};
     lay_out(&job, &measured);
-    bool allocated = scratch_allocate(&job.memory, &measured, seats);
-    if (allocated)
-        pool_run(run_rows, &job, tasks, seats);
-    fp_mode_set(callers_mode);
-    scratch_free(&job.memory);
-    return allocated ? first_failure(job.ids, results, job.ids_per_row) : PS_NO_MEMORY;
+    ps_status status = parallel_for(run_rows, &job, job.batch.count,
+                                    row_time * (double)job.batch.count, measured.used, FP_IEEE);
+    return status == PS_OK ? first_failure(job.ids, results, job.ids_per_row) : status;
 }
 
 int ps_cdf(ps_array weights, ps_array out, ps_array ids) {

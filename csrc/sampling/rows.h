@@ -4,8 +4,8 @@
 
 #include "runtime/base.h"
 
-static inline double sampling_nanoseconds(size_t vocabulary) {
-    return 200 + 0.25 * (double)vocabulary;
+static inline double sampling_nanoseconds(size_t rows, size_t vocabulary) {
+    return (double)rows * (200 + 0.25 * (double)vocabulary);
 }
 
 /* The status of the first row that failed. Each row has `per_row` of the ids. */

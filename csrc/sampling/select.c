@@ -1,5 +1,4 @@
-/* Selection by count or by mass, in expected linear time: a quickselect with vector passes. */
-#include "sampling/candidates.h"
+#include "sampling/select.h"
 
 enum { SAMPLES = 12 };
 
@@ -30,37 +29,21 @@ static float choose_pivot(const float *keys, const float *weights, size_t n, dou
     return sorted[rank].key;
 }
 
-cut find_cut(const candidates *c, const float *keys, const float *weights, size_t n, double mass,
+cut find_cut(const selector *s, const float *keys, const float *weights, size_t n, double mass,
              double target) {
     for (uint64_t random = n;;) {
         float pivot = choose_pivot(keys, weights, n, mass - target, &random);
-        mass_split split = c->kernels->split_mass(keys, weights, n, pivot);
+        mass_split split = s->kernels->split_mass(keys, weights, n, pivot);
         cut here = {pivot, split.equal, target - split.above};
         bool above = here.needed <= 0;
         if (!above && here.needed <= split.equal)
             return here;
-        n = c->kernels->keep_side(keys, weights, n, pivot, above, c->select_keys,
-                                  c->select_weights);
+        n = s->kernels->keep_side(keys, weights, n, pivot, above, s->keys, s->weights);
         if (n == 0) /* Rounding put the target a hair beyond the whole mass. */
             return here;
-        keys = c->select_keys;
-        weights = weights ? c->select_weights : NULL;
+        keys = s->keys;
+        weights = weights ? s->weights : NULL;
         mass = above ? split.above : mass - split.above - split.equal;
         target = above ? target : here.needed - split.equal;
     }
-}
-
-void keep_mass(candidates *c, const float *keys, const float *weights, double mass, double target) {
-    cut at = find_cut(c, keys, weights, c->count, mass, target > DBL_MIN ? target : DBL_MIN);
-    size_t ties_end = c->count;
-    if (at.needed < at.tie_mass) {
-        double taken = 0;
-        for (ties_end = 0; taken < at.needed && ties_end < c->count; ties_end++) {
-            if (keys[ties_end] != at.pivot)
-                ties_end +=
-                    c->kernels->find_equal(keys + ties_end, c->count - ties_end - 1, at.pivot);
-            taken += weights ? weights[ties_end] : 1;
-        }
-    }
-    keep_keys(c, keys, at.pivot, ties_end);
 }

@@ -15,9 +15,9 @@ typedef vec vmask;
 #include "simd/x86.h"
 
 #define FUSED_FMA 1
-#define WIDE_VECTORS 2
-#define WIDE_ROWS 6
-#define NARROW_ROWS 3
+#define PREFILL_VECTORS 2
+#define PREFILL_ROWS 6
+#define DECODE_ROWS 3
 
 TEMPLATE vec vabs(vec a) { return OP(andnot)(vsplat(-0.0f), a); }
 

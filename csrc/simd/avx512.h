@@ -20,9 +20,9 @@ typedef __mmask16 vmask;
 #include "simd/x86.h"
 
 #define FUSED_FMA 1
-#define WIDE_VECTORS 2
-#define WIDE_ROWS 8
-#define NARROW_ROWS 4
+#define PREFILL_VECTORS 2
+#define PREFILL_ROWS 8
+#define DECODE_ROWS 4
 
 TEMPLATE vec vabs(vec a) { return OP(abs)(a); }
 

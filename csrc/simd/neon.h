@@ -20,9 +20,9 @@ typedef uint32x4_t vmask;
 #endif
 
 #define FUSED_FMA 1
-#define WIDE_VECTORS 4
-#define WIDE_ROWS 4
-#define NARROW_ROWS 4
+#define PREFILL_VECTORS 4
+#define PREFILL_ROWS 4
+#define DECODE_ROWS 4
 
 TEMPLATE vec vsplat(real x) { return OP(vdupq_n)(x); }
 TEMPLATE vec vadd(vec a, vec b) { return OP(vaddq)(a, b); }

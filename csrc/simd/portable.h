@@ -13,11 +13,11 @@ typedef uint32_t real_bits;
 
 /* Whether vfma rounds once. */
 #define FUSED_FMA 0
-/* Attention's register tiles: WIDE_VECTORS x WIDE_ROWS sums for many queries, and NARROW_ROWS x 4
- * for few. They should fill the registers and leave room for the operands. */
-#define WIDE_VECTORS 2
-#define WIDE_ROWS 4
-#define NARROW_ROWS 2
+/* Attention's register tiles: PREFILL_VECTORS x PREFILL_ROWS sums for many queries, and DECODE_ROWS
+ * x 4 for few. They should fill the registers and leave room for the operands. */
+#define PREFILL_VECTORS 2
+#define PREFILL_ROWS 4
+#define DECODE_ROWS 2
 
 typedef union {
     real lane[LANES];

@@ -7,7 +7,7 @@ static row_view logits_of(const softmax_job *job, const strip *s, size_t row) {
 }
 
 static uint64_t target_of(const strip *s, size_t row) {
-    return (uint64_t)read_integer(PS_I64, matrix_row(&s->of[IDS], row));
+    return (uint64_t)read_integer(s->of[IDS].dtype, matrix_row(&s->of[IDS], row));
 }
 
 bool needs_sums(const softmax_job *job, const strip *s) {
@@ -39,12 +39,12 @@ static void find_best(const softmax_job *job, const row_view *logits, size_t k,
     ranked_token *heap = w->best;
     for (size_t id = k; id-- > 0;)
         sift_down(heap, k, id, (ranked_token){real_at(logits, id), (int64_t)id});
-    for (size_t first = k; first < logits->length; first += BLOCK) {
-        size_t n = min_size(logits->length - first, BLOCK), size = element_size(job);
-        matrix block = row_from(logits, first);
+    for (size_t first = k; first < logits->length; first += CHUNK) {
+        size_t n = min_size(logits->length - first, CHUNK), size = element_size(job);
+        matrix chunk = row_from(logits, first);
         if (!job->direct_in)
-            kernels->read(&block, 1, n, w->values, 0);
-        const char *values = job->direct_in ? block.data : w->values;
+            kernels->read(&chunk, 1, n, w->values, 0);
+        const char *values = job->direct_in ? chunk.data : w->values;
         for (size_t i = 0; (i += kernels->find_above(values + i * size, n - i, heap->logit)) < n;
              i++)
             sift_down(heap, k, 0, (ranked_token){real_at(logits, first + i), (int64_t)(first + i)});

@@ -13,38 +13,38 @@ bool should_stream(const softmax_job *job) {
            row_bytes <= MOST_ROW_BYTES && job->rows.count >= LEAST_OUTPUT_BYTES / row_bytes;
 }
 
-static size_t count_blocks(const softmax_job *job) { return job->strip_rows * job->blocks; }
+static size_t count_chunks(const softmax_job *job) { return job->strip_rows * job->chunks; }
 
 void start_stream(const softmax_job *job, const softmax_workspace *w) {
-    for (size_t i = 0; i <= count_blocks(job); i++)
+    for (size_t i = 0; i <= count_chunks(job); i++)
         w->deferred[i] = (deferred_write){w->values + i * job->pitch * element_size(job), NULL, 0};
 }
 
 exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, size_t row,
-                             size_t block, const softmax_workspace *w) {
-    deferred_write *own = &w->deferred[row * job->blocks + block], earlier = *own;
-    deferred_write *spare = &w->deferred[count_blocks(job)];
+                             size_t chunk, const softmax_workspace *w) {
+    deferred_write *own = &w->deferred[row * job->chunks + chunk], earlier = *own;
+    deferred_write *spare = &w->deferred[count_chunks(job)];
     own->from = spare->from;
     spare->from = earlier.from;
-    size_t n = block_length(job, block);
+    size_t n = chunk_length(job, chunk);
     return earlier.to
                ? job->kernels->exp_sum_streaming(x, n, max, &job->temperature, own->from, &earlier)
                : job->kernels->exp_sum(EXP_STORE, x, n, max, &job->temperature, own->from, x, NULL);
 }
 
-void defer_write(const softmax_job *job, const strip *s, size_t row, size_t block, double factor,
+void defer_write(const softmax_job *job, const strip *s, size_t row, size_t chunk, double factor,
                  const softmax_workspace *w) {
-    deferred_write *own = &w->deferred[row * job->blocks + block];
-    own->to = output_block(job, s, row, block);
+    deferred_write *own = &w->deferred[row * job->chunks + chunk];
+    own->to = output_chunk(job, s, row, chunk);
     own->factor = factor;
 }
 
 void finish_stream(const softmax_job *job, const softmax_workspace *w) {
-    for (size_t i = 0; i < count_blocks(job); i++) {
+    for (size_t i = 0; i < count_chunks(job); i++) {
         const deferred_write *last = &w->deferred[i];
         if (!last->to)
             continue;
-        size_t n = block_length(job, i % job->blocks);
+        size_t n = chunk_length(job, i % job->chunks);
         job->kernels->scale(last->from, n, last->factor);
         memcpy(last->to, last->from, n * element_size(job));
     }

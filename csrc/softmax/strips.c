@@ -14,8 +14,8 @@ static void split_axes(softmax_job *job, uint64_t axes) {
         bool in_row = axes >> (x->ndim - 1 - axis) & 1;
         ptrdiff_t strides[OPERANDS] = {[X] = x->strides[axis],
                                        [WHERE] = axis_stride(&job->arrays[WHERE], axis - x->ndim)};
-        if (job->result == EVERY_ELEMENT) {
-            strides[OUT] = job->arrays[OUT].strides[axis];
+        if (job->result != AT_TOP && job->arrays[OUT].ndim == x->ndim) {
+            strides[OUT] = axis_stride(&job->arrays[OUT], axis - x->ndim);
         } else if (!in_row) {
             strides[OUT] = job->arrays[OUT].strides[row_axis];
             strides[IDS] = job->arrays[IDS].dtype ? job->arrays[IDS].strides[row_axis] : 0;
@@ -46,7 +46,7 @@ void plan_strips(softmax_job *job, uint64_t axes) {
     split_axes(job, axes);
     size_t n = job->elements.count;
     const walk *rows = &job->rows;
-    job->blocks = ceil_div(n, BLOCK);
+    job->chunks = ceil_div(n, CHUNK);
     job->in_lanes = has_short_rows(job) && rows->count >= LEAST_LANES;
     job->direct_in = is_direct(job, X) && !job->arrays[WHERE].dtype;
     job->direct_out = is_direct(job, OUT);
@@ -63,7 +63,7 @@ void plan_strips(softmax_job *job, uint64_t axes) {
     /* A run may start anywhere in a line, and reading pads its end to a whole vector. */
     size_t slack = job->elements.ndim ? MAX_LANES : 0;
 
-    job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, BLOCK) + slack);
+    job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, CHUNK) + slack);
     job->strips = rows->ndim && rows->count && strips_follow_runs(rows)
                       ? rows->count / rows->run * ceil_div(rows->run, job->strip_rows)
                       : ceil_div(rows->count, job->strip_rows);

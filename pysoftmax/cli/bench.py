@@ -9,7 +9,8 @@ from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 import pysoftmax as ps
-from pysoftmax._arrays import Array, floats
+from pysoftmax._arrays import floats
+from pysoftmax._types import Array
 from pysoftmax.cli import cases, report
 from pysoftmax.cli.cases import OURS, Race
 from pysoftmax.cli.peers import Call

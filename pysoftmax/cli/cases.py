@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import pysoftmax as ps
-from pysoftmax._arrays import Array
 from pysoftmax._core import lib
+from pysoftmax._types import Array
 from pysoftmax.cli import peers, plain_numpy
 from pysoftmax.cli.demo import next_token_row
 from pysoftmax.cli.peers import Call

@@ -7,7 +7,7 @@ from importlib import resources
 import numpy as np
 
 import pysoftmax as ps
-from pysoftmax._arrays import Array
+from pysoftmax._types import Array
 from pysoftmax.cli import plain_numpy
 
 DRAWS, TEMPERATURE, TOP_P = 20_000, 0.8, 0.95

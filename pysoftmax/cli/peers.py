@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import pysoftmax as ps
-from pysoftmax._arrays import Array
+from pysoftmax._types import Array
 from pysoftmax.cli import plain_numpy
 
 Call: TypeAlias = Callable[[], Any]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pysoftmax._arrays import Array
+from pysoftmax._types import Array
 
 
 def softmax(x: Array, axis: int = -1) -> Array:

@@ -13,7 +13,7 @@ CASES ?= 1000
 FUZZ_SECONDS ?= 600
 
 FLAGS := -std=c11 -ffp-contract=off -fno-math-errno -fno-trapping-math -I$(ROOT)/csrc -MMD \
-         -Wall -Wextra -Wshadow -Werror
+         -DPS_CHECKED -Wall -Wextra -Wshadow -Werror
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 
 gcc_CC := gcc -O3
@@ -25,7 +25,7 @@ avx512_CC := gcc -O2 -Wno-psabi
 windows_CC := x86_64-w64-mingw32-gcc -O2
 fuzz_CC := clang $(SANITIZE) -fsanitize=fuzzer
 
-LIBRARY := $(patsubst $(ROOT)/%.c,%.o,$(wildcard $(ROOT)/csrc/*/*.c))
+LIBRARY := $(filter-out csrc/python/%,$(patsubst $(ROOT)/%.c,%.o,$(wildcard $(ROOT)/csrc/*/*.c)))
 CASE_FILES := $(addprefix tests/c/,arrays.o attention_case.o sampling_case.o softmax_case.o)
 CHECKED := gcc clang sanitize neon avx512
 
@@ -51,7 +51,7 @@ $(BUILD)/$1/check: $(addprefix $(BUILD)/$1/,$2 $(CASE_FILES) tests/c/check.o)
 	@$($1_CC) $$^ -Wl,--wrap=malloc,--wrap=pthread_create -lm -pthread -o $$@
 endef
 
-EMULATED := $(filter-out csrc/isa/% %/dispatch.o,$(LIBRARY)) tests/c/avx512_emulated.o double.o
+EMULATED := $(filter-out csrc/isa/%,$(LIBRARY)) tests/c/avx512_emulated.o double.o
 $(foreach name,gcc clang sanitize neon windows fuzz,$(eval $(call VARIANT,$(name),$(LIBRARY))))
 $(eval $(call VARIANT,avx512,$(EMULATED)))
 

@@ -4,7 +4,7 @@
 
 #include "cases.h"
 
-enum { MAX_ARRAYS = 64, MAX_NDIM = 4 };
+enum { MAX_ARRAYS = 128, MAX_NDIM = 4 };
 
 static struct {
     char *mapping;

@@ -80,6 +80,20 @@ static void make_inputs(problem *p) {
                   2);
 }
 
+/* Hides stretches of keys, with -inf or a number so low that the key's weight is 0. */
+static void hide_stretches(const problem *p) {
+    double hidden = ONE_OF(-INFINITY, -INFINITY, -3e4);
+    size_t period = 1 + pick(300), slant = pick(3);
+    for (size_t i = 0; i < p->queries * p->keys; i++) {
+        size_t key = i % p->keys;
+        bool shown = (key + i / p->keys * slant) / period % 3 == 1 || key == 0;
+        set(&p->mask, i,
+            shown                 ? p->mask.dtype == PS_BOOL
+            : p->left < 0 || wild ? hidden
+                                  : -INFINITY);
+    }
+}
+
 static void choose_options(problem *p) {
     p->scale = setting(1 / sqrt((double)p->dim));
     p->softcap = setting(ONE_OF(0, 0, 0, 1, 30));
@@ -88,6 +102,8 @@ static void choose_options(problem *p) {
     if (sometimes())
         p->mask = filled(any_array(pick(2) ? PS_BOOL : any_float(), SHAPE(p->queries, p->keys)),
                          ONE_OF(-1, -3, 0), 1);
+    if (p->mask.dtype && pick(2))
+        hide_stretches(p);
     if (sometimes())
         p->offsets = filled(any_array(any_integer(), SHAPE(p->batch)), -9, (double)p->keys);
     if (sometimes())
@@ -98,9 +114,22 @@ static void choose_options(problem *p) {
         p->sinks = filled(any_array(any_float(), SHAPE(p->heads)), -2, 2);
 }
 
-static int call(const problem *p, ps_array v, ps_array out, ps_array lse) {
-    return ps_attention(p->q, p->k, v, out, lse, p->scale, p->left, p->right, p->softcap, p->mask,
-                        p->offsets, p->lengths, p->slopes, p->sinks, p->table);
+static int call(const problem *p) {
+    ps_attention_options options = {.scale = p->scale,
+                                    .softcap = p->softcap,
+                                    .left = p->left,
+                                    .right = p->right,
+                                    .mask = p->mask,
+                                    .alibi_slopes = p->slopes,
+                                    .sinks = p->sinks,
+                                    .q_offset = p->offsets,
+                                    .kv_lengths = p->lengths,
+                                    .block_table = p->table};
+    if (p->batch == 1 && sometimes()) /* The same problem, as a packed batch of one. */
+        options.q_lengths =
+            filled(any_array(any_integer(), SHAPE(1)), (double)p->queries, (double)p->queries);
+    int status = ps_attention(p->q, p->k, p->v, &options, p->out, p->lse);
+    return status ? status : ps_attention_weights(p->q, p->k, &options, p->weights);
 }
 
 static int merge_case(void) {
@@ -131,8 +160,7 @@ int attention_case(void) {
     p.out = any_array(wild ? any_float() : PS_F32, SHAPE(p.batch, p.heads, p.queries, p.value_dim));
     p.lse = any_array(PS_F32, SHAPE(p.batch, p.heads, p.queries));
     p.weights = any_array(PS_F32, SHAPE(p.batch, p.heads, p.queries, p.keys));
-    int status = call(&p, p.v, p.out, p.lse);
-    status = status ? status : call(&p, (ps_array){0}, p.weights, (ps_array){0});
+    int status = call(&p);
     /* The loops in double are slow under emulation, so they take a spread of the rows. */
     size_t rows = p.batch * p.heads * p.queries;
     for (size_t row = 0; row < rows && !wild && !status; row += 1 + pick(rows / 4 + 1))

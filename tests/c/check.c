@@ -38,6 +38,7 @@ static void check_failed_allocations(int cases) {
     int failures = 0;
     for (int seed = 0; seed < cases; seed++) {
         for (int allowed = 0;; allowed++, failures++) {
+            ps_free_scratch();
             allocations_left = allowed;
             int status = run_case(seed);
             CHECK(status == (allocations_left < 0 ? PS_NO_MEMORY : PS_OK));
@@ -58,13 +59,13 @@ static void check_long_row(void) {
     free_arrays();
 }
 
-/* Large enough to be streamed. Rows start at every alignment, and end in a very short block. */
+/* Large enough to be streamed. Rows start at every alignment, and end in a very short chunk. */
 static void check_large_output(void) {
     enum { ROWS = 1100, N = 2051 };
     ps_array x = plain_array(PS_F32, SHAPE(ROWS, N)), out = plain_array(PS_F32, SHAPE(ROWS, N));
     for (size_t row = 0; row < ROWS; row++)
         ((float *)x.data)[row * N + (N - 1 - row)] = 1;
-    CHECK(ps_plain_softmax(x, out) == PS_OK);
+    CHECK(ps_softmax(PS_SOFTMAX, x, 1, 1, (ps_array){0}, out) == PS_OK);
     double light = 1 / (N - 1 + exp(1)), heavy = exp(1) * light;
     for (size_t i = 0; i < ROWS * N; i++)
         CHECK(is_close(((float *)out.data)[i], ((float *)x.data)[i] ? heavy : light, 1e-6, 0));

@@ -67,15 +67,18 @@ static void check_probs(const token *ranked, size_t n, const double *settings,
 int sampling_case(void) {
     size_t n = any_size(MAX_VOCABULARY), count = 0;
     ps_array logits = filled(any_array(any_float(), SHAPE(n)), ONE_OF(-8, 3.9, 4), 4);
-    ps_array allowed = any_allowed(n), table = any_array(PS_F64, SHAPE(4)), none = {0};
+    ps_array allowed = any_allowed(n), none = {0};
+    ps_sampling_options options = {.allowed = allowed};
     double settings[4] = {ONE_OF(1, 0.7, 2), ONE_OF(0, 0, 1, 7, 60, 900), ONE_OF(1, 0.3, 0.95),
                           ONE_OF(0, 0, 0.05)};
-    for (size_t i = 0; i < 4; i++)
-        set(&table, i, setting(settings[i]));
+    for (size_t i = 0; i < PS_ROW_STAGES; i++) {
+        options.settings[i] = any_array(PS_F64, 0, NULL);
+        set(&options.settings[i], 0, setting(settings[i]));
+    }
     ps_array u = filled(plain_array(PS_F64, SHAPE(3)), 0, 1), ids = plain_array(PS_I64, SHAPE(3));
     ps_array probs = plain_array(PS_F32, SHAPE(n)), best = plain_array(PS_I64, 0, NULL);
-    int status = ps_sample(logits, table, allowed, none, best, probs);
-    status = status ? status : ps_sample(logits, table, allowed, u, ids, none);
+    int status = ps_sample(logits, &options, none, best, probs);
+    status = status ? status : ps_sample(logits, &options, u, ids, none);
     status = status ? status : ps_greedy(logits, best);
     for (size_t i = 0; i < 3 && !status; i++)
         CHECK(get(&ids, i) >= 0 && get(&ids, i) < (double)n);
@@ -85,7 +88,7 @@ int sampling_case(void) {
     static token ranked[MAX_VOCABULARY];
     for (size_t id = 0; id < n; id++)
         if (is_allowed(&allowed, id))
-            ranked[count++] = (token){(float)get(&logits, id), id};
+            ranked[count++] = (token){get(&logits, id), id};
     CHECK(status == (count ? PS_OK : PS_NO_CANDIDATE));
     if (count == 0)
         return PS_OK;
@@ -97,7 +100,7 @@ int sampling_case(void) {
     return PS_OK;
 }
 
-static ps_sampler *any_sampler(size_t n) {
+static int configure(ps_sampler *sampler, size_t n) {
     static const double off_and_on[PS_SETTINGS][2] = {
         {1, 0.7},  {0, 20},       {1, 0.9}, {0, 0.1},    {1, 0.6}, {0, 0.01},
         {0, 0.02}, {0, 1.5},      {0, 0.5}, {0.1, 0.01}, {1, 1.3}, {0, 0.1},
@@ -111,16 +114,23 @@ static ps_sampler *any_sampler(size_t n) {
     size_t named = pick(3);
     ps_array ids = filled(any_array(PS_I64, SHAPE(named)), 0, (double)n);
     ps_array biases = filled(any_array(PS_F64, SHAPE(named)), -3, 3);
-    return ps_sampler_new(settings, order, ids, biases,
-                          filled(any_array(PS_I32, SHAPE(pick(2))), 0, (double)n));
+    ps_array breakers = filled(any_array(PS_I32, SHAPE(pick(2))), 0, (double)n);
+    return ps_sampler_configure(sampler,
+                                &(ps_sampler_settings){settings, order, ids, biases, breakers});
 }
 
 static int sampler_step(ps_sampler *sampler, size_t n) {
     ps_array logits = filled(any_array(any_float(), SHAPE(1, n)), ONE_OF(-8, 4), 4), none = {0};
     ps_array allowed = wild ? any_allowed(n) : none, probs = plain_array(PS_F32, SHAPE(n));
     ps_array u = filled(plain_array(PS_F64, SHAPE(1)), 0, 1), ids = plain_array(PS_I64, SHAPE(1));
-    int status = (int)ps_sampler_step(sampler, logits, allowed, 0, probs);
-    status = status ? status : ps_sampler_step_batch(&sampler, logits, allowed, u, ids);
+    int status = ps_sampler_probs(sampler, logits, allowed, probs);
+    size_t source = pick(3);
+    if (source == 1)
+        ps_sampler_supply(sampler, ps_sampler_count(sampler).numbers_used, u);
+    if (source == 2)
+        ps_sampler_lend(sampler, get(&u, 0));
+    status =
+        status ? status : ps_sampler_step(&sampler, logits, allowed, source ? none : u, ids.data);
     if (!status)
         CHECK(get(&ids, 0) >= 0 && get(&ids, 0) < (double)n);
     if (!status && !wild)
@@ -129,21 +139,33 @@ static int sampler_step(ps_sampler *sampler, size_t n) {
     return status;
 }
 
+static int replace_by_copy(ps_sampler **sampler) {
+    ps_sampler *copy = ps_sampler_copy(*sampler);
+    if (!copy)
+        return PS_NO_MEMORY;
+    ps_sampler_free(*sampler);
+    *sampler = copy;
+    return PS_OK;
+}
+
 int sampler_case(void) {
     size_t n = any_size(MAX_VOCABULARY) + (wild ? 0 : 30);
-    ps_sampler *sampler = any_sampler(n);
+    ps_sampler *sampler = ps_sampler_new();
     if (!sampler)
         return PS_NO_MEMORY;
-    int status = PS_OK;
+    int status = configure(sampler, n);
     for (size_t step = pick(12); step-- > 0 && (wild || !status);) {
-        size_t action = pick(6);
+        size_t action = pick(8);
         if (action == 0)
             status = ps_sampler_reset(sampler, filled(any_array(PS_I64, SHAPE(any_size(500))), 0,
                                                       ONE_OF(3, (double)n / 2)));
         else if (action == 1)
-            status = ps_sampler_accept(sampler, (int32_t)pick(3) - wild);
+            status =
+                ps_sampler_accept(sampler, filled(any_array(PS_I32, SHAPE(1 + pick(3))), 0, 3));
         else if (action == 2)
             ps_sampler_rewind(sampler, (int64_t)pick(5) - wild);
+        else if (action == 3)
+            status = pick(2) ? configure(sampler, n) : replace_by_copy(&sampler);
         else
             status = sampler_step(sampler, wild && pick(5) == 4 ? any_size(MAX_VOCABULARY) : n);
     }

@@ -55,8 +55,8 @@ static int chosen_logprobs_case(void) {
     ps_array targets = filled(any_array(PS_I64, SHAPE(rows)), 0, (double)n);
     ps_array chosen = any_array(PS_F32, SHAPE(rows)), top = any_array(PS_F32, SHAPE(rows, k));
     ps_array ids = any_array(PS_I64, SHAPE(rows, k));
-    int status = ps_token_logprobs(r.x, targets, chosen);
-    status = status ? status : ps_top_logprobs(r.x, top, ids);
+    int status = ps_token_logprobs(r.x, targets, r.temperature, r.where, chosen);
+    status = status ? status : ps_top_logprobs(r.x, r.temperature, r.where, top, ids);
     for (size_t i = 0; i < rows && !wild && !status; i++, r.first += n) {
         sum_row(&r);
         CHECK(is_close(get(&chosen, i), log_prob(&r, (size_t)get(&targets, i)), 4e-6, 1e-12));

@@ -1,6 +1,11 @@
 /* Attention for few queries. Lanes run along the head dimension, and K and V are read where they
  * lie, once for all rows. Memory is the limit, so each cache line that is read is paired with a
  * prefetch of one some LOOKAHEAD keys on. Prefetching in bursts would stall the arithmetic. */
+#ifndef PS_KERNELS_ATTENTION_DECODE_H
+#define PS_KERNELS_ATTENTION_DECODE_H
+
+#include "kernels/attention_score.h"
+#include "kernels/move.h"
 
 /* Values are summed this many keys at a time, so that they stay in the L1 cache between passes. */
 enum { VALUE_RUN = 16 };
@@ -23,7 +28,7 @@ TEMPLATE prefetcher look_ahead(const matrix *m, size_t key, size_t count, size_t
 
 /* How many of the rows that are left to take next. One row alone makes the least of each load. */
 TEMPLATE size_t next_rows(size_t left) {
-    return left == NARROW_ROWS + 1 && NARROW_ROWS > 2 ? left / 2 : min_size(left, NARROW_ROWS);
+    return left == DECODE_ROWS + 1 && DECODE_ROWS > 2 ? left / 2 : min_size(left, DECODE_ROWS);
 }
 
 /* Calls function(rows, ...) with a constant number of rows. */
@@ -32,10 +37,10 @@ TEMPLATE size_t next_rows(size_t left) {
         function(1, __VA_ARGS__);                                                                  \
     else if (rows == 2)                                                                            \
         function(2, __VA_ARGS__);                                                                  \
-    else if (rows == 3 && NARROW_ROWS > 3)                                                         \
-        function(min_size(3, NARROW_ROWS), __VA_ARGS__);                                           \
+    else if (rows == 3 && DECODE_ROWS > 3)                                                         \
+        function(min_size(3, DECODE_ROWS), __VA_ARGS__);                                           \
     else                                                                                           \
-        function(NARROW_ROWS, __VA_ARGS__)
+        function(DECODE_ROWS, __VA_ARGS__)
 
 /* Rows shorter than a vector have been padded to one. */
 TEMPLATE size_t readable_dim(size_t dim) { return dim ? max_size(dim, LANES) : 0; }
@@ -47,7 +52,7 @@ TEMPLATE vec without_overlap(vec a, size_t overlap) {
 
 TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], size_t i,
                        size_t overlap, const float *queries, size_t pitch,
-                       vec sums[NARROW_ROWS][4]) {
+                       vec sums[DECODE_ROWS][4]) {
     UNROLL
     for (int j = 0; j < 4; j++) {
         vec key = vhold(vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype)));
@@ -62,7 +67,7 @@ TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], s
 TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t key, size_t dim,
                             const float *queries, size_t pitch, float *scores) {
     const char *keys[4];
-    vec sums[NARROW_ROWS][4];
+    vec sums[DECODE_ROWS][4];
     UNROLL
     for (int j = 0; j < 4; j++) {
         keys[j] = m->data + m->row_offsets[key + j];
@@ -96,7 +101,7 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t
         vsum_four(scores + row * KEY_TILE, sums[row]);
 }
 
-TEMPLATE void narrow_dots(ps_dtype dtype, query_block block, key_tile tile) {
+TEMPLATE void decode_dots(ps_dtype dtype, query_block block, key_tile tile) {
     for (size_t key = tile.first / 4 * 4; key < tile.end; key += 4) {
         for (size_t row = 0, rows; row < block.rows; row += rows) {
             rows = next_rows(block.rows - row);
@@ -107,21 +112,23 @@ TEMPLATE void narrow_dots(ps_dtype dtype, query_block block, key_tile tile) {
     }
 }
 
-static void narrow_scores(const query_block *block, const key_tile *tile, const score_rule *rule) {
+static void decode_scores(const query_block *block, const key_tile *tile, const score_rule *rule) {
+    assert(block->rows <= MAX_BLOCK_ROWS && tile->first < tile->end && tile->end <= KEY_TILE);
+    assert(tile->keys.row_offsets && tile->keys.column_stride == dtype_size(tile->keys.dtype));
+    assert(block->query_pitch >= round_up(block->key_dim, LANES));
     if (tile->keys.dtype == PS_F16)
-        narrow_dots(PS_F16, *block, *tile);
+        decode_dots(PS_F16, *block, *tile);
     else if (tile->keys.dtype == PS_BF16)
-        narrow_dots(PS_BF16, *block, *tile);
+        decode_dots(PS_BF16, *block, *tile);
     else
-        narrow_dots(PS_F32, *block, *tile);
+        decode_dots(PS_F32, *block, *tile);
 
     for (size_t key = tile->first / LANES * LANES; key < tile->end; key += LANES) {
         if (key >= rule->plain_first && key + LANES <= rule->plain_end)
             continue;
         vec keys = vadd(vsplat((float)key), vlane_numbers());
         for (size_t row = 0; row < block->rows; row++) {
-            row_rule own = {vsplat(rule->first[row]), vsplat(rule->end[row]),
-                            vsplat(rule->anchor[row]), vsplat(rule->slope[row])};
+            row_rule own = rule_of_row(rule, row);
             size_t index = row * KEY_TILE + key;
             vstore(block->scores + index,
                    apply_rule(vload(block->scores + index), rule, &own, keys, index));
@@ -129,8 +136,9 @@ static void narrow_scores(const query_block *block, const key_tile *tile, const 
     }
 }
 
-/* Turns one row's scores into weights, and gives the factor by which earlier totals must shrink. */
-static float narrow_weights(const query_block *block, size_t row, size_t first, size_t end) {
+/* Turns one row's scores into weights, and gives the factor by which the accumulator must shrink.
+ */
+static float decode_weights(const query_block *block, size_t row, size_t first, size_t end) {
     float *scores = block->scores + row * KEY_TILE, old_max = block->max[row];
     vec max = vsplat(old_max), sum = vzero();
     for (size_t key = first; key < end; key += LANES)
@@ -149,11 +157,11 @@ static float narrow_weights(const query_block *block, size_t row, size_t first, 
     return carry;
 }
 
-/* Adds weighted values to `vectors` vectors of the totals of `rows` rows. */
+/* Adds weighted values to `vectors` vectors of the accumulator of `rows` rows. */
 TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char *values,
                          const ptrdiff_t *offsets, size_t keys, prefetcher ahead,
-                         const float *weights, float *totals, size_t pitch, size_t overlap) {
-    vec sums[NARROW_ROWS][4];
+                         const float *weights, float *accumulator, size_t pitch, size_t overlap) {
+    vec sums[DECODE_ROWS][4];
     UNROLL
     for (size_t row = 0; row < rows; row++)
         for (size_t j = 0; j < vectors; j++)
@@ -175,13 +183,13 @@ TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const char
     for (size_t row = 0; row < rows; row++) {
         UNROLL
         for (size_t j = 0; j < vectors; j++) {
-            float *total = totals + row * pitch + j * LANES;
+            float *total = accumulator + row * pitch + j * LANES;
             vstore(total, vadd(vload(total), without_overlap(sums[row][j], overlap)));
         }
     }
 }
 
-TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
+TEMPLATE void decode_values(ps_dtype dtype, query_block block, key_tile tile) {
     size_t dim = readable_dim(block.value_dim), size = (size_t)dtype_size(dtype);
     for (size_t key = tile.first, keys; key < tile.end; key += keys) {
         keys = min_size(VALUE_RUN - key % VALUE_RUN, tile.end - key);
@@ -196,7 +204,7 @@ TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
 #define ADD_VALUES(vectors)                                                                        \
     WITH_ROWS(rows, add_values, vectors, dtype, tile.values.data + i * size,                       \
               tile.values.row_offsets + key, keys, ahead, block.scores + row * KEY_TILE + key,     \
-              block.tile_totals + row * block.total_pitch + i, block.total_pitch,                  \
+              block.tile_accumulator + row * block.accumulator_pitch + i, block.accumulator_pitch, \
               vectors == 1 ? overlap : 0)
                 if (vectors == 4) {
                     ADD_VALUES(4);
@@ -211,25 +219,29 @@ TEMPLATE void narrow_values(ps_dtype dtype, query_block block, key_tile tile) {
 }
 
 /* A tile is summed apart, because repeated keys would round a long sum the same way each time. */
-TEMPLATE void fold_totals(float *totals, float carry, float *of_tile, size_t dim) {
+TEMPLATE void fold_tile(float *accumulator, float carry, float *of_tile, size_t dim) {
     for (size_t i = 0; i < dim; i += LANES) {
-        vstore(totals + i, vfma(vload(totals + i), vsplat(carry), vload(of_tile + i)));
+        vstore(accumulator + i, vfma(vload(accumulator + i), vsplat(carry), vload(of_tile + i)));
         vstore(of_tile + i, vzero());
     }
 }
 
-static void narrow_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
-    narrow_scores(block, tile, rule);
+static void decode_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
+    assert(tile->values.row_offsets && tile->values.dtype != PS_F64);
+    assert(block->accumulator_pitch >= round_up(block->value_dim, LANES));
+    decode_scores(block, tile, rule);
     float carry[MAX_BLOCK_ROWS];
     for (size_t row = 0; row < block->rows; row++)
-        carry[row] = narrow_weights(block, row, tile->first / LANES * LANES, tile->end);
+        carry[row] = decode_weights(block, row, tile->first / LANES * LANES, tile->end);
     if (tile->values.dtype == PS_F16)
-        narrow_values(PS_F16, *block, *tile);
+        decode_values(PS_F16, *block, *tile);
     else if (tile->values.dtype == PS_BF16)
-        narrow_values(PS_BF16, *block, *tile);
+        decode_values(PS_BF16, *block, *tile);
     else
-        narrow_values(PS_F32, *block, *tile);
+        decode_values(PS_F32, *block, *tile);
     for (size_t row = 0; row < block->rows; row++)
-        fold_totals(block->totals + row * block->total_pitch, carry[row],
-                    block->tile_totals + row * block->total_pitch, block->value_dim);
+        fold_tile(block->accumulator + row * block->accumulator_pitch, carry[row],
+                  block->tile_accumulator + row * block->accumulator_pitch, block->value_dim);
 }
+
+#endif

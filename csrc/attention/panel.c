@@ -1,0 +1,102 @@
+/* Takes a panel through its keys, a tile at a time, on any path. */
+#include "attention/panel.h"
+
+/* The panel's rows in an array of shape (..., H, L) and `tail` more axes. */
+static matrix rows_in(const panel *p, const ps_array *a, int tail, ptrdiff_t *offsets) {
+    if (!a->dtype)
+        return (matrix){0};
+    size_t group = p->job->group;
+    ptrdiff_t head_stride = axis_stride(a, -2 - tail), query_stride = axis_stride(a, -1 - tail);
+    char *start = batch_item(&p->job->batch, p->plan->sequence, a, 2 + tail) +
+                  (ptrdiff_t)(p->kv_head * group) * head_stride +
+                  (ptrdiff_t)p->plan->first_query * query_stride;
+    if (group == 1 || p->plan->queries == 1) {
+        matrix all = {start, a->dtype, group == 1 ? query_stride : head_stride, axis_stride(a, -1),
+                      NULL};
+        return submatrix(&all, p->first_row, 0);
+    }
+    size_t query = p->first_row / group, member = p->first_row % group;
+    for (size_t row = 0; row < p->rows; row++) {
+        offsets[row] = (ptrdiff_t)member * head_stride + (ptrdiff_t)query * query_stride;
+        if (++member == group) {
+            member = 0;
+            query++;
+        }
+    }
+    return (matrix){start, a->dtype, 0, axis_stride(a, -1), offsets};
+}
+
+void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
+                size_t index) {
+    p->job = job;
+    p->plan = plan;
+    p->kv_head = kv_head;
+    p->first_row = index * plan->panel_rows;
+    p->rows = min_size(plan->panel_rows, plan->rows - p->first_row);
+    p->q = rows_in(p, &job->q, 1, p->q_offsets);
+    p->out = rows_in(p, &job->out, 1, p->out_offsets);
+    p->lse = rows_in(p, &job->lse, 0, p->lse_offsets);
+    p->mask = rows_in(p, &job->options->mask, 1, p->mask_offsets);
+    p->offsets_regular = false;
+    job->source->find(job, plan, kv_head, &p->k, &p->v);
+    find_reach(p);
+}
+
+static void clear_state(panel *p) {
+    size_t rows = round_up(p->rows, p->plan->block_rows);
+    for (size_t row = 0; row < rows; row++) {
+        p->state.max[row] = -INFINITY;
+        p->state.sum[row] = 0;
+    }
+    size_t bytes = rows * p->job->value_pitch * sizeof(float);
+    memset(p->own_accumulator, 0, bytes);
+    if (!p->plan->path->store)
+        memset(p->state.accumulator, 0, bytes);
+}
+
+static void attend_tiles(panel *panels, size_t count, size_t first, size_t end, size_t limit) {
+    const attention_path *path = panels->plan->path;
+    for (panel *p = panels; p < panels + count; p++)
+        clear_state(p);
+    while (first < end) {
+        size_t origin = first / path->tile_keys * path->tile_keys, resume = SIZE_MAX;
+        size_t tile_end = min_size(origin + path->tile_keys, end);
+        for (panel *p = panels; p < panels + count; p++) {
+            view_tile(p, first, tile_end);
+            size_t from = max_size(first, p->span.first), to = min_size(tile_end, p->span.end);
+            if (from < to)
+                path->attend_tile(p, origin, from, to, limit);
+            resume = min_size(resume, p->resume);
+        }
+        first = resume;
+    }
+    for (panel *p = panels; path->store && p < panels + count; p++)
+        path->store(p);
+}
+
+static void swap_states(panel *p) {
+    online_softmax state = p->state;
+    p->state = p->earlier;
+    p->earlier = state;
+}
+
+void panels_attend(panel *panels, size_t count, size_t first, size_t end) {
+    const attention_path *path = panels->plan->path;
+    end = min_size(end, panels->reach.end);
+    size_t start = first = min_size(max_size(first, panels->reach.first), end);
+    for (panel *p = panels; p < panels + count; p++)
+        path->load_queries(p);
+    do {
+        size_t stop = first + min_size(path->fold_keys - first % path->fold_keys, end - first);
+        attend_tiles(panels, count, first, stop, end);
+        for (panel *p = panels; p < panels + count; p++) {
+            if (first > start)
+                fold_state(p, &p->earlier, &p->state);
+            else
+                swap_states(p);
+        }
+        first = stop;
+    } while (first < end);
+    for (panel *p = panels; p < panels + count; p++)
+        swap_states(p);
+}

@@ -1,0 +1,139 @@
+/* A panel of rows on its way through the keys, and the paths that can take it there. */
+#ifndef PS_ATTENTION_PANEL_H
+#define PS_ATTENTION_PANEL_H
+
+#include "attention/source.h"
+
+/* Keys [first, end). If `masked`, the mask is not just 0 or true there, and must be applied. */
+typedef struct {
+    size_t first, end;
+    bool masked;
+} key_span;
+
+/* What the spans of several rows have in common. */
+typedef struct {
+    size_t first, end;             /* some row sees into this range */
+    size_t plain_first, plain_end; /* every row sees all of this one */
+    bool masked;
+} joint_span;
+
+/* How far a row of the mask has been read: it hides the keys up to `next`, and is 0 or true from
+ * there up to `clear_end`. */
+typedef struct {
+    size_t next, clear_end;
+} mask_cursor;
+
+typedef struct {
+    size_t head;
+    int64_t position;
+    key_span reach; /* what the position, window and length let it see */
+    key_span span;  /* what the mask leaves of that in the tile at hand */
+    mask_cursor cursor;
+    /* ALiBi counts only the distance beyond that of the nearest visible key, to keep scores small
+     * and precise. The rest is the same for every key, and is added at the end. */
+    int64_t nearest;
+    double slope;
+} query_row;
+
+/* What is known of a panel's scores, for skipping keys whose mask is finite but very low. */
+typedef struct {
+    enum { UNTRIED, IMPOSSIBLE, STARTED } stage;
+    size_t first, end; /* the keys that have been looked at */
+    double query_norm, largest_key, alibi_range;
+} score_bound;
+
+/* Where a softmax over some keys stands, for each row. The accumulator is [row][value_pitch]. */
+typedef struct {
+    float *max, *sum, *accumulator;
+} online_softmax;
+
+enum { TILE_OFFSETS = KEY_TILE + LOOKAHEAD + TILE_OVERSHOOT };
+
+/* Buffers that hold nothing between tiles, so all panels of a task share them. */
+typedef struct {
+    float *scores, *bias, *packed_keys, *packed_values, *weights;
+} tile_buffers;
+
+typedef struct {
+    const attention_job *job;
+    const sequence_plan *plan;
+    size_t kv_head, first_row, rows;
+    matrix q, out, lse, mask;
+    kv_rows k, v;
+
+    joint_span reach, span;
+    size_t resume; /* no row sees a key between the tile at hand and this */
+    score_bound bound;
+    bool by_columns;      /* whether column_changes is filled in */
+    bool offsets_regular; /* whether the offsets are those of any whole tile */
+
+    query_row *row;
+    joint_span *block_spans;
+    size_t *column_changes;
+    ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
+    float *queries, *own_accumulator; /* in the path's own layout */
+    online_softmax state, earlier;
+    tile_buffers buffers;
+} panel;
+
+struct attention_path {
+    size_t tile_keys;
+    /* Sums restart at each multiple of this and are then folded, which bounds their rounding. */
+    size_t fold_keys;
+    bool rows_in_lanes; /* scores are [key][row], not [row][key] */
+    /* Sets panel_rows, block_rows and split_keys. */
+    void (*cut)(const attention_job *job, sequence_plan *plan);
+    void (*load_queries)(panel *p);
+    /* Folds in keys [first, end), of the tile at `origin`. Those up to `limit` may follow. */
+    void (*attend_tile)(panel *p, size_t origin, size_t first, size_t end, size_t limit);
+    /* Moves own_accumulator to the state's. Null if the path works in the state's. */
+    void (*store)(panel *p);
+};
+
+extern const attention_path prefill_path, decode_path, weights_path;
+
+static inline size_t rows_of_block(const panel *p, size_t first_row) {
+    return min_size(p->plan->block_rows, p->rows - first_row);
+}
+
+/* panel.c */
+/* Points a panel that has its buffers at some rows. */
+void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
+                size_t index);
+/* Leaves in each panel's state the softmax of its rows over keys [first, end). The panels are the
+ * same rows of different KV heads. */
+void panels_attend(panel *panels, size_t count, size_t first, size_t end);
+
+/* visibility.c */
+void find_reach(panel *p);
+/* Sets the spans and `resume` for keys [first, end), which lie in one tile. */
+void view_tile(panel *p, size_t first, size_t end);
+/* Narrows keys [*first, *end) of a tile to those that a block sees. False if there are none. */
+bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
+               score_rule *rule);
+bool row_sees(const panel *p, size_t row, size_t key);
+
+/* mask.c */
+void prepare_mask(panel *p);
+/* Tiles must come in order. */
+key_span mask_in_tile(panel *p, size_t row, size_t first, size_t end);
+/* The first key from `first` on whose mask is above `floor`, or `end`. */
+size_t first_above(const panel *p, size_t row, double floor, size_t first, size_t end);
+/* Masks this low are usually meant to hide. */
+#define FAINT -1e4
+
+/* faint.c: whether keys [first, end) are sure to get a weight of exactly 0 under this bias. */
+bool provably_weightless(panel *p, double bias, size_t first, size_t end);
+
+/* tiles.c */
+key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end, size_t limit);
+/* Copies a tile's rows to a buffer as floats, padded_pitch(dim + TILE_OVERSHOOT) apart. */
+matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
+                 size_t dim, float *buffer);
+
+/* finish.c */
+void fold_state(const panel *p, const online_softmax *into, const online_softmax *part);
+void write_output(const panel *p);
+void write_weights(const panel *p);
+
+#endif

@@ -1,0 +1,75 @@
+/* Chooses each sequence's path, and cuts its work into tasks. */
+#include "attention/panel.h"
+
+int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
+    return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
+}
+
+static const attention_path *choose_path(const attention_job *job, size_t rows) {
+    if (job->source->path)
+        return job->source->path;
+    if (job->weights_only)
+        return &weights_path;
+    /* Prefill is the faster for each row, but pays for whole blocks. */
+    size_t paid = round_up(rows, job->table->attention->prefill_rows);
+    bool fills_blocks = rows >= 12 && (rows > MAX_BLOCK_ROWS || 4 * rows >= 3 * paid);
+    return fills_blocks ? &prefill_path : &decode_path;
+}
+
+/* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */
+static double estimate_time(const attention_job *job, const sequence_plan *plan) {
+    const kv_source *source = job->source;
+    double keys = (double)plan->keys, rows = (double)plan->rows;
+    int64_t left = job->options->left, right = job->options->right;
+    double in_window = (double)left + (double)right + (double)plan->queries;
+    if (left >= 0 && right >= 0 && in_window < keys)
+        keys = in_window;
+    double numbers = (keys + 16) * (double)(source->key_dim + source->value_dim + 16);
+    return (double)source->kv_heads * numbers * (0.08 + 0.025 * rows);
+}
+
+/* Where memory is the limit and heads share its pages, a task takes several heads through each
+ * tile, so that it reads in address order. */
+static size_t heads_together(const attention_job *job, const sequence_plan *plan) {
+    enum { MOST = 16 };
+    size_t kv_heads = job->source->kv_heads, threads = (size_t)ps_get_num_threads();
+    if (!job->source->interleaved || plan->path != &decode_path)
+        return 1;
+    size_t groups = ceil_div(threads, job->batch.count * plan->splits);
+    return ceil_div(kv_heads, max_size(groups, ceil_div(kv_heads, MOST)));
+}
+
+static void cut(const attention_job *job, sequence_plan *plan) {
+    plan->rows = plan->queries * job->group;
+    if (!plan->rows)
+        return;
+    plan->path = choose_path(job, plan->rows);
+    plan->path->cut(job, plan);
+    plan->panels = ceil_div(plan->rows, plan->panel_rows);
+    plan->splits = plan->keys > plan->split_keys ? ceil_div(plan->keys, plan->split_keys) : 1;
+    plan->heads_together = heads_together(job, plan);
+    plan->tasks =
+        ceil_div(job->source->kv_heads, plan->heads_together) * plan->panels * plan->splits;
+    plan->nanoseconds = estimate_time(job, plan);
+}
+
+ps_status plan_sequences(const attention_job *job, sequence_plan *plans) {
+    const ps_array *q_lengths = &job->options->q_lengths;
+    const sequence_plan none = {0}, *before = &none;
+    for (size_t i = 0; i < job->batch.count; before = &plans[i++]) {
+        sequence_plan *plan = &plans[i];
+        *plan = (sequence_plan){.sequence = i, .queries = axis_size(&job->q, -2)};
+        if (q_lengths->dtype) {
+            int64_t queries = per_sequence(job, q_lengths, i);
+            plan->first_query = before->first_query + before->queries;
+            if ((uint64_t)queries > plan->queries - plan->first_query)
+                return PS_BAD_COUNT;
+            plan->queries = (size_t)queries;
+        }
+        ps_status status = job->source->measure(job, before, plan);
+        if (status != PS_OK)
+            return status;
+        cut(job, plan);
+    }
+    return PS_OK;
+}

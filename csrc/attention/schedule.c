@@ -1,0 +1,200 @@
+/* Finds memory for the planned tasks, runs them, and folds the KV splits. */
+#include "attention/panel.h"
+#include "runtime/parallel.h"
+
+typedef struct {
+    const attention_job *job;
+    const sequence_plan *plans;
+    size_t tasks, partial_bytes;
+    char *partials;
+    double nanoseconds;
+    /* The most that any sequence needs. */
+    size_t panel_rows, block_rows, blocks, heads_together, keys;
+} schedule;
+
+static online_softmax lay_out_state(const attention_job *job, size_t rows, arena *a) {
+    online_softmax state;
+    state.max = arena_take(a, rows, sizeof(float));
+    state.sum = arena_take(a, rows, sizeof(float));
+    state.accumulator = arena_take(a, job->value_pitch, rows * sizeof(float));
+    return state;
+}
+
+static tile_buffers lay_out_buffers(const schedule *s, arena *a) {
+    const attention_job *job = s->job;
+    size_t column = (MAX_TILE_KEYS + TILE_OVERSHOOT) * sizeof(float);
+    size_t weights = job->weights_only ? padded_pitch(job->source->most_keys) : 0;
+    tile_buffers b;
+    b.scores = arena_take(a, s->block_rows, column);
+    b.bias = arena_take(a, s->block_rows, column);
+    b.packed_keys = arena_take(a, job->key_pitch, column);
+    b.packed_values = arena_take(a, job->value_pitch, column);
+    b.weights = arena_take(a, weights, s->panel_rows * sizeof(float));
+    return b;
+}
+
+static void lay_out_panel(const schedule *s, panel *p, arena *a) {
+    const attention_job *job = s->job;
+    const ps_array *mask = &job->options->mask;
+    size_t rows = s->panel_rows;
+    bool strided_mask = mask->dtype && axis_stride(mask, -1) != dtype_size(mask->dtype);
+    p->row = arena_take(a, rows, sizeof *p->row);
+    p->block_spans = arena_take(a, s->blocks, sizeof *p->block_spans);
+    p->column_changes = arena_take(a, strided_mask ? s->keys + 1 : 0, sizeof *p->column_changes);
+    p->q_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
+    p->out_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
+    p->lse_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
+    p->mask_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
+    p->key_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
+    p->value_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
+    p->queries = arena_take(a, job->key_pitch, rows * sizeof(float));
+    p->own_accumulator = arena_take(a, job->value_pitch, rows * sizeof(float));
+    p->state = lay_out_state(job, rows, a);
+    p->earlier = lay_out_state(job, rows, a);
+}
+
+static panel *lay_out(const schedule *s, arena *a) {
+    panel *panels = arena_take(a, s->heads_together, sizeof *panels), measured;
+    tile_buffers buffers = lay_out_buffers(s, a);
+    for (size_t i = 0; i < s->heads_together; i++) {
+        panel *p = panels ? &panels[i] : &measured;
+        lay_out_panel(s, p, a);
+        p->buffers = buffers;
+    }
+    return panels;
+}
+
+static size_t state_bytes(const attention_job *job, const sequence_plan *plan) {
+    arena measured = {0};
+    lay_out_state(job, plan->panel_rows, &measured);
+    return measured.used;
+}
+
+static online_softmax partial_state(const schedule *s, const panel *p, size_t split) {
+    const sequence_plan *plan = p->plan;
+    size_t index = (p->kv_head * plan->panels + p->first_row / plan->panel_rows) * plan->splits;
+    arena a = {s->partials, plan->first_partial + (index + split) * state_bytes(s->job, plan)};
+    return lay_out_state(s->job, plan->panel_rows, &a);
+}
+
+static void copy_state(const panel *p, const online_softmax *to, const online_softmax *from) {
+    memcpy(to->max, from->max, p->rows * sizeof(float));
+    memcpy(to->sum, from->sum, p->rows * sizeof(float));
+    memcpy(to->accumulator, from->accumulator, p->rows * p->job->value_pitch * sizeof(float));
+}
+
+/* Opens the panels of a sequence's task, and counts them. */
+static size_t open_task(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
+    size_t number = task / plan->splits, first_head = number / plan->panels * plan->heads_together;
+    size_t count = min_size(plan->heads_together, s->job->source->kv_heads - first_head);
+    /* The last panel comes first: under a causal mask it takes longest. */
+    for (size_t i = 0; i < count; i++)
+        panel_open(&panels[i], s->job, plan, first_head + i,
+                   plan->panels - 1 - number % plan->panels);
+    return count;
+}
+
+static void attend_split(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
+    size_t count = open_task(s, plan, task, panels), split = task % plan->splits;
+    size_t first = split * plan->split_keys;
+    panels_attend(panels, count, first, first + min_size(plan->split_keys, plan->keys - first));
+    for (panel *p = panels; p < panels + count; p++) {
+        if (s->job->weights_only) {
+            write_weights(p);
+        } else if (plan->splits == 1) {
+            write_output(p);
+        } else {
+            online_softmax partial = partial_state(s, p, split);
+            copy_state(p, &partial, &p->state);
+        }
+    }
+}
+
+static void fold_splits(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
+    if (plan->splits == 1 || task % plan->splits)
+        return;
+    size_t count = open_task(s, plan, task, panels);
+    for (panel *p = panels; p < panels + count; p++) {
+        online_softmax partial = partial_state(s, p, 0);
+        copy_state(p, &p->state, &partial);
+        for (size_t split = 1; split < plan->splits; split++) {
+            partial = partial_state(s, p, split);
+            fold_state(p, &p->state, &partial);
+        }
+        write_output(p);
+    }
+}
+
+typedef void task_step(const schedule *s, const sequence_plan *plan, size_t task, panel *panels);
+
+static void for_tasks(task_step *step, const schedule *s, size_t first, size_t end, arena scratch) {
+    panel *panels = lay_out(s, &scratch);
+    const sequence_plan *plan = s->plans;
+    for (size_t left = s->job->batch.count; left > 1; left -= left / 2)
+        plan += plan[left / 2].first_task <= first ? left / 2 : 0;
+    for (size_t task = first; task < end; task++) {
+        while (task >= plan->first_task + plan->tasks)
+            plan++;
+        step(s, plan, task - plan->first_task, panels);
+    }
+}
+
+static void attend_tasks(const void *s, size_t first, size_t end, arena scratch) {
+    for_tasks(attend_split, s, first, end, scratch);
+}
+
+static void fold_tasks(const void *s, size_t first, size_t end, arena scratch) {
+    for_tasks(fold_splits, s, first, end, scratch);
+}
+
+/* Threads end together if the long tasks come first. */
+static void move_long_tasks_first(sequence_plan *plans, size_t count) {
+    const double long_task = 100e3;
+    for (size_t i = 0, moved = 0; i < count; i++) {
+        if (plans[i].nanoseconds > long_task * (double)plans[i].tasks) {
+            sequence_plan plan = plans[i];
+            plans[i] = plans[moved];
+            plans[moved++] = plan;
+        }
+    }
+}
+
+static void add_plan(schedule *s, sequence_plan *plan) {
+    plan->first_task = s->tasks;
+    plan->first_partial = s->partial_bytes;
+    if (!plan->tasks)
+        return;
+    s->tasks += plan->tasks;
+    s->nanoseconds += plan->nanoseconds;
+    if (plan->splits > 1) {
+        size_t states = s->job->source->kv_heads * plan->panels * plan->splits;
+        size_t bytes = size_product(states, state_bytes(s->job, plan));
+        s->partial_bytes = min_size(s->partial_bytes + bytes, TOO_LARGE);
+    }
+    s->panel_rows = max_size(s->panel_rows, plan->panel_rows);
+    s->block_rows = max_size(s->block_rows, plan->block_rows);
+    s->blocks = max_size(s->blocks, plan->panel_rows / plan->block_rows);
+    s->heads_together = max_size(s->heads_together, plan->heads_together);
+    s->keys = max_size(s->keys, plan->keys);
+}
+
+ps_status run_plans(const attention_job *job, sequence_plan *plans) {
+    schedule s = {.job = job, .plans = plans};
+    move_long_tasks_first(plans, job->batch.count);
+    for (size_t i = 0; i < job->batch.count; i++)
+        add_plan(&s, &plans[i]);
+    arena measured = {0};
+    lay_out(&s, &measured);
+    team t = {.workers = workers_for(s.tasks, s.nanoseconds),
+              .bytes_each = measured.used,
+              .shared_bytes = s.partial_bytes,
+              .mode = FP_FLUSH};
+    if (!team_start(&t))
+        return PS_NO_MEMORY;
+    s.partials = team_shared(&t).base;
+    team_for(&t, attend_tasks, &s, s.tasks, s.nanoseconds);
+    if (s.partial_bytes)
+        team_for(&t, fold_tasks, &s, s.tasks, 0.1 * (double)s.partial_bytes);
+    team_finish(&t);
+    return PS_OK;
+}

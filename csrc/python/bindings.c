@@ -1,0 +1,182 @@
+/* Each binding reads its arguments while it holds the GIL, and works without it. */
+#include "python/arguments.h"
+
+int py_softmax(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    int op = (int)next_integer(&a);
+    ps_array x = next_array(&a);
+    uint64_t axes = PyLong_AsUnsignedLongLongMask(next_object(&a));
+    double temperature = next_real(&a);
+    ps_array where = next_array(&a), out = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_softmax(op, x, axes, temperature, where, out));
+}
+
+int py_token_logprobs(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array logits = next_array(&a), targets = next_array(&a);
+    double temperature = next_real(&a);
+    ps_array where = next_array(&a), out = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_token_logprobs(logits, targets, temperature, where, out));
+}
+
+int py_top_logprobs(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array logits = next_array(&a);
+    double temperature = next_real(&a);
+    ps_array where = next_array(&a), out = next_array(&a), ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_top_logprobs(logits, temperature, where, out, ids));
+}
+
+static ps_attention_options next_attention_options(arguments *a) {
+    ps_attention_options options;
+    options.scale = next_real(a);
+    options.softcap = next_real(a);
+    options.left = next_integer(a);
+    options.right = next_integer(a);
+    options.mask = next_array(a);
+    options.alibi_slopes = next_array(a);
+    options.sinks = next_array(a);
+    options.q_lengths = next_array(a);
+    options.q_offset = next_array(a);
+    options.kv_lengths = next_array(a);
+    options.block_table = next_array(a);
+    return options;
+}
+
+int py_attention(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array q = next_array(&a), k = next_array(&a), v = next_array(&a);
+    ps_array out = next_array(&a), lse = next_array(&a);
+    ps_attention_options options = next_attention_options(&a);
+    RETURN_WITHOUT_GIL(v.dtype ? ps_attention(q, k, v, &options, out, lse)
+                               : ps_attention_weights(q, k, &options, out));
+}
+
+int py_merge_attention(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array outputs = next_array(&a), lses = next_array(&a), out = next_array(&a),
+             lse = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_merge_attention(outputs, lses, out, lse));
+}
+
+int py_cdf(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array weights = next_array(&a), out = next_array(&a), ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_cdf(weights, out, ids));
+}
+
+int py_categorical(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array weights = next_array(&a), u = next_array(&a), ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_categorical(weights, u, ids));
+}
+
+int py_verify_draft(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array target = next_array(&a), tokens = next_array(&a), draft = next_array(&a),
+             u = next_array(&a), ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_verify_draft(target, tokens, draft, u, ids));
+}
+
+int py_greedy(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array logits = next_array(&a), ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_greedy(logits, ids));
+}
+
+int py_sample(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array logits = next_array(&a);
+    ps_sampling_options options;
+    for (int i = 0; i < PS_ROW_STAGES; i++)
+        options.settings[i] = next_array(&a);
+    options.allowed = next_array(&a);
+    ps_array u = next_array(&a), ids = next_array(&a), probs = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sample(logits, &options, u, ids, probs));
+}
+
+int py_sampler_configure(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    ps_sampler_settings settings;
+    settings.numbers = next_array(&a);
+    settings.order = next_array(&a);
+    settings.bias_ids = next_array(&a);
+    settings.biases = next_array(&a);
+    settings.breakers = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_configure(sampler, &settings));
+}
+
+int py_sampler_reset(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    ps_array prompt = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_reset(sampler, prompt));
+}
+
+int py_sampler_accept(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    ps_array tokens = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_accept(sampler, tokens));
+}
+
+int py_sampler_history(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    ps_array tokens = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_history(sampler, tokens));
+}
+
+int py_sampler_supply(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    int64_t first = next_integer(&a);
+    ps_array numbers = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_supply(sampler, first, numbers));
+}
+
+int py_sampler_probs(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    ps_array logits = next_array(&a), allowed = next_array(&a), probs = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_probs(sampler, logits, allowed, probs));
+}
+
+int py_sampler_steps(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array samplers = next_array(&a), logits = next_array(&a), allowed = next_array(&a),
+             ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_step(samplers.data, logits, allowed, (ps_array){0}, ids.data));
+}
+
+static int step_alone(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_array u) {
+    int64_t token;
+    int status = ps_sampler_step(&sampler, logits, allowed, u, &token);
+    return status == PS_OK ? (int)token : status;
+}
+
+int py_sampler_step(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_sampler *sampler = next_address(&a);
+    ps_array logits = next_array(&a), allowed = next_array(&a), u = next_array(&a);
+    RETURN_WITHOUT_GIL(step_alone(sampler, logits, allowed, u));
+}

@@ -1,0 +1,52 @@
+#include "runtime/guard.h"
+
+#include "runtime/os.h"
+
+/* Under the lock. */
+static size_t holders, forks_waiting;
+
+static void wait_for_holders(void) {
+    forks_waiting++;
+    while (holders)
+        os_wait(GUARD_FREED);
+}
+
+static void resume_parent(void) {
+    forks_waiting--;
+    os_wake_all(GUARD_FREED);
+}
+
+static void resume_child(void) { forks_waiting = 0; }
+
+static guard *guard_of(const void *objects, size_t index) {
+    guard *g;
+    memcpy(&g, (const char *)objects + index * sizeof g, sizeof g);
+    return g;
+}
+
+static bool any_held(const void *objects, size_t count) {
+    while (count && !guard_of(objects, count - 1)->held)
+        count--;
+    return count > 0;
+}
+
+void guard_all(const void *objects, size_t count) {
+    static const fork_hooks hooks = {wait_for_holders, resume_parent, resume_child};
+    os_on_fork(GUARD_HOOKS, &hooks);
+    os_lock();
+    while (forks_waiting || any_held(objects, count))
+        os_wait(GUARD_FREED);
+    for (size_t i = 0; i < count; i++)
+        guard_of(objects, i)->held = true;
+    holders++;
+    os_unlock();
+}
+
+void unguard_all(const void *objects, size_t count) {
+    os_lock();
+    for (size_t i = 0; i < count; i++)
+        guard_of(objects, i)->held = false;
+    holders--;
+    os_wake_all(GUARD_FREED);
+    os_unlock();
+}

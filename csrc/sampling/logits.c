@@ -1,0 +1,54 @@
+#include "sampling/logits.h"
+
+enum { PIECE = 1024 };
+
+bool logits_are_plain(const logits_source *source) {
+    matrix row = row_from(&source->logits, 0);
+    return is_plain(&row, 0, PS_F32) && !source->allowed.dtype;
+}
+
+/* Words past the end of a bitmask ban their tokens. */
+static void read_bits(const row_view *bitmask, size_t first, uint32_t bits[PIECE / 32]) {
+    for (size_t i = 0, word = first / 32; i < PIECE / 32; i++, word++)
+        bits[i] = word < bitmask->length ? (uint32_t)integer_at(bitmask, word) : 0;
+}
+
+static void read_allowed_row(const kernel_table *table, const real_kernels *real,
+                             const logits_source *source, void *to) {
+    const row_view *allowed = &source->allowed;
+    matrix row = row_from(&source->logits, 0);
+    real->read(&row, 1, source->logits.length, to, 0);
+    for (size_t first = 0; allowed->dtype && first < source->logits.length; first += PIECE) {
+        size_t n = min_size(source->logits.length - first, PIECE);
+        char *piece = (char *)to + first * (size_t)dtype_size(real->dtype);
+        if (allowed->dtype == PS_BOOL) {
+            double biases[PIECE];
+            matrix flags = row_from(allowed, first);
+            real->read(&flags, 1, n, biases, 0);
+            real->hide(piece, biases, n);
+            continue;
+        }
+        uint32_t bits[PIECE / 32];
+        read_bits(allowed, first, bits);
+        if (real->dtype == PS_F32)
+            table->sampling->ban((float *)piece, n, bits);
+        for (size_t i = 0; real->dtype == PS_F64 && i < n; i++)
+            ((double *)piece)[i] = bits[i / 32] >> i % 32 & 1 ? ((double *)piece)[i] : -INFINITY;
+    }
+}
+
+void load_logits(const kernel_table *table, const logits_source *source, float *to) {
+    read_allowed_row(table, table->f32, source, to);
+    if (source->penalties)
+        penalise_floats(source->penalties, to);
+}
+
+void load_double_logits(const kernel_table *table, const logits_source *source, double unit,
+                        double *exact, float *to) {
+    size_t n = source->logits.length;
+    read_allowed_row(table, table->f64, source, exact);
+    if (source->penalties)
+        penalise_doubles(source->penalties, exact);
+    double max = table->f64->max(exact, n);
+    table->sampling->narrow_logits(exact, n, isfinite(max) ? max : 0, unit, to);
+}

@@ -1,0 +1,20 @@
+/* Turns a caller's row of logits into plain floats, with bans and penalties applied. */
+#ifndef PS_LOGITS_H
+#define PS_LOGITS_H
+
+#include "sampling/penalties.h"
+
+typedef struct {
+    row_view logits, allowed;   /* The second may be absent. */
+    const penalties *penalties; /* null if there are none */
+} logits_source;
+
+/* Whether the row can be used where it lies, but for its penalties. */
+bool logits_are_plain(const logits_source *source);
+/* Each needs room for MAX_LANES elements more than the row has. */
+void load_logits(const kernel_table *table, const logits_source *source, float *to);
+/* Leaves (z - max) * unit, so that what counts survives the narrowing, and z itself in `exact`. */
+void load_double_logits(const kernel_table *table, const logits_source *source, double unit,
+                        double *exact, float *to);
+
+#endif

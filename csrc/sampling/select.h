@@ -1,0 +1,23 @@
+/* Selection by count or by mass, in expected linear time: a quickselect with vector passes. */
+#ifndef PS_SELECT_H
+#define PS_SELECT_H
+
+#include "kernels/table.h"
+
+/* Each buffer has room for the keys, and MAX_LANES more. */
+typedef struct {
+    const sampling_kernels *kernels;
+    float *keys, *weights;
+} selector;
+
+typedef struct {
+    float pivot;
+    double tie_mass, needed; /* of the keys equal to the pivot, and how much of that to take */
+} cut;
+
+/* The key at which the weights, taken by falling key, add up to the target. Null weights are all 1,
+ * and `mass` is their sum. */
+cut find_cut(const selector *s, const float *keys, const float *weights, size_t n, double mass,
+             double target);
+
+#endif

@@ -1,0 +1,50 @@
+#include "sampling/settings.h"
+
+#include "runtime/arena.h"
+
+#define DEFAULT_OF(NAME, name, initial) initial,
+#define NAME_OF(NAME, name, initial) #name,
+
+const recipe default_recipe = {.settings = {PS_ALL_SETTINGS(DEFAULT_OF)}};
+
+const char *ps_setting_name(int setting) {
+    static const char *const names[] = {PS_ALL_SETTINGS(NAME_OF)};
+    return setting >= 0 && setting < PS_SETTINGS ? names[setting] : NULL;
+}
+
+int ps_is_stage(int setting) { return setting < PS_STAGES; }
+
+static size_t length_of(const ps_array *vector) {
+    return vector->dtype ? axis_size(vector, -1) : 0;
+}
+
+static void name_tokens(sampler_settings *s, token_role role, const ps_array *ids,
+                        const ps_array *biases) {
+    row_view id_row = only_row(ids), bias_row = only_row(biases ? biases : ids);
+    for (size_t i = 0; i < length_of(ids); i++)
+        s->named[s->named_count++] = (named_token){(int32_t)integer_at(&id_row, i), role,
+                                                   biases ? real_at(&bias_row, i) : 0};
+}
+
+sampler_settings *settings_new(const ps_sampler_settings *given) {
+    size_t named = length_of(&given->bias_ids) + length_of(&given->breakers);
+    size_t bytes = sizeof(sampler_settings) + size_product(named, sizeof(named_token));
+    sampler_settings *s = malloc(bytes);
+    if (!s)
+        return NULL;
+    *s = (sampler_settings){.bytes = bytes, .recipe = default_recipe};
+    row_view numbers = only_row(&given->numbers), order = only_row(&given->order);
+    for (size_t i = 0; i < min_size(length_of(&given->numbers), PS_SETTINGS); i++)
+        s->recipe.settings[i] = real_at(&numbers, i);
+    s->recipe.order_length = min_size(length_of(&given->order), PS_STAGES);
+    for (size_t i = 0; i < s->recipe.order_length; i++)
+        s->recipe.order[i] = (int)clamp(integer_at(&order, i), 0, PS_STAGES - 1);
+    name_tokens(s, BIASED, &given->bias_ids, &given->biases);
+    name_tokens(s, BREAKER, &given->breakers, NULL);
+    return s;
+}
+
+sampler_settings *settings_copy(const sampler_settings *s) {
+    sampler_settings *copy = malloc(s->bytes);
+    return copy ? memcpy(copy, s, s->bytes) : NULL;
+}

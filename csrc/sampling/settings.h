@@ -1,0 +1,36 @@
+/* The settings of sampling. */
+#ifndef PS_SETTINGS_H
+#define PS_SETTINGS_H
+
+#include "runtime/layout.h"
+
+typedef struct {
+    double settings[PS_SETTINGS];
+    int order[PS_STAGES];
+    size_t order_length;
+} recipe;
+
+/* It has no stages. */
+extern const recipe default_recipe;
+
+typedef enum { BIASED, BREAKER } token_role;
+
+typedef struct {
+    int32_t id;
+    token_role role;
+    double bias;
+} named_token;
+
+/* One allocation, of `bytes`, which never changes. */
+typedef struct {
+    size_t bytes;
+    recipe recipe;
+    size_t named_count;
+    named_token named[];
+} sampler_settings;
+
+/* NULL if memory ran out. */
+sampler_settings *settings_new(const ps_sampler_settings *given);
+sampler_settings *settings_copy(const sampler_settings *s);
+
+#endif

@@ -1,0 +1,133 @@
+/* The steps of samplers. A step changes nothing until it has succeeded for every row. */
+#include "runtime/parallel.h"
+#include "sampling/rows.h"
+#include "sampling/sampler.h"
+#include "sampling/stages.h"
+
+typedef struct {
+    const kernel_table *table;
+    ps_sampler *const *samplers;
+    ps_array logits, allowed;
+    batch_shape batch;
+    row_view u;
+    int64_t *ids;
+    float *probs; /* Only find these. */
+    size_t longest_history;
+} step_job;
+
+typedef struct {
+    candidates candidates;
+    uint32_t *matches;
+} step_workspace;
+
+static void lay_out(const step_job *job, step_workspace *w, arena *a) {
+    candidates_lay_out(&w->candidates, job->table, &job->logits, a);
+    w->matches = arena_take(a, job->longest_history, sizeof(uint32_t));
+}
+
+static bool has_number(const ps_sampler *s) {
+    return !isnan(s->lent) ||
+           (uint64_t)(s->numbers_used - s->first_number) < (uint64_t)s->number_count;
+}
+
+static double next_number(const ps_sampler *s) {
+    return isnan(s->lent) ? s->numbers[s->numbers_used - s->first_number] : s->lent;
+}
+
+static void use_number(ps_sampler *s) {
+    s->numbers_used += isnan(s->lent) != 0;
+    s->lent = NAN;
+}
+
+static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
+    ps_sampler *s = job->samplers[row];
+    size_t vocabulary = w->candidates.vocabulary;
+    ps_status status =
+        penalties_update(&s->penalties, s->settings, &s->history, vocabulary, w->matches);
+    if (status != PS_OK)
+        return status;
+    logits_source source = {batch_row(&job->batch, row, &job->logits),
+                            batch_row(&job->batch, row, &job->allowed),
+                            s->penalties.count ? &s->penalties : NULL};
+    distribution d;
+    if ((status = run_pipeline(&w->candidates, &s->settings->recipe, &source, &d)) != PS_OK)
+        return status;
+    if (job->probs) {
+        distribution_write(&d, vocabulary, job->probs);
+        return PS_OK;
+    }
+    double u = job->u.dtype ? real_at(&job->u, row) : next_number(s);
+    return id_at(&d, distribution_draw(&d, u));
+}
+
+static void choose_rows(const void *context, size_t first, size_t end, arena scratch) {
+    const step_job *job = context;
+    step_workspace w;
+    lay_out(job, &w, &scratch);
+    for (size_t row = first; row < end; row++)
+        job->ids[row] = choose(job, row, &w);
+}
+
+static ps_status run(step_job *job) {
+    size_t rows = job->batch.count;
+    for (size_t row = 0; row < rows; row++)
+        job->longest_history = max_size(job->longest_history, job->samplers[row]->history.length);
+    job->longest_history = round_up(job->longest_history, 4096); /* so that scratch seldom grows */
+    step_workspace w;
+    arena measured = {0};
+    lay_out(job, &w, &measured);
+    ps_status status =
+        parallel_for(choose_rows, job, rows, sampling_nanoseconds(rows, w.candidates.vocabulary),
+                     measured.used, FP_IEEE);
+    return status == PS_OK ? first_failure(job->ids, rows, 1) : status;
+}
+
+static step_job make_job(ps_sampler *const *samplers, ps_array logits, ps_array allowed) {
+    return (step_job){.table = current_kernels(),
+                      .samplers = samplers,
+                      .logits = logits,
+                      .allowed = allowed,
+                      .batch = batch_of(&logits, 1)};
+}
+
+int ps_sampler_probs(ps_sampler *s, ps_array logits, ps_array allowed, ps_array probs) {
+    int64_t row_status;
+    step_job job = make_job(&s, logits, allowed);
+    job.ids = &row_status;
+    job.probs = probs.data;
+    guard_one(s);
+    ps_status status = run(&job);
+    unguard_one(s);
+    return status;
+}
+
+static ps_status make_room(const step_job *job) {
+    ps_status status = PS_OK;
+    for (size_t row = 0; row < job->batch.count; row++) {
+        ps_sampler *s = job->samplers[row];
+        job->ids[row] = job->u.dtype || has_number(s) ? PS_OK : PS_NO_NUMBERS;
+        status = job->ids[row] ? PS_NO_NUMBERS : status;
+        if (!history_reserve(&s->history, s->history.length + 1))
+            return PS_NO_MEMORY;
+    }
+    return status;
+}
+
+int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, ps_array u,
+                    int64_t *ids) {
+    step_job job = make_job(samplers, logits, allowed);
+    job.u = only_row(&u);
+    job.ids = ids;
+    guard_all(samplers, job.batch.count);
+    ps_status status = make_room(&job);
+    if (status == PS_OK)
+        status = run(&job);
+    for (size_t row = 0; status == PS_OK && row < job.batch.count; row++) {
+        ps_sampler *s = samplers[row];
+        s->history.tokens[s->history.length++] = (int32_t)ids[row];
+        if (!u.dtype)
+            use_number(s);
+    }
+    unguard_all(samplers, job.batch.count);
+    return status;
+}
