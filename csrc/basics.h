@@ -9,7 +9,9 @@ typedef enum {
     PS_BAD_WEIGHTS = -4,
     PS_BAD_ID = -5,
     PS_BAD_COUNT = -6,
-    PS_NO_NUMBERS = -7
+    PS_NO_NUMBERS = -7,
+    PS_BAD_SHAPE = -8,
+    PS_FREED = -9
 } ps_status;
 
 typedef enum { PS_SOFTMAX, PS_LOG_SOFTMAX, PS_LOGSUMEXP, PS_ENTROPY } ps_softmax_op;
@@ -48,3 +50,19 @@ int ps_sampler_rewind(ps_sampler *sampler, int64_t count);
 /* Lends a number for the next step, or with NaN takes it back. Returns the one that it had, or NaN.
  */
 double ps_sampler_lend(ps_sampler *sampler, double number);
+
+typedef struct ps_cache ps_cache;
+
+typedef struct {
+    int64_t kv_heads, key_dim, value_dim; /* no heads until the first append */
+    int64_t length, first;                /* it holds the tokens from `first` on */
+    int64_t page_bytes, record_bytes;     /* of all its pages; of one token, as it is saved */
+} ps_cache_counts;
+
+/* A number has 1 or 2 bytes as an integer, or 4 as a float. A negative window has no limit. These
+ * two give NULL if memory ran out. */
+ps_cache *ps_cache_new(int number_bytes, int64_t window);
+ps_cache *ps_cache_fork(ps_cache *cache);
+void ps_cache_free(ps_cache *cache);
+ps_cache_counts ps_cache_count(ps_cache *cache);
+int ps_cache_rewind(ps_cache *cache, int64_t count);

@@ -6,6 +6,7 @@
 #ifndef PYSOFTMAX_H
 #define PYSOFTMAX_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include "basics.h"
@@ -50,6 +51,21 @@ int ps_attention(ps_array q, ps_array k, ps_array v, const ps_attention_options 
 int ps_attention_weights(ps_array q, ps_array k, const ps_attention_options *options, ps_array out);
 /* outputs (parts, rows, Dv), lses (parts, rows) -> out (rows, Dv), lse (rows). */
 int ps_merge_attention(ps_array outputs, ps_array lses, ps_array out, ps_array lse);
+
+/* For B distinct caches: appends k (B, Hkv, n, D) and v if they are given, and then attends with
+ * q (B, H, L, D) if that is. With q_lengths there is no axis B, and they cut k and v too. The
+ * options have no q_offset, kv_lengths or block_table. Sizes that depend on a cache are checked
+ * here. */
+int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array k, ps_array v,
+                    const ps_attention_options *options, ps_array out, ps_array lse);
+/* The next three are for a cache that no other thread knows. They take the tokens that it holds. */
+/* -> k (Hkv, n, D), v (Hkv, n, Dv) */
+int ps_cache_read(const ps_cache *cache, ps_array k, ps_array v);
+/* To n * record_bytes bytes, whose format records.c gives. */
+int ps_cache_save(const ps_cache *cache, char *records);
+/* Into a new cache, which is only fit to be freed if this fails. It reads five of the counts. */
+int ps_cache_load(ps_cache *cache, const ps_cache_counts *counts, const char *records,
+                  size_t bytes);
 
 /* From here on, outputs and the uniform numbers u (float64) are aligned and C-contiguous, and
  * ids are int64. A row that fails holds its status in its first id. */

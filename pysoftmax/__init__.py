@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from pysoftmax._attention import attention, attention_weights, merge_attention
+from pysoftmax._cache import KVCache, attend_batch
 from pysoftmax._categorical import categorical, cdf, verify_draft
 from pysoftmax._sampler import Sampler, sample_batch
 from pysoftmax._sampling import greedy, sample, sampling_probs
@@ -32,7 +33,9 @@ from pysoftmax._softmax import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "KVCache",
     "Sampler",
+    "attend_batch",
     "attention",
     "attention_weights",
     "available_isas",
@@ -57,4 +60,4 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and the private modules may move.
-Sampler.__module__ = __name__
+KVCache.__module__ = Sampler.__module__ = __name__

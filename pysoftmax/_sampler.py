@@ -1,7 +1,6 @@
 """Sampling with a history."""
 
 from collections.abc import Iterable, Sequence
-from types import MemberDescriptorType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,12 +8,13 @@ import numpy as np
 from pysoftmax._arrays import FLOAT32, INT64
 from pysoftmax._checks import count, failed_row, logits_error, row_error, row_name
 from pysoftmax._core import lib
-from pysoftmax._native import call
+from pysoftmax._native import Core, call
 from pysoftmax._random import checked_u
 from pysoftmax._rules import id_vector, token_id, token_ids
 from pysoftmax._sampling import checked_allowed, checked_logits
 from pysoftmax._settings import Settings, checked_arguments, describe, for_c
-from pysoftmax._streams import Core, new_stream, restored_stream
+from pysoftmax._stored import attributes_of, restore
+from pysoftmax._streams import new_stream, restored_stream
 from pysoftmax._types import Array, ArrayLike, Integer, Real, Seed, Shape
 
 # Of the pickled state. A new version must still load every earlier one.
@@ -77,7 +77,7 @@ class Sampler(Settings):
     """
 
     def _begin(self, rng: Seed, arguments: dict[str, Any]) -> None:
-        self._core = Core(lib.ps_sampler_new())
+        self._core = Core(lib.ps_sampler_new(), lib.ps_sampler_free)
         self._configure(arguments)
         self._stream = new_stream(self._core, rng)
 
@@ -201,17 +201,8 @@ class Sampler(Settings):
     def __repr__(self) -> str:
         return f"Sampler({describe(self._arguments)})"
 
-    def _other_attributes(self) -> dict[str, Any]:
-        slots = {
-            name: getattr(self, name)
-            for cls in type(self).__mro__
-            for name, member in vars(cls).items()
-            if isinstance(member, MemberDescriptorType) and hasattr(self, name)
-        }
-        return {n: value for n, value in (vars(self) | slots).items() if n not in _OWN_ATTRIBUTES}
-
     def __getstate__(self) -> dict[str, Any]:
-        snapshot = Core(lib.ps_sampler_copy(self._core.pointer))
+        snapshot = Core(lib.ps_sampler_copy(self._core.pointer), lib.ps_sampler_free)
         prompt, generated = _history(snapshot)
         return {
             "version": _STATE_VERSION,
@@ -219,29 +210,19 @@ class Sampler(Settings):
             "prompt": prompt,
             "generated": generated,
             "random": self._stream.save(snapshot),
-            "attributes": self._other_attributes(),
+            "attributes": attributes_of(self, _OWN_ATTRIBUTES),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        try:
-            if (version := state["version"]) <= _STATE_VERSION:
-                return self._restore(state)
-        except (KeyError, OverflowError, TypeError, ValueError) as error:
-            raise ValueError(f"this stored Sampler is damaged: {error}") from error
-        raise ValueError(
-            f"this Sampler was stored in state version {version}, but this pysoftmax reads only up "
-            f"to version {_STATE_VERSION}; upgrade it"
-        )
+        restore(self, state, _STATE_VERSION, self._restore)
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._core = Core(lib.ps_sampler_new())
+        self._core = Core(lib.ps_sampler_new(), lib.ps_sampler_free)
         self._configure(checked_arguments(state["arguments"]))
         self._stream = restored_stream(self._core, state["random"])
         Sampler.reset(self, state["prompt"])
         generated = np.array(token_ids(state["generated"], "its history"), INT64)
         call(lib.py_sampler_accept, self._core.address, generated)
-        for name, value in state.get("attributes", {}).items():
-            object.__setattr__(self, name, value)
 
 
 def _history(core: Core) -> tuple[list[int], list[int]]:

@@ -115,7 +115,7 @@ def _with_keywords(cls: type[_Class]) -> type[_Class]:
         [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
         + [inspect.Parameter(n, keyword, default=defaults[n], annotation=hints[n]) for n in hints]
     )
-    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+    cls.__init__ = __init__  # type: ignore[method-assign]
     return cls
 
 

@@ -113,11 +113,9 @@ def softmax(
     array([0.09  , 0.2447, 0.6652])
     """
     given: list[Any] = [x, temperature, where, axis, out, _SOFTMAX]
-    result: Array = (
-        given[0]
-        if _quick(id(given))
-        else _run(_SOFTMAX, floats(x, "x"), axis, temperature, where, out)
-    )
+    if not _quick(id(given)):
+        given[0] = _run(_SOFTMAX, floats(x, "x"), axis, temperature, where, out)
+    result: Array = given[0]
     return result
 
 
@@ -147,11 +145,9 @@ def log_softmax(
     -2.0612e-09
     """
     given: list[Any] = [x, temperature, where, axis, out, _LOG_SOFTMAX]
-    result: Array = (
-        given[0]
-        if _quick(id(given))
-        else _run(_LOG_SOFTMAX, floats(x, "x"), axis, temperature, where, out)
-    )
+    if not _quick(id(given)):
+        given[0] = _run(_LOG_SOFTMAX, floats(x, "x"), axis, temperature, where, out)
+    result: Array = given[0]
     return result
 
 

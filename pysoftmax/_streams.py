@@ -14,21 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._core import ffi, lib
-from pysoftmax._native import call, out_of_memory
+from pysoftmax._core import lib
+from pysoftmax._native import Core, call
 from pysoftmax._random import bookmark, generator_of, is_stateful, put_back
-
-
-class Core:
-    """Owns a sampler in C."""
-
-    __slots__ = ("address", "pointer")
-
-    def __init__(self, pointer: Any) -> None:
-        if not pointer:
-            out_of_memory()
-        self.pointer = ffi.gc(pointer, lib.ps_sampler_free)
-        self.address = int(ffi.cast("uintptr_t", pointer))
 
 
 class OwnStream:

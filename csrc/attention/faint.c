@@ -10,26 +10,12 @@
 #define LEAST_CLEAR -1000
 #define UNDERFLOW_GAP 200
 
-/* With fewer rows, reading K and V for the proof takes as long as attending to them. */
-enum { LEAST_ROWS = 8 };
-
-/* Takes keys [first, end) into the bound, which is infinite if a key or value is not finite. */
 static void look_at_keys(panel *p, size_t first, size_t end) {
-    const attention_job *job = p->job;
-    const kv_source *source = job->source;
+    const attention_path *path = p->plan->path;
     for (size_t stop; first < end; first = stop) {
-        size_t origin = first / KEY_TILE * KEY_TILE;
-        stop = min_size(origin + KEY_TILE, end);
-        key_tile tile = locate_tile(p, origin, first, stop, stop);
-        matrix k = pack_rows(p, &p->k, &tile.keys, &tile, source->key_dim, p->buffers.packed_keys);
-        matrix v =
-            pack_rows(p, &p->v, &tile.values, &tile, source->value_dim, p->buffers.packed_values);
-        float (*largest)(const float *, size_t, size_t, size_t) = job->table->attention->largest;
-        float key = largest((float *)matrix_row(&k, tile.first), stop - first, source->key_dim,
-                            job->key_pitch);
-        float value = largest((float *)matrix_row(&v, tile.first), stop - first, source->value_dim,
-                              job->value_pitch);
-        p->bound.largest_key = fmax(p->bound.largest_key, value < INFINITY ? key : INFINITY);
+        size_t origin = first / path->tile_keys * path->tile_keys;
+        stop = min_size(origin + path->tile_keys, end);
+        p->bound.largest_key = fmax(p->bound.largest_key, path->bound_keys(p, origin, first, stop));
     }
 }
 
@@ -42,7 +28,7 @@ static double query_norm(const panel *p, size_t row) {
 }
 
 static bool start_proof(panel *p, size_t key) {
-    if (p->rows < LEAST_ROWS || p->job->source->path || p->job->weights_only)
+    if (p->rows < p->plan->path->rows_for_bound)
         return false;
     score_bound *b = &p->bound;
     *b = (score_bound){STARTED, key, key, 0, 0, 0};

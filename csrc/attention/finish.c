@@ -41,6 +41,8 @@ void write_output(const panel *p) {
         float *accumulator = p->state.accumulator + row * pitch;
         double lse, factor = normaliser(p, row, p->state.max[row], p->state.sum[row],
                                         p->lse.dtype ? &lse : NULL);
+        if (p->plan->path->restore)
+            p->plan->path->restore(p, accumulator);
         if (p->state.sum[row] == 0)
             memset(accumulator, 0, dim * sizeof(float));
         else

@@ -2,6 +2,8 @@
 #include "attention/panel.h"
 
 enum { FOLD_KEYS = 64 * KEY_TILE };
+/* With fewer rows, reading K and V for a bound takes as long as attending to them. */
+enum { ROWS_FOR_BOUND = 8 };
 
 /* With one panel to a head there may be too few tasks, so a long sequence is split. */
 static size_t split_keys(const sequence_plan *plan) {
@@ -67,13 +69,22 @@ static void add_non_finite(const panel *p, size_t origin, const key_tile *locate
     }
 }
 
+static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
+    const attention_job *job = p->job;
+    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
+    key_tile tile = locate_tile(p, origin, first, end, end);
+    matrix k = pack_rows(p, &p->k, &tile.keys, &tile, key_dim, p->buffers.packed_keys);
+    matrix v = pack_rows(p, &p->v, &tile.values, &tile, value_dim, p->buffers.packed_values);
+    const attention_kernels *kernels = job->table->attention;
+    if (kernels->largest((float *)matrix_row(&v, tile.first), end - first, value_dim,
+                         job->value_pitch) == INFINITY)
+        return INFINITY;
+    return kernels->largest((float *)matrix_row(&k, tile.first), end - first, key_dim,
+                            job->key_pitch);
+}
+
 static void prefill_cut(const attention_job *job, sequence_plan *plan) {
-    /* A panel's queries and accumulator should stay in the L2 cache, and share each tile widely. */
-    enum { PANEL_BYTES = 256 << 10, LEAST_ROWS = 64, MOST_ROWS = 256 };
-    size_t row_bytes = max_size(job->source->key_dim + job->source->value_dim, 1) * sizeof(float);
-    size_t most = (size_t)clamp((int64_t)(PANEL_BYTES / row_bytes), LEAST_ROWS, MOST_ROWS);
-    plan->block_rows = job->table->attention->prefill_rows;
-    plan->panel_rows = round_up(ceil_div(plan->rows, ceil_div(plan->rows, most)), plan->block_rows);
+    cut_panels(job, plan, job->table->attention->prefill_rows);
     plan->split_keys = split_keys(plan);
 }
 
@@ -129,7 +140,9 @@ const attention_path prefill_path = {.tile_keys = KEY_TILE,
                                      .cut = prefill_cut,
                                      .load_queries = prefill_load,
                                      .attend_tile = prefill_attend,
-                                     .store = prefill_store};
+                                     .store = prefill_store,
+                                     .bound_keys = bound_keys,
+                                     .rows_for_bound = ROWS_FOR_BOUND};
 
 static void decode_cut(const attention_job *job, sequence_plan *plan) {
     (void)job;
@@ -191,7 +204,9 @@ const attention_path decode_path = {.tile_keys = KEY_TILE,
                                     .fold_keys = FOLD_KEYS,
                                     .cut = decode_cut,
                                     .load_queries = decode_load,
-                                    .attend_tile = decode_attend};
+                                    .attend_tile = decode_attend,
+                                    .bound_keys = bound_keys,
+                                    .rows_for_bound = ROWS_FOR_BOUND};
 
 static void weights_cut(const attention_job *job, sequence_plan *plan) {
     enum { MOST_ROWS = 12 };
@@ -229,4 +244,5 @@ const attention_path weights_path = {.tile_keys = KEY_TILE,
                                      .fold_keys = SIZE_MAX,
                                      .cut = weights_cut,
                                      .load_queries = weights_load,
-                                     .attend_tile = weights_attend};
+                                     .attend_tile = weights_attend,
+                                     .rows_for_bound = SIZE_MAX};

@@ -27,9 +27,10 @@ typedef struct {
 typedef struct {
     size_t sequence, queries, keys;
     size_t first_query, first_key; /* where it starts, if sequences lie end to end */
+    int64_t left;                  /* the options', or a cache's window */
     const attention_path *path;
     size_t rows, panels, panel_rows, block_rows;
-    size_t splits, split_keys;
+    size_t splits, split_keys, first_split;
     size_t heads_together; /* KV heads to a task */
     size_t tasks, first_task, first_partial;
     double nanoseconds;

@@ -88,13 +88,22 @@ struct attention_path {
     void (*attend_tile)(panel *p, size_t origin, size_t first, size_t end, size_t limit);
     /* Moves own_accumulator to the state's. Null if the path works in the state's. */
     void (*store)(panel *p);
+    /* Takes a row of the final accumulator to the caller's axes. May be null. */
+    void (*restore)(const panel *p, float *row);
+    /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are
+     * not all finite. Worth calling for a panel of at least `rows_for_bound` rows. */
+    float (*bound_keys)(panel *p, size_t origin, size_t first, size_t end);
+    size_t rows_for_bound;
 };
 
-extern const attention_path prefill_path, decode_path, weights_path;
+extern const attention_path prefill_path, decode_path, weights_path, integer_path;
 
 static inline size_t rows_of_block(const panel *p, size_t first_row) {
     return min_size(p->plan->block_rows, p->rows - first_row);
 }
+
+/* plan.c: cuts the rows into equal panels of whole blocks. */
+void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows);
 
 /* panel.c */
 /* Points a panel that has its buffers at some rows. */

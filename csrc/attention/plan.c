@@ -6,8 +6,6 @@ int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequenc
 }
 
 static const attention_path *choose_path(const attention_job *job, size_t rows) {
-    if (job->source->path)
-        return job->source->path;
     if (job->weights_only)
         return &weights_path;
     /* Prefill is the faster for each row, but pays for whole blocks. */
@@ -16,11 +14,20 @@ static const attention_path *choose_path(const attention_job *job, size_t rows) 
     return fills_blocks ? &prefill_path : &decode_path;
 }
 
+void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows) {
+    /* A panel's queries and accumulator should stay in the L2 cache, and share each tile widely. */
+    enum { PANEL_BYTES = 256 << 10, LEAST_ROWS = 64, MOST_ROWS = 256 };
+    size_t row_bytes = max_size(job->source->key_dim + job->source->value_dim, 1) * sizeof(float);
+    size_t most = (size_t)clamp((int64_t)(PANEL_BYTES / row_bytes), LEAST_ROWS, MOST_ROWS);
+    plan->block_rows = block_rows;
+    plan->panel_rows = round_up(ceil_div(plan->rows, ceil_div(plan->rows, most)), plan->block_rows);
+}
+
 /* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */
 static double estimate_time(const attention_job *job, const sequence_plan *plan) {
     const kv_source *source = job->source;
     double keys = (double)plan->keys, rows = (double)plan->rows;
-    int64_t left = job->options->left, right = job->options->right;
+    int64_t left = plan->left, right = job->options->right;
     double in_window = (double)left + (double)right + (double)plan->queries;
     if (left >= 0 && right >= 0 && in_window < keys)
         keys = in_window;
@@ -43,10 +50,12 @@ static void cut(const attention_job *job, sequence_plan *plan) {
     plan->rows = plan->queries * job->group;
     if (!plan->rows)
         return;
-    plan->path = choose_path(job, plan->rows);
+    plan->path = plan->path ? plan->path : choose_path(job, plan->rows);
     plan->path->cut(job, plan);
     plan->panels = ceil_div(plan->rows, plan->panel_rows);
-    plan->splits = plan->keys > plan->split_keys ? ceil_div(plan->keys, plan->split_keys) : 1;
+    plan->splits = plan->keys > plan->split_keys
+                       ? ceil_div(plan->keys, plan->split_keys) - plan->first_split
+                       : 1;
     plan->heads_together = heads_together(job, plan);
     plan->tasks =
         ceil_div(job->source->kv_heads, plan->heads_together) * plan->panels * plan->splits;
@@ -58,7 +67,8 @@ ps_status plan_sequences(const attention_job *job, sequence_plan *plans) {
     const sequence_plan none = {0}, *before = &none;
     for (size_t i = 0; i < job->batch.count; before = &plans[i++]) {
         sequence_plan *plan = &plans[i];
-        *plan = (sequence_plan){.sequence = i, .queries = axis_size(&job->q, -2)};
+        *plan = (sequence_plan){
+            .sequence = i, .queries = axis_size(&job->q, -2), .left = job->options->left};
         if (q_lengths->dtype) {
             int64_t queries = per_sequence(job, q_lengths, i);
             plan->first_query = before->first_query + before->queries;

@@ -22,7 +22,7 @@ static online_softmax lay_out_state(const attention_job *job, size_t rows, arena
 
 static tile_buffers lay_out_buffers(const schedule *s, arena *a) {
     const attention_job *job = s->job;
-    size_t column = (MAX_TILE_KEYS + TILE_OVERSHOOT) * sizeof(float);
+    size_t column = max_size(PAGE_TOKENS, KEY_TILE + TILE_OVERSHOOT) * sizeof(float);
     size_t weights = job->weights_only ? padded_pitch(job->source->most_keys) : 0;
     tile_buffers b;
     b.scores = arena_take(a, s->block_rows, column);
@@ -96,7 +96,7 @@ static size_t open_task(const schedule *s, const sequence_plan *plan, size_t tas
 
 static void attend_split(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
     size_t count = open_task(s, plan, task, panels), split = task % plan->splits;
-    size_t first = split * plan->split_keys;
+    size_t first = (plan->first_split + split) * plan->split_keys;
     panels_attend(panels, count, first, first + min_size(plan->split_keys, plan->keys - first));
     for (panel *p = panels; p < panels + count; p++) {
         if (s->job->weights_only) {

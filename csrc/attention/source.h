@@ -1,25 +1,26 @@
-/* Where the keys and values are: in arrays, whole or in pages. */
+/* Where the keys and values are: in arrays, whole or in pages, or in KV caches. */
 #ifndef PS_ATTENTION_SOURCE_H
 #define PS_ATTENTION_SOURCE_H
 
 #include "attention/job.h"
 
 /* The rows of K or V, for one KV head of one sequence. Page n starts at
- * rows.data + (pages[n] - page_origin) * page_stride. */
+ * rows.data + (pages[n - first_page] - page_origin) * page_stride. */
 typedef struct {
     matrix rows;
     row_view pages; /* absent if all rows are in one piece */
-    size_t page_size;
+    size_t page_size, first_page;
     int64_t page_origin;
     ptrdiff_t page_stride;
+    const page_format *format; /* only in a KV cache */
 } kv_rows;
 
 struct kv_source {
     size_t kv_heads, key_dim, value_dim;
-    size_t most_keys;           /* that a sequence can have */
-    bool interleaved;           /* a token's heads lie side by side */
-    const attention_path *path; /* null if the numbers are floats, which suit several */
-    /* Sets the plan's keys and first_key. `before` is the plan of the sequence before, or zeros. */
+    size_t most_keys; /* that a sequence can have */
+    bool interleaved; /* a token's heads lie side by side */
+    /* Sets the plan's keys, and may set its first_key, left and path. `before` is the plan of the
+     * sequence before, or zeros. */
     ps_status (*measure)(const attention_job *job, const sequence_plan *before,
                          sequence_plan *plan);
     void (*find)(const attention_job *job, const sequence_plan *plan, size_t kv_head, kv_rows *k,
@@ -35,7 +36,8 @@ typedef struct {
 array_source source_of_arrays(ps_array k, ps_array v, const ps_attention_options *options);
 
 static inline ptrdiff_t page_offset(const kv_rows *r, size_t page) {
-    return (ptrdiff_t)(integer_at(&r->pages, page) - r->page_origin) * r->page_stride;
+    return (ptrdiff_t)(integer_at(&r->pages, page - r->first_page) - r->page_origin) *
+           r->page_stride;
 }
 
 #endif

@@ -40,7 +40,7 @@ void find_reach(panel *p) {
     int64_t offset = options->q_offset.dtype
                          ? per_sequence(job, &options->q_offset, p->plan->sequence)
                          : length - (int64_t)p->plan->queries;
-    int64_t before = options->left < 0 ? 2 * FAR : clamp(options->left, 0, 2 * FAR);
+    int64_t before = p->plan->left < 0 ? 2 * FAR : clamp(p->plan->left, 0, 2 * FAR);
     int64_t after = (options->right < 0 ? 2 * FAR : clamp(options->right, 0, 2 * FAR)) + 1;
     int64_t position = offset + (int64_t)(p->first_row / job->group);
 

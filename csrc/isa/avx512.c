@@ -4,9 +4,10 @@
 #include <immintrin.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,fma,popcnt"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,fma,popcnt"))),               \
+                             apply_to = function)
 #elif defined(__GNUC__)
-#pragma GCC target("avx512f,fma,popcnt")
+#pragma GCC target("avx512f,avx512bw,fma,popcnt")
 #endif
 
 #include "simd/avx512.h"

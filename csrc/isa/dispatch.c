@@ -44,14 +44,23 @@ static bool has_avx2(void) {
 }
 
 static bool has_avx512(void) {
-    enum { AVX512F = 1 << 16, MASKS_ZMM = 0xe0 };
-    return has_avx2() && cpuid_has(7, EBX, AVX512F) && os_saves(MASKS_ZMM);
+    enum { AVX512F = 1 << 16, AVX512BW = 1 << 30, MASKS_ZMM = 0xe0 };
+    return has_avx2() && cpuid_has(7, EBX, AVX512F | AVX512BW) && os_saves(MASKS_ZMM);
+}
+
+static bool has_vnni(void) {
+    enum { AVX512_VNNI = 1 << 11 };
+    static atomic_int known = -1;
+    if (known < 0)
+        known = cpuid_has(7, ECX, AVX512_VNNI);
+    return known;
 }
 #endif
 
 static bool always(void) { return true; }
 
-extern const kernel_table avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const kernel_table avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels,
+    portable_kernels;
 
 static const struct {
     const char *name;
@@ -94,6 +103,13 @@ void ps_set_isa(int index) {
         chosen = index;
 }
 
-const kernel_table *current_kernels(void) { return isas[best_isa() + chosen].kernels; }
+const kernel_table *current_kernels(void) {
+    const kernel_table *table = isas[best_isa() + chosen].kernels;
+#if PS_X86
+    if (table == &avx512_kernels && has_vnni())
+        return &avx512_vnni_kernels;
+#endif
+    return table;
+}
 
 double ps_peak_flops(int64_t steps) { return current_kernels()->peak_flops(steps); }

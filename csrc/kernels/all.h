@@ -37,11 +37,12 @@ void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, f
 #include "kernels/sampling_double.h"
 #else
 #include "kernels/attention_decode.h"
+#include "kernels/attention_integer.h"
 #include "kernels/attention_prefill.h"
 #include "kernels/peak.h"
 #include "kernels/sampling.h"
 
-static const attention_kernels attention = {
+const attention_kernels ISA(attention) = {
     .lanes = LANES,
     .prefill_rows = PREFILL_BLOCK,
     .prefill_tile = prefill_tile,
@@ -50,7 +51,7 @@ static const attention_kernels attention = {
     .largest = largest,
 };
 
-static const sampling_kernels sampling = {
+const sampling_kernels ISA(sampling) = {
     .bucket_maxima = bucket_maxima,
     .ban = ban,
     .sum = sum_weights,
@@ -63,6 +64,6 @@ static const sampling_kernels sampling = {
 };
 
 extern const real_kernels ISA(f64);
-const kernel_table ISA(kernels) = {FUSED_FMA,  &ISA(f32), &ISA(f64),
-                                   &attention, &sampling, peak_flops};
+const kernel_table ISA(kernels) = {FUSED_FMA, &ISA(f32),      &ISA(f64), &ISA(attention),
+                                   &integer,  &ISA(sampling), peak_flops};
 #endif

@@ -122,18 +122,7 @@ static void decode_scores(const query_block *block, const key_tile *tile, const 
         decode_dots(PS_BF16, *block, *tile);
     else
         decode_dots(PS_F32, *block, *tile);
-
-    for (size_t key = tile->first / LANES * LANES; key < tile->end; key += LANES) {
-        if (key >= rule->plain_first && key + LANES <= rule->plain_end)
-            continue;
-        vec keys = vadd(vsplat((float)key), vlane_numbers());
-        for (size_t row = 0; row < block->rows; row++) {
-            row_rule own = rule_of_row(rule, row);
-            size_t index = row * KEY_TILE + key;
-            vstore(block->scores + index,
-                   apply_rule(vload(block->scores + index), rule, &own, keys, index));
-        }
-    }
+    apply_rule_to_rows(block->scores, KEY_TILE, block->rows, tile->first, tile->end, rule);
 }
 
 /* Turns one row's scores into weights, and gives the factor by which the accumulator must shrink.

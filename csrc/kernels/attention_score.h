@@ -1,5 +1,5 @@
-/* The one definition of a score, shared by both attention paths. A vector holds many rows and one
- * key on the prefill path, and one row and many keys on the decode one. */
+/* The one definition of a score, shared by all attention paths. A vector holds many rows and one
+ * key on the prefill path, and one row and many keys on the others. */
 #ifndef PS_KERNELS_ATTENTION_SCORE_H
 #define PS_KERNELS_ATTENTION_SCORE_H
 
@@ -49,10 +49,25 @@ TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, 
     return vselect(vless(key, row->end), score, vminus_inf());
 }
 
+/* For scores that lie row by row. The keys that fill up the first and last vectors get -inf. */
+TEMPLATE void apply_rule_to_rows(float *scores, size_t pitch, size_t rows, size_t first, size_t end,
+                                 const score_rule *rule) {
+    for (size_t key = first / LANES * LANES; key < end; key += LANES) {
+        if (key >= rule->plain_first && key + LANES <= rule->plain_end)
+            continue;
+        vec keys = vadd(vsplat((float)key), vlane_numbers());
+        for (size_t row = 0; row < rows; row++) {
+            row_rule own = rule_of_row(rule, row);
+            size_t index = row * pitch + key;
+            vstore(scores + index, apply_rule(vload(scores + index), rule, &own, keys, index));
+        }
+    }
+}
+
 /* What to subtract from scores before exp: their maximum, or 0 while a row has seen no key. */
 TEMPLATE vec shift_for(vec max) { return vzero_where(vequal(max, vminus_inf()), max); }
 
-static float largest(const float *rows, size_t count, size_t length, size_t pitch) {
+static inline float largest(const float *rows, size_t count, size_t length, size_t pitch) {
     vec max = vzero(), poison = vzero(); /* x - x is NaN unless x is finite */
     for (size_t row = 0; row < count; row++) {
         vec row_max = vzero(), row_poison = vzero();

@@ -5,13 +5,7 @@
 #include "runtime/layout.h"
 
 /* Keys are taken a tile at a time, and tiles start at multiples of KEY_TILE. */
-enum {
-    KEY_TILE = 96,
-    MAX_TILE_KEYS = KEY_TILE,
-    MAX_BLOCK_ROWS = 32,
-    TILE_OVERSHOOT = 4,
-    LOOKAHEAD = 32
-};
+enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, LOOKAHEAD = 32 };
 
 /* How q . k becomes a score, for one block of rows and one tile. Keys count from the tile's start.
  * A score is hidden by replacing it with -inf, never by adding, so a hidden NaN is dropped. */

@@ -3,6 +3,7 @@
 #define PS_TABLE_H
 
 #include "kernels/attention_types.h"
+#include "kernels/integer_types.h"
 #include "runtime/layout.h"
 
 /* Kernels find (x - max) / value as (x * shrink - max * shrink) * (high + low). The power of two
@@ -150,6 +151,7 @@ typedef struct {
     bool fused_fma;
     const real_kernels *f32, *f64;
     const attention_kernels *attention;
+    const integer_kernels *integer;
     const sampling_kernels *sampling;
     double (*peak_flops)(int64_t steps);
 } kernel_table;

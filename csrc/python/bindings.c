@@ -56,6 +56,46 @@ int py_attention(uintptr_t tuple) {
                                : ps_attention_weights(q, k, &options, out));
 }
 
+int py_cache_attend(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_array caches = next_array(&a), q = next_array(&a), k = next_array(&a), v = next_array(&a);
+    ps_array out = next_array(&a), lse = next_array(&a);
+    ps_attention_options options = q.dtype ? next_attention_options(&a) : (ps_attention_options){0};
+    RETURN_WITHOUT_GIL(
+        ps_cache_attend(caches.data, axis_size(&caches, -1), q, k, v, &options, out, lse));
+}
+
+int py_cache_read(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_cache *cache = next_address(&a);
+    ps_array k = next_array(&a), v = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_cache_read(cache, k, v));
+}
+
+int py_cache_save(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_cache *cache = next_address(&a);
+    ps_array records = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_cache_save(cache, records.data));
+}
+
+int py_cache_load(uintptr_t tuple) {
+    arguments a;
+    open_arguments(&a, tuple);
+    ps_cache *cache = next_address(&a);
+    ps_cache_counts counts = {0};
+    counts.kv_heads = next_integer(&a);
+    counts.key_dim = next_integer(&a);
+    counts.value_dim = next_integer(&a);
+    counts.length = next_integer(&a);
+    counts.first = next_integer(&a);
+    ps_array records = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_cache_load(cache, &counts, records.data, axis_size(&records, -1)));
+}
+
 int py_merge_attention(uintptr_t tuple) {
     arguments a;
     open_arguments(&a, tuple);

@@ -1,13 +1,18 @@
 /* What Python calls, beside basics.h. cffi reads this file, so it has no directives.
  *
  * Each function takes the address of a tuple: the arguments of its namesake in pysoftmax.h, with
- * structs spelled out, None for an absent array and a sampler's address for a sampler. */
+ * structs spelled out, None for an absent array and an address for a sampler or a cache. */
 
 int py_softmax(uintptr_t tuple);
 int py_token_logprobs(uintptr_t tuple);
 int py_top_logprobs(uintptr_t tuple);
 int py_attention(uintptr_t tuple); /* q, k, v, out, lse, options. Without v, the weights. */
 int py_merge_attention(uintptr_t tuple);
+/* caches, q, k, v, out, lse, options. `caches` is an address, or a vector of them. */
+int py_cache_attend(uintptr_t tuple);
+int py_cache_read(uintptr_t tuple);
+int py_cache_save(uintptr_t tuple);
+int py_cache_load(uintptr_t tuple); /* cache, five counts, records */
 int py_cdf(uintptr_t tuple);
 int py_categorical(uintptr_t tuple);
 int py_verify_draft(uintptr_t tuple);

@@ -163,4 +163,41 @@ TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
     return (size_t)_mm_popcnt_u32(mask);
 }
 
+TEMPLATE void vmax_four(float maxima[4], const vec a[4]) {
+    vec low = vmax(_mm256_unpacklo_ps(a[0], a[1]), _mm256_unpackhi_ps(a[0], a[1]));
+    vec high = vmax(_mm256_unpacklo_ps(a[2], a[3]), _mm256_unpackhi_ps(a[2], a[3]));
+    vec halves = vmax(_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee));
+    _mm_storeu_ps(maxima,
+                  _mm_max_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+}
+TEMPLATE vec vswap_lanes(vec a, int distance) {
+    return distance == 1   ? _mm256_permute_ps(a, 0xb1)
+           : distance == 2 ? _mm256_permute_ps(a, 0x4e)
+                           : _mm256_permute2f128_ps(a, a, 1);
+}
+TEMPLATE void vstore_i16(int16_t *to, vec a) {
+    __m256i words = _mm256_cvtps_epi32(a);
+    _mm_storeu_si128((void *)to, _mm_packs_epi32(_mm256_castsi256_si128(words),
+                                                 _mm256_extracti128_si256(words, 1)));
+}
+
+#define INTEGER_VECTORS 2
+
+typedef __m256i ipairs, isum;
+
+TEMPLATE ipairs iload(const char *from) { return _mm256_loadu_si256((const void *)from); }
+TEMPLATE ipairs iload_bytes(const char *from) {
+    return _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from));
+}
+TEMPLATE ipairs isplat(const int16_t pair[2]) {
+    return _mm256_set1_epi32((int)read_integer(PS_I32, (const char *)pair));
+}
+TEMPLATE isum izero(void) { return _mm256_setzero_si256(); }
+TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
+    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+    KEEP_IN_REGISTER(sum);
+    return sum;
+}
+TEMPLATE vec ito_real(isum sum) { return _mm256_cvtepi32_ps(sum); }
+
 #endif

@@ -1,4 +1,4 @@
-/* AVX-512F. portable.h says what each operation means. */
+/* AVX-512F and BW, and with PS_VNNI also VNNI. portable.h says what each operation means. */
 #ifdef PS_DOUBLE
 typedef double real;
 typedef __m512d vec;
@@ -128,5 +128,46 @@ TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
     vstore(to, _mm512_maskz_compress_ps(chosen, a));
     return (size_t)_mm_popcnt_u32(chosen);
 }
+
+TEMPLATE void vmax_four(float maxima[4], const vec a[4]) {
+    vec low = vmax(_mm512_unpacklo_ps(a[0], a[1]), _mm512_unpackhi_ps(a[0], a[1]));
+    vec high = vmax(_mm512_unpacklo_ps(a[2], a[3]), _mm512_unpackhi_ps(a[2], a[3]));
+    vec quarters = vmax(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee));
+    __m256 halves = _mm256_max_ps(_mm512_castps512_ps256(quarters), high_half(quarters));
+    _mm_storeu_ps(maxima,
+                  _mm_max_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+}
+TEMPLATE vec vswap_lanes(vec a, int distance) {
+    return distance == 1   ? _mm512_shuffle_ps(a, a, 0xb1)
+           : distance == 2 ? _mm512_shuffle_ps(a, a, 0x4e)
+           : distance == 4 ? SHUFFLE_QUARTERS(a, a, 0xb1)
+                           : SHUFFLE_QUARTERS(a, a, 0x4e);
+}
+TEMPLATE void vstore_i16(int16_t *to, vec a) {
+    _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a)));
+}
+
+#define INTEGER_VECTORS 4
+
+typedef __m512i ipairs, isum;
+
+TEMPLATE ipairs iload(const char *from) { return _mm512_loadu_si512(from); }
+TEMPLATE ipairs iload_bytes(const char *from) {
+    return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)from));
+}
+TEMPLATE ipairs isplat(const int16_t pair[2]) {
+    return _mm512_set1_epi32((int)read_integer(PS_I32, (const char *)pair));
+}
+TEMPLATE isum izero(void) { return _mm512_setzero_si512(); }
+TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
+#ifdef PS_VNNI
+    sum = _mm512_dpwssd_epi32(sum, a, b);
+#else
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+#endif
+    KEEP_IN_REGISTER(sum);
+    return sum;
+}
+TEMPLATE vec ito_real(isum sum) { return _mm512_cvtepi32_ps(sum); }
 
 #endif

@@ -149,4 +149,34 @@ TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
     return vaddvq_u32(vshrq_n_u32(chosen, 31));
 }
 
+TEMPLATE void vmax_four(float maxima[4], const vec a[4]) {
+    vstore(maxima, vpmaxq_f32(vpmaxq_f32(a[0], a[1]), vpmaxq_f32(a[2], a[3])));
+}
+TEMPLATE vec vswap_lanes(vec a, int distance) {
+    return distance == 1 ? vrev64q_f32(a) : vextq_f32(a, a, 2);
+}
+TEMPLATE void vstore_i16(int16_t *to, vec a) { vst1_s16(to, vmovn_s32(vcvtnq_s32_f32(a))); }
+
+#define INTEGER_VECTORS 2
+
+typedef int16x8_t ipairs;
+/* The two products of a lane are kept apart until the end. */
+typedef struct {
+    int32x4_t low, high;
+} isum;
+
+TEMPLATE ipairs iload(const char *from) {
+    return vreinterpretq_s16_s8(vld1q_s8((const int8_t *)from));
+}
+TEMPLATE ipairs iload_bytes(const char *from) { return vmovl_s8(vld1_s8((const int8_t *)from)); }
+TEMPLATE ipairs isplat(const int16_t pair[2]) {
+    return vreinterpretq_s16_s32(vdupq_n_s32((int32_t)read_integer(PS_I32, (const char *)pair)));
+}
+TEMPLATE isum izero(void) { return (isum){vdupq_n_s32(0), vdupq_n_s32(0)}; }
+TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
+    return (isum){vmlal_s16(sum.low, vget_low_s16(a), vget_low_s16(b)),
+                  vmlal_high_s16(sum.high, a, b)};
+}
+TEMPLATE vec ito_real(isum sum) { return vcvtq_f32_s32(vpaddq_s32(sum.low, sum.high)); }
+
 #endif

@@ -139,4 +139,56 @@ TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
     }
     return count;
 }
+
+/* maxima[i] = the largest lane of a[i]. */
+TEMPLATE void vmax_four(float maxima[4], const vec a[4]) {
+    for (int i = 0; i < 4; i++)
+        maxima[i] = vmax_across(a[i]);
+}
+/* Lane i gets lane i ^ distance, which is a constant power of two below LANES. */
+TEMPLATE vec vswap_lanes(vec a, int distance) { EACH_LANE(lane, a.lane[i ^ distance]); }
+/* Rounds to the nearest int16. What is out of range, or NaN, gives any. */
+TEMPLATE void vstore_i16(int16_t *to, vec a) {
+    for (int i = 0; i < LANES; i++)
+        to[i] = (int16_t)lrintf(a.lane[i]);
+}
+
+/* The integer microkernel has 4 x INTEGER_VECTORS sums. An ipairs has two int16 in each lane, and
+ * an isum one int32, which wraps. */
+#define INTEGER_VECTORS 2
+
+typedef struct {
+    int16_t half[2 * LANES];
+} ipairs;
+typedef struct {
+    uint32_t half[2 * LANES];
+} isum;
+
+TEMPLATE ipairs iload(const char *from) {
+    ipairs result;
+    memcpy(&result, from, sizeof result);
+    return result;
+}
+TEMPLATE ipairs iload_bytes(const char *from) {
+    ipairs result;
+    for (int i = 0; i < 2 * LANES; i++)
+        result.half[i] = ((const int8_t *)from)[i];
+    return result;
+}
+TEMPLATE ipairs isplat(const int16_t pair[2]) {
+    ipairs result;
+    for (int i = 0; i < LANES; i++)
+        memcpy(&result.half[2 * i], pair, 4);
+    return result;
+}
+TEMPLATE isum izero(void) { return (isum){{0}}; }
+/* Adds both products of each lane. */
+TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
+    for (int i = 0; i < 2 * LANES; i++)
+        sum.half[i] += (uint32_t)(a.half[i] * b.half[i]);
+    return sum;
+}
+TEMPLATE vec ito_real(isum sum) {
+    EACH_LANE(lane, (real)(int32_t)(sum.half[2 * i] + sum.half[2 * i + 1]));
+}
 #endif

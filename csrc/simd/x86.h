@@ -18,10 +18,14 @@ TEMPLATE void vstream_one(real *to, real x) {
 }
 TEMPLATE void vstream_fence(void) { _mm_sfence(); }
 
-/* gcc would load the vector again for each instruction that uses it. */
-TEMPLATE vec vhold(vec a) {
+/* Else gcc loads a vector again for each instruction that uses it, or copies sums about. */
 #if defined(__GNUC__) && !defined(__clang__) && !defined(PS_NO_TEMPLATES)
-    __asm__("" : "+v"(a));
+#define KEEP_IN_REGISTER(a) __asm__("" : "+v"(a))
+#else
+#define KEEP_IN_REGISTER(a) (void)(a)
 #endif
+
+TEMPLATE vec vhold(vec a) {
+    KEEP_IN_REGISTER(a);
     return a;
 }

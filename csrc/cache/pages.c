@@ -1,0 +1,186 @@
+/* Who holds which page. */
+#include <stdatomic.h>
+
+#include "cache/cache.h"
+#include "runtime/arena.h"
+
+/* It lies just before the page, which is aligned to a line. */
+typedef struct {
+    atomic_size_t holders;
+    void *allocation;
+} page_header;
+
+static page_header *header_of(char *page) { return (page_header *)page - 1; }
+static size_t page_bytes(const ps_cache *c) {
+    return size_product(c->kv_heads, c->format.head_bytes);
+}
+
+static char *new_page(const ps_cache *c) {
+    size_t bytes = page_bytes(c);
+    page_header *allocation =
+        bytes < TOO_LARGE ? malloc(sizeof *allocation + CACHE_LINE + bytes) : NULL;
+    if (!allocation)
+        return NULL;
+    char *page = align_to_line(allocation + 1);
+    atomic_init(&header_of(page)->holders, 1);
+    header_of(page)->allocation = allocation;
+    return page;
+}
+
+static void release(char *page) {
+    if (atomic_fetch_sub(&header_of(page)->holders, 1) == 1)
+        free(header_of(page)->allocation);
+}
+
+static void keep_pages_up_to(ps_cache *c, size_t length) {
+    while (c->page_count && c->first_page + c->page_count > ceil_div(length, PAGE_TOKENS))
+        release(c->pages[--c->page_count]);
+}
+
+static void keep_pages_from(ps_cache *c, size_t token) {
+    if (token / PAGE_TOKENS <= c->first_page)
+        return;
+    size_t dropped = token / PAGE_TOKENS - c->first_page;
+    for (size_t i = 0; i < dropped; i++)
+        release(c->pages[i]);
+    c->first_page += dropped;
+    c->page_count -= dropped;
+    memmove(c->pages, c->pages + dropped, c->page_count * sizeof *c->pages);
+}
+
+static bool grow_table(ps_cache *c, size_t pages) {
+    if (pages <= c->table_size)
+        return true;
+    size_t size = max_size(pages, 2 * c->table_size + 8);
+    char **table = malloc(size_product(size, sizeof *table));
+    if (!table)
+        return false;
+    if (c->page_count)
+        memcpy(table, c->pages, c->page_count * sizeof *table);
+    free(c->pages);
+    c->pages = table;
+    c->table_size = size;
+    return true;
+}
+
+static page_format format_for(size_t number_bytes, size_t key_dim, size_t value_dim) {
+    bool integers = number_bytes < sizeof(float);
+    size_t column = PAGE_TOKENS * number_bytes, scales = integers ? PAGE_TOKENS * sizeof(float) : 0;
+    page_format f = {.number_bytes = number_bytes, .key_dim = key_dim, .value_dim = value_dim};
+    arena a = {0};
+    arena_take(&a, round_up(key_dim, integers ? 2 : 1), column);
+    f.key_scales = a.used;
+    arena_take(&a, runs_in(key_dim), scales);
+    f.value_scales = a.used;
+    arena_take(&a, runs_in(value_dim), scales);
+    f.values = a.used;
+    arena_take(&a, round_up(value_dim, integers ? GROUP : 1), column);
+    f.head_bytes = a.used;
+    return f;
+}
+
+ps_status cache_shape(ps_cache *c, size_t kv_heads, size_t key_dim, size_t value_dim) {
+    if (!c->kv_heads && kv_heads) {
+        c->newly_shaped = true;
+        c->kv_heads = kv_heads;
+        c->format = format_for(c->format.number_bytes, key_dim, value_dim);
+    }
+    bool same =
+        c->kv_heads == kv_heads && c->format.key_dim == key_dim && c->format.value_dim == value_dim;
+    return same && kv_heads ? PS_OK : PS_BAD_SHAPE;
+}
+
+ps_status cache_reserve(ps_cache *c) {
+    if (!c->arriving)
+        return PS_OK;
+    size_t pages = ceil_div(c->length + c->arriving, PAGE_TOKENS) - c->first_page;
+    if (!grow_table(c, pages))
+        return PS_NO_MEMORY;
+    char **last = c->length % PAGE_TOKENS ? &c->pages[c->page_count - 1] : NULL;
+    if (last && header_of(*last)->holders > 1) {
+        char *copy = new_page(c);
+        if (!copy)
+            return PS_NO_MEMORY;
+        memcpy(copy, *last, page_bytes(c));
+        release(*last);
+        *last = copy;
+    }
+    for (; c->page_count < pages; c->page_count++)
+        if (!(c->pages[c->page_count] = new_page(c)))
+            return PS_NO_MEMORY;
+    return PS_OK;
+}
+
+void cache_commit(ps_cache *c) {
+    /* After a rewind of these tokens, the one before them must still be able to attend. */
+    if (c->arriving && c->length)
+        keep_pages_from(c, window_first(c, c->length - 1));
+    c->length += c->arriving;
+    c->arriving = 0;
+    c->newly_shaped = false;
+}
+
+void cache_abandon(ps_cache *c) {
+    keep_pages_up_to(c, c->length);
+    c->kv_heads = c->newly_shaped ? 0 : c->kv_heads;
+    c->arriving = 0;
+    c->newly_shaped = false;
+}
+
+ps_cache *ps_cache_new(int number_bytes, int64_t window) {
+    ps_cache *c = malloc(sizeof *c);
+    if (c)
+        *c = (ps_cache){.window = window, .format.number_bytes = (size_t)number_bytes};
+    return c;
+}
+
+void ps_cache_free(ps_cache *c) {
+    keep_pages_up_to(c, 0);
+    free(c->pages);
+    free(c);
+}
+
+ps_cache *ps_cache_fork(ps_cache *c) {
+    ps_cache *fork = malloc(sizeof *fork);
+    if (!fork)
+        return NULL;
+    guard_one(c);
+    *fork = (ps_cache){.window = c->window,
+                       .kv_heads = c->kv_heads,
+                       .format = c->format,
+                       .length = c->length,
+                       .first_page = c->first_page};
+    bool has_table = grow_table(fork, c->page_count);
+    for (; has_table && fork->page_count < c->page_count; fork->page_count++)
+        header_of(fork->pages[fork->page_count] = c->pages[fork->page_count])->holders++;
+    unguard_one(c);
+    if (has_table)
+        return fork;
+    free(fork);
+    return NULL;
+}
+
+ps_cache_counts ps_cache_count(ps_cache *c) {
+    guard_one(c);
+    ps_cache_counts counts = {(int64_t)c->kv_heads,
+                              (int64_t)c->format.key_dim,
+                              (int64_t)c->format.value_dim,
+                              (int64_t)c->length,
+                              (int64_t)first_token(c),
+                              (int64_t)(c->page_count * page_bytes(c)),
+                              (int64_t)(c->kv_heads * record_bytes(&c->format))};
+    unguard_one(c);
+    return counts;
+}
+
+int ps_cache_rewind(ps_cache *c, int64_t count) {
+    guard_one(c);
+    size_t length = c->length - (size_t)count;
+    ps_status status = (uint64_t)count > c->length                ? PS_BAD_COUNT
+                       : window_first(c, length) < first_token(c) ? PS_FREED
+                                                                  : PS_OK;
+    if (status == PS_OK)
+        keep_pages_up_to(c, c->length = length);
+    unguard_one(c);
+    return status;
+}
