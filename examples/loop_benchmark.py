@@ -7,6 +7,7 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from smollm2 import MODEL, SmolLM2
@@ -14,9 +15,9 @@ from smollm2 import MODEL, SmolLM2
 import pysoftmax as ps
 from pysoftmax.cli import plain_numpy
 
-PREFILL, CONTEXT, STEPS, ROUNDS = 1000, 2000, 16, 5
+STEPS, ROUNDS = 8, 3
 NAMES = ("pysoftmax", "baseline")
-TOKENS = np.random.default_rng(0).integers(49_152, size=CONTEXT).tolist()
+TOKENS = np.random.default_rng(0).integers(49_152, size=8000).tolist()
 
 
 def race(job: str, per: int, **contenders: Callable[[], object]) -> None:
@@ -30,60 +31,80 @@ def race(job: str, per: int, **contenders: Callable[[], object]) -> None:
     print(f"{job}: {times}: {best['baseline'] / best['pysoftmax']:.2f}x", flush=True)
 
 
-def numpy_loops() -> None:
-    model, rng = SmolLM2(capacity=CONTEXT + STEPS), np.random.default_rng(0)
-    ours = model.attention, ps.Sampler(rng=0, top_p=0.95).sample
+class PlainCache:
+    """The baseline's: float32 arrays that are written in place."""
 
-    def run(use_ours: bool, start: int, tokens: list[int], steps: int) -> None:
-        model.length, model.attention = start, ours[0] if use_ours else plain_numpy.attention
+    def __init__(self, model: SmolLM2, capacity: int) -> None:
+        self.kv, self.length = np.zeros((2, model.kv_heads, capacity, model.dim), np.float32), 0
+
+    def __len__(self) -> int:
+        return self.length
+
+    def rewind(self, n: int) -> None:
+        self.length -= n
+
+
+def plain_attend(caches: list[PlainCache], q: Any, k: Any, v: Any, out: Any, **_: Any) -> Any:
+    (cache,) = caches
+    cache.length += k.shape[1]
+    keys, values = cache.kv[:, :, : cache.length]
+    keys[:, -k.shape[1] :], values[:, -k.shape[1] :] = k, v
+    return plain_numpy.attention(q, keys, values, out=out)
+
+
+def numpy_loops() -> None:
+    model, rng, sampler = SmolLM2(), np.random.default_rng(0), ps.Sampler(rng=0, top_p=0.95)
+    plain = [PlainCache(model, 2000 + STEPS) for _ in model.layers]
+    caches: dict[str, Any] = {"pysoftmax": model.new_cache(), "baseline": plain}
+
+    def run(name: str, start: int, tokens: list[int], steps: int) -> None:
+        model.attend = ps.attend_batch if name == "pysoftmax" else plain_attend
+        for cache in caches[name]:
+            cache.rewind(len(cache) - start)
         for _ in range(steps):
-            logits = model.logits(tokens)[0]
-            if use_ours:
-                tokens = [ours[1](logits)]
+            logits = model.logits([tokens], [caches[name]])[0]
+            if name == "pysoftmax":
+                tokens = [sampler.sample(logits)]
             else:
                 tokens = [plain_numpy.draw(*plain_numpy.candidates(logits, top_p=0.95), rng)]
 
-    def both(start: int, tokens: list[int], steps: int) -> dict[str, Callable[[], object]]:
-        return {name: partial(run, name == "pysoftmax", start, tokens, steps) for name in NAMES}
-
-    race(f"prefill of {PREFILL} tokens", 1, **both(0, TOKENS[:PREFILL], 1))
-    run(True, 0, TOKENS, 1)
-    race(f"decode step at {CONTEXT} tokens", STEPS, **both(CONTEXT, [0], STEPS))
+    race("prefill of 2,000", 1, **{n: partial(run, n, 0, TOKENS[:2000], 1) for n in NAMES})
+    race("decode step at 2,000", STEPS, **{n: partial(run, n, 2000, [0], STEPS) for n in NAMES})
 
 
 def transformers_loops() -> None:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, DynamicCache
 
-    import pysoftmax.hf
+    from pysoftmax import hf
 
-    pysoftmax.hf.register()
+    hf.register()
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    caches: dict[str, Any] = {}
 
-    def run(use_ours: bool, length: int, steps: int, cached: bool = False) -> None:
-        model.set_attn_implementation("pysoftmax" if use_ours else "sdpa")
-        generate = partial(pysoftmax.hf.generate, model) if use_ours else model.generate
-        ids = torch.tensor([TOKENS[:length]])
-        generate(
+    def run(name: str, ids: Any, steps: int) -> None:
+        """One step is a prefill. More begin with a cache that lacks only the last token."""
+        ours = name == "pysoftmax"
+        model.set_attn_implementation("pysoftmax" if ours else "sdpa")
+        if steps == 1:
+            caches[name] = hf.Cache() if ours else DynamicCache()
+        (partial(hf.generate, model) if ours else model.generate)(
             ids,
             attention_mask=torch.ones_like(ids),
-            past_key_values=cache if cached else None,
+            past_key_values=caches[name],
             do_sample=True,
             top_p=0.95,
             top_k=0,
             min_new_tokens=steps,
             max_new_tokens=steps,
         )
-        if cached:
-            cache.crop(-steps)
+        caches[name].crop(-steps)
 
-    def both(length: int, steps: int, cached: bool) -> dict[str, Callable[[], object]]:
-        return {name: partial(run, name == "pysoftmax", length, steps, cached) for name in NAMES}
-
-    race(f"prefill of {PREFILL} tokens", 1, **both(PREFILL, 1, False))
-    with torch.no_grad():
-        cache = model(torch.tensor([TOKENS[:-1]]), logits_to_keep=1).past_key_values
-    race(f"decode step at {CONTEXT} tokens", STEPS, **both(CONTEXT, STEPS, True))
+    for rows in (1, 8):
+        ids = torch.tensor(TOKENS).reshape(rows, -1)
+        size = f"{rows} x {ids.shape[1]:,}"
+        race(f"prefill of {size}", 1, **{n: partial(run, n, ids, 1) for n in NAMES})
+        race(f"decode step at {size}", STEPS, **{n: partial(run, n, ids, STEPS) for n in NAMES})
 
 
 if __name__ == "__main__":

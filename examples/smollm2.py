@@ -7,7 +7,6 @@ python examples/smollm2.py --perplexity "The quick brown fox jumps over the lazy
 import argparse
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +21,23 @@ from tokenizers.decoders import DecodeStream
 import pysoftmax as ps
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARTS = {
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "output": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate": ["mlp.gate_proj"],
+    "up": ["mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
 Array = NDArray[Any]
+Cache = list[ps.KVCache]  # one sequence's, layer by layer
 
 
 class SmolLM2:
-    """A Llama-style decoder for one sequence, with room for `capacity` tokens."""
+    """A Llama-style decoder that takes a chunk of tokens from each of several sequences."""
 
-    def __init__(self, source: str = MODEL, capacity: int = 2048) -> None:
+    def __init__(self, source: str = MODEL) -> None:
         def find(name: str) -> Path:
             return (
                 Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
@@ -45,49 +54,21 @@ class SmolLM2:
             return np.concatenate([stored[f"{prefix}{n}.weight"] for n in names]).astype(np.float32)
 
         self.embedding, self.final_norm = weight("embed_tokens"), weight("norm")
-        self.layers = []
-        for i in range(config["num_hidden_layers"]):
-            own = partial(weight, prefix=f"model.layers.{i}.")
-            self.layers.append(
-                {
-                    "attention_norm": own("input_layernorm"),
-                    "qkv": own("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-                    "output": own("self_attn.o_proj"),
-                    "mlp_norm": own("post_attention_layernorm"),
-                    "gate": own("mlp.gate_proj"),
-                    "up": own("mlp.up_proj"),
-                    "down": own("mlp.down_proj"),
-                }
-            )
-
+        self.layers = [
+            {key: weight(*names, prefix=f"model.layers.{i}.") for key, names in PARTS.items()}
+            for i in range(config["num_hidden_layers"])
+        ]
         theta = config.get("rope_parameters", config)["rope_theta"]
-        angles = np.outer(np.arange(capacity), theta ** (-np.arange(0, self.dim, 2) / self.dim))
-        self.cos = np.hstack([np.cos(angles), np.cos(angles)]).astype(np.float32)[:, None]
-        self.sin = np.hstack([-np.sin(angles), np.sin(angles)]).astype(np.float32)[:, None]
-        self.cache = np.zeros((len(self.layers), 2, self.kv_heads, capacity, self.dim), np.float32)
-        self.length = 0
-        self.attention: Callable[..., Array] = partial(ps.attention, causal=True)
+        self.frequencies = theta ** (-np.arange(0, self.dim, 2) / self.dim)
+        self.attend: Callable[..., Array] = ps.attend_batch
+
+    def new_cache(self) -> Cache:
+        return [ps.KVCache() for _ in self.layers]
 
     def normalise(self, x: Array, gain: Array) -> Array:
         mean_square = np.einsum("ij,ij->i", x, x)[:, None] / x.shape[1]
         result: Array = x * (mean_square + self.epsilon) ** -0.5
         result *= gain
-        return result
-
-    def attend(self, x: Array, layer: dict[str, Array], cache: Array) -> Array:
-        new = slice(self.length, self.length + len(x))
-        qkv = (x @ layer["qkv"].T).reshape(len(x), -1, self.dim)
-        qk = qkv[:, : self.heads + self.kv_heads]
-        turned = np.roll(qk, self.dim // 2, -1) * self.sin[new]
-        qk *= self.cos[new]
-        qk += turned
-        by_head = qkv.swapaxes(0, 1)
-        cache[:, :, new] = by_head[self.heads :].reshape(2, self.kv_heads, len(x), self.dim)
-        keys, values = cache[:, :, : new.stop]
-        mixed = np.empty((len(x), self.heads, self.dim), np.float32)
-        # All four are strided views, which pysoftmax uses in place.
-        self.attention(by_head[: self.heads], keys, values, out=mixed.swapaxes(0, 1))
-        result: Array = mixed.reshape(len(x), -1) @ layer["output"].T
         return result
 
     def feed_forward(self, x: Array, layer: dict[str, Array]) -> Array:
@@ -99,35 +80,39 @@ class SmolLM2:
         result: Array = hidden @ layer["down"].T
         return result
 
-    def logits(self, tokens: Sequence[int], last_only: bool = True) -> Array:
-        """Add tokens to the cache, and predict what follows the last one, or each."""
-        if not 0 < len(tokens) <= (room := len(self.cos) - self.length):
-            raise ValueError(f"need from 1 to {room} tokens, but got {len(tokens)}")
-        x = self.embedding[list(tokens)]
-        for layer, cache in zip(self.layers, self.cache, strict=True):
-            x += self.attend(self.normalise(x, layer["attention_norm"]), layer, cache)
+    def logits(self, chunks: Sequence[list[int]], caches: Sequence[Cache], rows: Any = -1) -> Array:
+        """Add each chunk to its cache, and predict what follows those rows of all the tokens."""
+        lengths, x = [len(chunk) for chunk in chunks], self.embedding[np.concatenate(chunks)]
+        positions = [len(c[0]) + i for c, n in zip(caches, lengths, strict=True) for i in range(n)]
+        turn = np.exp(1j * np.outer(positions, self.frequencies)).astype(np.complex64)[:, None]
+        cos, sin = np.dstack([turn.real, turn.real]), np.dstack([-turn.imag, turn.imag])
+        first_v, mixed = self.heads + self.kv_heads, np.empty_like(x)
+        for layer, *own in zip(self.layers, *caches, strict=True):
+            qkv = self.normalise(x, layer["attention_norm"]) @ layer["qkv"].T
+            qkv, out = (a.reshape(len(x), -1, self.dim) for a in (qkv, mixed))
+            qk = qkv[:, :first_v]
+            qk[...] = qk * cos + np.roll(qk, self.dim // 2, -1) * sin
+            # All four are strided views, which pysoftmax uses in place.
+            q, k, v = np.split(qkv.swapaxes(0, 1), [self.heads, first_v])
+            self.attend(own, q, k, v, q_lengths=lengths, out=out.swapaxes(0, 1))
+            x += mixed @ layer["output"].T
             x += self.feed_forward(self.normalise(x, layer["mlp_norm"]), layer)
-        self.length += len(tokens)
-        result: Array = (
-            self.normalise(x[-1:] if last_only else x, self.final_norm) @ self.embedding.T
+        return np.asarray(
+            self.normalise(np.atleast_2d(x[rows]), self.final_norm) @ self.embedding.T
         )
-        return result
 
-    def generate(self, prompt: Sequence[int], sampler: ps.Sampler, limit: int) -> Iterator[int]:
-        self.length, tokens = 0, prompt
+    def generate(self, prompt: list[int], sampler: ps.Sampler, limit: int) -> Iterator[int]:
+        cache, tokens = self.new_cache(), prompt
         sampler.reset(prompt)
         for _ in range(limit):
-            tokens = [sampler.sample(self.logits(tokens))]
+            tokens = [sampler.sample(self.logits([tokens], [cache]))]
             if tokens == [self.end_token]:
                 return
             yield tokens[0]
 
-    def perplexity(self, tokens: Sequence[int]) -> float:
-        if len(tokens) < 2:
-            raise ValueError("perplexity needs a text of at least two tokens")
-        self.length = 0
-        logprobs = ps.token_logprobs(self.logits(tokens[:-1], last_only=False), tokens[1:])
-        return float(np.exp(-logprobs.mean()))
+    def perplexity(self, tokens: list[int]) -> float:
+        logits = self.logits([tokens[:-1]], [self.new_cache()], slice(None))
+        return float(np.exp(-ps.token_logprobs(logits, tokens[1:]).mean()))
 
 
 def main() -> None:
@@ -144,8 +129,10 @@ def main() -> None:
 
     try:
         sampler = ps.Sampler(rng=arguments.seed, temperature=arguments.temperature, top_p=0.95)
-        model = SmolLM2(arguments.model, len(arguments.text.encode()) + arguments.tokens)
+        model = SmolLM2(arguments.model)
         tokens = model.tokenizer.encode(arguments.text).ids
+        if len(tokens) < 1 + arguments.perplexity:
+            raise ValueError("the text is too short")
         if arguments.perplexity:
             print(f"perplexity {model.perplexity(tokens):.2f} over {len(tokens) - 1} tokens")
             return

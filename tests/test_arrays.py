@@ -320,3 +320,22 @@ def test_plain_arguments_give_what_unusual_ones_do(x, dtype, axis):
     ):
         assert type(call(x)) is type(call(unusual))
         assert_same_bits(call(x), call(unusual))
+
+
+def test_plain_arrays_get_the_same_checks():
+    x, out = np.ones((2, 3)), np.zeros((2, 3))
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        ps.softmax(x, out=out)
+    with pytest.raises(ValueError, match="targets holds 3"):
+        ps.token_logprobs(x, np.array([0, 3]))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_out_may_share_just_one_element_with_the_input(rng, backwards):
+    memory = normal(rng, 2 * 9000 - 1)
+    x, out = memory[8999:].reshape(3, -1), memory[:9000].reshape(3, -1)
+    x = x[::-1] if backwards else x
+    ps.set_num_threads(1)
+    expected = ps.softmax(x, None)
+    assert_same_bits(ps.softmax(x, None, out=out), expected)

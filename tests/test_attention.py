@@ -9,7 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pysoftmax as ps
 
 import reference
-from helpers import assert_same_bits, layouts, normal, seeded_rngs
+from helpers import (
+    assert_same_bits,
+    before_unreadable_page,
+    layouts,
+    linux_only,
+    normal,
+    seeded_rngs,
+)
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
@@ -279,3 +286,19 @@ def test_many_queries_on_a_million_repeating_keys(rng):
     q, (k, v) = normal(rng, 1, 300, 2), normal(rng, 2, 1, 4, 2)
     output = ps.attention(q, *(np.tile(x, (1, 250_000, 1)) for x in (k, v)))
     assert_allclose(output, reference.attention(q, k, v)[0], rtol=0, atol=3e-6)
+
+
+@pytest.mark.parametrize("dtype", "?efd")
+@linux_only
+def test_a_mask_is_not_read_past_its_end(rng, dtype):
+    for keys in (8, 64, 200):
+        q, k = normal(rng, 1, 4), normal(rng, keys, 4)
+        mask = before_unreadable_page(np.full(keys, dtype == "?", dtype))
+        assert_same_bits(ps.attention(q, k, k, mask=mask), ps.attention(q, k, k))
+
+
+@both_paths
+def test_the_soft_cap_is_precise_on_both_sides_of_its_switch(queries):
+    scores = np.linspace(-3, 3, 50 * 40, dtype=f32).reshape(-1, queries, 1)
+    _, lse = ps.attention(scores, [[[1]]], [[[1]]], softcap=1, return_lse=True)
+    assert_allclose(lse, np.tanh(scores[..., 0].astype(float)), rtol=3e-7)

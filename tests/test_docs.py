@@ -16,7 +16,8 @@ from helpers import run_docstring
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = [getattr(ps, name) for name in ps.__all__]
-PUBLIC += [method for name, method in inspect.getmembers(ps.Sampler) if name[0] != "_"]
+for cls in (ps.Sampler, ps.KVCache):
+    PUBLIC += [getattr(m, "fget", m) for name, m in inspect.getmembers(cls) if name[0] != "_"]
 
 
 @pytest.mark.parametrize("function", PUBLIC)

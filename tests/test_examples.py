@@ -25,7 +25,7 @@ def test_smollm2_equals_transformers(example):
     import transformers
 
     smollm2 = example("smollm2")
-    ours = smollm2.SmolLM2(capacity=64)
+    ours = smollm2.SmolLM2()
     theirs = transformers.AutoModelForCausalLM.from_pretrained(smollm2.MODEL, dtype=torch.float32)
     prompt = ours.tokenizer.encode("The history of the printing press begins").ids
     expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)

@@ -3,6 +3,8 @@
 A fixed part runs by default, and all with `pytest tests/test_hf_architectures.py --architectures`.
 """
 
+import re
+
 import pytest
 
 import pysoftmax as ps
@@ -20,6 +22,8 @@ FIXED = dict.fromkeys(USES_OURS.split(), "right")
 FIXED |= dict.fromkeys(COMPUTES_ITS_OWN.split(), "right, with its own attention")
 FIXED |= {"deepseek_v32": "refused", "inkling2_text": "refused"}
 FIXED |= dict.fromkeys(["falcon", "git", "t5"])  # which kind of right depends on the release
+WITH_CACHE = dict.fromkeys(["gemma2", "gemma3_text", "gpt_oss", "llama", "phi3", "qwen2"], "right")
+WITH_CACHE |= dict.fromkeys(["bart", "bloom", "qwen3_next"], "refused")
 
 
 def pytest_generate_tests(metafunc):
@@ -59,3 +63,33 @@ def test_equals_eager_or_is_refused(model_type, monkeypatch, record_property):
         assert outcome == FIXED[model_type] if FIXED[model_type] else outcome.startswith("right")
     if outcome == "not built":
         pytest.skip("no tiny model could be built")
+
+
+def cache_verdict(model_type):
+    if not (tiny := architectures.tiny_model(model_type)) or not tiny[1].can_generate():
+        return None
+    _, model, cases = tiny
+    options = cases[-1][0] | {"max_new_tokens": 3, "do_sample": False, "use_cache": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    try:
+        expected = torch.stack(model.generate(**options).logits)
+    except Exception:
+        return None
+    try:
+        model.set_attn_implementation("pysoftmax")
+        ours = model.generate(**options, past_key_values=hf.Cache("float32"))
+    except ValueError as error:
+        if not re.search("pysoftmax|not used by the model", str(error)):
+            raise
+        return "refused"
+    size = float(expected.nan_to_num(0, 0, 0).square().mean().sqrt())
+    torch.testing.assert_close(torch.stack(ours.logits), expected, rtol=1e-3, atol=1e-3 * size)
+    return "right"
+
+
+@torch.no_grad()
+def test_the_cache_is_right_or_refused(model_type, record_property):
+    if not (outcome := cache_verdict(model_type)):
+        pytest.skip("no tiny model could generate")
+    record_property("architectures", f"with our cache, {outcome}")
+    assert outcome == WITH_CACHE.get(model_type, outcome)

@@ -148,3 +148,24 @@ def test_a_warm_sample_takes_no_page_faults(threads):
         counts = [faults() for _ in range(30)]
         assert sum(counts[10:]) < 20, counts  # a worker may yet touch its stack
     """)
+
+
+@unsanitized
+def test_forks_share_pages_and_a_failed_allocation_changes_no_cache():
+    run_python(
+        LIMITED
+        + """
+x, cache = np.broadcast_to(np.float32(1), (8, 100_000, 128)), ps.KVCache()
+cache.append(x[:, :5000], x[:, :5000])
+limit(50)
+forks = [cache.fork() for _ in range(1000)]
+try:
+    cache.attend(x[:, :1], x, x)
+except MemoryError:
+    assert (len(cache), cache.nbytes) == (5000, forks[0].nbytes)
+    for _ in range(50):  # each is freed with its last holder
+        cache.fork().append(x[:, :5000], x[:, :5000])
+else:
+    raise SystemExit("400 MB fitted")
+"""
+    )

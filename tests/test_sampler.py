@@ -250,3 +250,13 @@ def test_float64_logits_are_adjusted_before_they_are_narrowed():
     sampler = ps.Sampler(logit_bias={0: 2}, presence_penalty=1)
     sampler.accept(2)
     assert_allclose(sampler.probs(-1e8 + np.arange(3.0)), reference.softmax([2, 1, 1]), 1e-6)
+
+
+def test_changed_penalties_apply_to_the_history_so_far(rng):
+    x, sampler = normal(rng, 9), ps.Sampler(rng=0, frequency_penalty=1, logit_bias={0: 1})
+    tokens = [sampler.sample(x) for _ in range(9)]
+    changes = {"frequency_penalty": 0.5, "penalty_window": 4, "logit_bias": {1: 2}}
+    for name, value in changes.items():
+        setattr(sampler, name, value)
+    expected = reference.softmax(reference.adjusted_logits(x, [], tokens, **changes))
+    assert_allclose(sampler.probs(x), expected, 1e-5)

@@ -32,10 +32,19 @@ static const char *head_at(const panel *p, size_t origin) {
     return p->k.rows.data + page_offset(&p->k, origin / PAGE_TOKENS);
 }
 
+/* What this thread will most likely read after the tile at `origin`. */
+static const char *next_head(const panel *p, size_t origin) {
+    if (origin + PAGE_TOKENS < p->reach.end)
+        return head_at(p, origin + PAGE_TOKENS);
+    bool more = p->kv_head + 1 < p->job->source->kv_heads;
+    return more ? head_at(p, p->reach.first) + p->k.format->head_bytes : head_at(p, origin);
+}
+
 static void attend_tile(panel *p, size_t origin, size_t first, size_t end, size_t limit) {
     const attention_job *job = p->job;
     const char *head = head_at(p, origin);
-    const char *next = origin + PAGE_TOKENS < limit ? head_at(p, origin + PAGE_TOKENS) : head;
+    const char *next = next_head(p, origin);
+    (void)limit;
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         integer_tile tile = {head, next, first - origin, end - origin};
         score_rule rule;

@@ -128,7 +128,7 @@ void cache_abandon(ps_cache *c) {
 }
 
 ps_cache *ps_cache_new(int number_bytes, int64_t window) {
-    ps_cache *c = malloc(sizeof *c);
+    ps_cache *c = guards_ready() ? malloc(sizeof *c) : NULL;
     if (c)
         *c = (ps_cache){.window = window, .format.number_bytes = (size_t)number_bytes};
     return c;

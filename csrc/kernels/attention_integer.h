@@ -21,8 +21,8 @@ typedef struct {
     uintptr_t ahead, ahead_step;
 } product;
 
-TEMPLATE void integer_microkernel(size_t rows, size_t vectors, size_t bytes, product *p, size_t row,
-                                  size_t column) {
+TEMPLATE void integer_microkernel(bool fetches, size_t rows, size_t vectors, size_t bytes,
+                                  product *p, size_t row, size_t column) {
     const int16_t *a = p->a + row * p->a_pitch;
     const char *b = p->b + column / GROUP * p->group_bytes + column % GROUP * 2 * bytes;
     size_t a_pitch = p->a_pitch, group_bytes = p->group_bytes;
@@ -32,11 +32,13 @@ TEMPLATE void integer_microkernel(size_t rows, size_t vectors, size_t bytes, pro
     for (size_t i = 0; i < rows; i++)
         for (size_t j = 0; j < vectors; j++)
             sums[i][j] = izero();
-    for (const int16_t *end = a + 2 * p->pairs; a < end;
-         a += 2, b += 2 * GROUP * bytes, ahead += ahead_step) {
+    const int16_t *end = a + 2 * p->pairs;
+    UNROLL_TWICE
+    for (; a < end; a += 2, b += 2 * GROUP * bytes, ahead += ahead_step) {
         UNROLL
         for (size_t byte = 0; byte < vectors * LANES * 2 * bytes; byte += CACHE_LINE)
-            PREFETCH_TO_L2(ahead + byte);
+            if (fetches)
+                PREFETCH_TO_L2(ahead + byte);
         ipairs columns[INTEGER_VECTORS];
         UNROLL
         for (size_t j = 0; j < vectors; j++) {
@@ -71,14 +73,18 @@ TEMPLATE void integer_microkernel(size_t rows, size_t vectors, size_t bytes, pro
 TEMPLATE void multiply_columns(size_t vectors, size_t bytes, product *p, size_t rows,
                                size_t column) {
     size_t row = 0;
-    for (; row + INTEGER_ROWS <= rows; row += INTEGER_ROWS)
-        integer_microkernel(INTEGER_ROWS, vectors, bytes, p, row, column);
+    for (; row + INTEGER_ROWS <= rows; row += INTEGER_ROWS) {
+        if (p->ahead_step)
+            integer_microkernel(true, INTEGER_ROWS, vectors, bytes, p, row, column);
+        else
+            integer_microkernel(false, INTEGER_ROWS, vectors, bytes, p, row, column);
+    }
     if (rows - row == 3)
-        integer_microkernel(3, vectors, bytes, p, row, column);
+        integer_microkernel(true, 3, vectors, bytes, p, row, column);
     else if (rows - row == 2)
-        integer_microkernel(2, vectors, bytes, p, row, column);
+        integer_microkernel(true, 2, vectors, bytes, p, row, column);
     else if (rows - row == 1)
-        integer_microkernel(1, vectors, bytes, p, row, column);
+        integer_microkernel(true, 1, vectors, bytes, p, row, column);
 }
 
 TEMPLATE void multiply_as(size_t bytes, product *p, size_t rows, size_t column, size_t end) {
@@ -243,6 +249,9 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
     size_t first = tile->first / LANES * LANES;
     for (size_t i = block->format->key_scales; tile->next && i < block->format->values;
          i += CACHE_LINE)
+        PREFETCH_TO_L2(tile->next + i);
+    /* The CPU finds the addresses of many memory pages at once, but only if it is asked to. */
+    for (size_t i = 0; tile->next && i < block->format->head_bytes; i += MEMORY_PAGE)
         PREFETCH_TO_L2(tile->next + i);
     integer_scores(block, tile, first);
     if (rule->plain_first == 0 && rule->plain_end == PAGE_TOKENS) {

@@ -63,7 +63,7 @@
 #define PREFETCH_TO_L2(address) ((void)(address))
 #endif
 
-enum { CACHE_LINE = 64, MAX_LANES = 16 };
+enum { CACHE_LINE = 64, MEMORY_PAGE = 4096, MAX_LANES = 16 };
 
 static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }

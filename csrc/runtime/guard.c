@@ -30,9 +30,12 @@ static bool any_held(const void *objects, size_t count) {
     return count > 0;
 }
 
-void guard_all(const void *objects, size_t count) {
+bool guards_ready(void) {
     static const fork_hooks hooks = {wait_for_holders, resume_parent, resume_child};
-    os_on_fork(GUARD_HOOKS, &hooks);
+    return os_on_fork(GUARD_HOOKS, &hooks);
+}
+
+void guard_all(const void *objects, size_t count) {
     os_lock();
     while (forks_waiting || any_held(objects, count))
         os_wait(GUARD_FREED);

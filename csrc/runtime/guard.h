@@ -12,6 +12,10 @@ typedef struct {
     bool held;
 } guard;
 
+/* Call before making an object: at its first use, a fork may already be under way. False if memory
+ * ran out. */
+bool guards_ready(void);
+
 /* `objects` is an array of pointers. It takes all at once, so there is no order to keep. */
 void guard_all(const void *objects, size_t count);
 void unguard_all(const void *objects, size_t count);

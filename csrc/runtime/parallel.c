@@ -4,7 +4,7 @@
 
 /* Fresh memory costs a fault for each page, which is more than most jobs' work. So a few
  * allocations are kept for the next teams, one for each thread that may be calling. */
-enum { KEPT_ALLOCATIONS = 8, PAGE_BYTES = 4096 };
+enum { KEPT_ALLOCATIONS = 8 };
 #ifdef PS_SANITIZED
 enum { MOST_KEPT_BYTES_EACH = 0 }; /* A sanitizer sees only the ends of a whole allocation. */
 #else
@@ -44,7 +44,7 @@ static allocation *allocate(size_t bytes, bool keep) {
     a = bytes < TOO_LARGE ? malloc(sizeof *a + CACHE_LINE + bytes) : NULL;
     /* Take the faults now: which pages a call touches depends on its data and on who wakes first.
      */
-    for (size_t i = 0; a && keep && i < bytes; i += PAGE_BYTES)
+    for (size_t i = 0; a && keep && i < bytes; i += MEMORY_PAGE)
         ((volatile char *)(a + 1))[i] = 0;
     if (a)
         *a = (allocation){bytes, keep};

@@ -32,7 +32,6 @@ static size_t threads;
 static int callers_cpu;
 
 int ps_get_num_threads(void) { return thread_limit; }
-void ps_set_num_threads(int count) { thread_limit = count < 1 ? 1 : count; }
 
 size_t workers_for(size_t tasks, double nanoseconds) {
     size_t workers = min_size(tasks, (size_t)thread_limit);
@@ -93,13 +92,14 @@ static void forget_threads(void) {
     busy = false;
 }
 
-static bool claim_pool(void) {
+/* Forks are watched from here on: by the time of a job, one may already be under way. */
+void ps_set_num_threads(int count) {
     static const fork_hooks hooks = {.in_child = forget_threads};
-    return os_on_fork(POOL_HOOKS, &hooks) && !atomic_exchange(&busy, true);
+    thread_limit = os_on_fork(POOL_HOOKS, &hooks) && count > 1 ? count : 1;
 }
 
 void pool_run(task_function *function, const void *job, size_t tasks, size_t workers) {
-    if (workers < 2 || !claim_pool()) {
+    if (workers < 2 || atomic_exchange(&busy, true)) {
         for (size_t task = 0; task < tasks; task++)
             function(job, task, 0);
         return;

@@ -3,7 +3,7 @@
 
 ps_sampler *ps_sampler_new(void) {
     static const ps_sampler_settings none;
-    ps_sampler *s = malloc(sizeof *s);
+    ps_sampler *s = guards_ready() ? malloc(sizeof *s) : NULL;
     if (s)
         *s = (ps_sampler){.settings = settings_new(&none), .lent = NAN};
     if (s && s->settings)

@@ -9,7 +9,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 from pysoftmax.hf._attention import register
+from pysoftmax.hf._cache import Cache
 from pysoftmax.hf._generate import generate
 from pysoftmax.hf._processor import SamplerProcessor
 
-__all__ = ["SamplerProcessor", "generate", "register"]
+__all__ = ["Cache", "SamplerProcessor", "generate", "register"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from pysoftmax.hf import _models, _operators
+from pysoftmax.hf import _cache, _models, _operators
 
 # Each changes the result in a way that the mask does not show.
 _UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices")
@@ -73,8 +73,12 @@ def _attention(
     operators = torch.ops.pysoftmax if traced else _operators
     if not traced and torch.is_grad_enabled():
         inputs = query, key, value, mask, sinks
-        if any(tensor is not None and tensor.requires_grad for tensor in inputs):
+        if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor in inputs):
             raise TypeError(_operators.NO_GRADIENTS)
+    if isinstance(key, _cache.Stored) or isinstance(value, _cache.Stored):
+        keywords, with_weights = _operators.keywords(*options), bool(extra.get("output_attentions"))
+        result: tuple[Any, Any] = _cache.attend(query, key, value, keywords, with_weights)
+        return result
     weights = None
     if extra.get("output_attentions"):
         weights = operators.attention_weights(query, key, *options)

@@ -16,7 +16,7 @@ NO_GRADIENTS = (
 )
 
 
-def _options(mask: Any, sinks: Any, scale: Any, softcap: Any, causal: bool) -> dict[str, Any]:
+def keywords(mask: Any, sinks: Any, scale: Any, softcap: Any, causal: bool) -> dict[str, Any]:
     tensors = {"mask": detached(mask), "sinks": detached(sinks)}
     return tensors | {"scale": scale, "softcap": softcap, "causal": causal}
 
@@ -38,12 +38,12 @@ def attention(q: Any, k: Any, v: Any, *options: Any) -> Any:
     if q.dtype == torch.float64:
         return attention(q.float(), k, v, *options).double()
     output = q.new_empty(max(q.shape[0], k.shape[0]), q.shape[2], q.shape[1], v.shape[3])
-    ps.attention(*map(detached, (q, k, v)), out=output.transpose(1, 2), **_options(*options))
+    ps.attention(*map(detached, (q, k, v)), out=output.transpose(1, 2), **keywords(*options))
     return output
 
 
 def attention_weights(q: Any, k: Any, *options: Any) -> Any:
-    weights = ps.attention_weights(detached(q), detached(k), **_options(*options))
+    weights = ps.attention_weights(detached(q), detached(k), **keywords(*options))
     return torch.from_numpy(weights).to(q.dtype)
 
 

@@ -96,6 +96,33 @@ static inline __m512i widened(__m256i a) {
     return _mm512_loadu_si512(wide);
 }
 
+static inline __m512i rounded(__m512 a) {
+    float reals[16];
+    int32_t words[16];
+    memcpy(reals, &a, sizeof a);
+    for (int i = 0; i < 16; i++)
+        words[i] = fabsf(reals[i]) < 0x1p31f ? (int32_t)lrintf(reals[i]) : INT32_MIN;
+    return _mm512_loadu_si512(words);
+}
+
+static inline __m512 floats_of_words(__m512i a) {
+    int32_t words[16];
+    float reals[16];
+    memcpy(words, &a, sizeof a);
+    for (int i = 0; i < 16; i++)
+        reals[i] = (float)words[i];
+    return _mm512_loadu_ps(reals);
+}
+
+static inline __m256i truncated(__m512i a) {
+    uint32_t wide[16];
+    uint16_t narrow[16];
+    memcpy(wide, &a, sizeof a);
+    for (int i = 0; i < 16; i++)
+        narrow[i] = (uint16_t)wide[i];
+    return _mm256_loadu_si256((const void *)narrow);
+}
+
 #undef _mm512_fmadd_ps
 #undef _mm512_fmadd_pd
 #undef _mm512_shuffle_f32x4
@@ -115,6 +142,9 @@ static inline __m512i widened(__m256i a) {
 #define _mm512_cvtph_ps floats_of_halves
 #define _mm512_cvtps_ph(a, rounding) halves_of_floats(a)
 #define _mm512_cvtepu16_epi32 widened
+#define _mm512_cvtps_epi32 rounded
+#define _mm512_cvtepi32_ps floats_of_words
+#define _mm512_cvtepi32_epi16 truncated
 #define _mm512_stream_ps aligned_store
 #define _mm512_stream_pd aligned_store
 #define _mm_popcnt_u32 __builtin_popcount

@@ -41,13 +41,14 @@ bool is_close(double actual, double expected, double relative, double absolute);
 /* Each returns the status of its call, and compares only if that is PS_OK. */
 int softmax_case(void);
 int attention_case(void);
+int cache_case(void);
 int sampling_case(void);
 int sampler_case(void);
 int weights_case(void);
 
 static inline int any_case(void) {
-    static int (*const cases[])(void) = {softmax_case, attention_case, sampling_case, sampler_case,
-                                         weights_case};
+    static int (*const cases[])(void) = {softmax_case,  attention_case, cache_case,
+                                         sampling_case, sampler_case,   weights_case};
     int status = cases[pick(sizeof cases / sizeof *cases)]();
     free_arrays();
     return status;

@@ -1,0 +1,165 @@
+"""A transformers cache made of `KVCache`s.
+
+A layer hands its new keys and values to the cache, and passes what it gets back to the attention
+function. What it gets here is no tensor but a `Stored`, which only our attention can read.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import transformers
+from transformers.cache_utils import CacheLayerMixin
+
+import pysoftmax as ps
+from pysoftmax._cache import CacheType
+from pysoftmax.hf._operators import detached
+
+
+def _refuse(need: str) -> NoReturn:
+    raise ValueError(
+        f"this model can't use pysoftmax.hf.Cache, since it {need}; use transformers' own cache"
+    )
+
+
+def _unreadable(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        'pysoftmax.hf.Cache can be read only by the "pysoftmax" attention. Call '
+        'pysoftmax.hf.register() and model.set_attn_implementation("pysoftmax"). If you have, this '
+        "model works on its cached keys itself, and needs transformers' own cache"
+    )
+
+
+class Stored:
+    """Stands for all the keys, or all the values, of a layer."""
+
+    def __init__(self, caches: list[ps.KVCache], new: Any) -> None:
+        self.caches, self.new_tokens = caches, new.shape[2]
+        self.shape = torch.Size((*new.shape[:2], len(caches[0]), new.shape[3]))
+        self.dtype, self.device, self.ndim = new.dtype, new.device, new.ndim
+
+    def to(self, *_: Any, **__: Any) -> "Stored":
+        return self
+
+    contiguous = to
+    __torch_function__ = classmethod(_unreadable)
+    __getitem__ = __add__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = _unreadable
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _unreadable()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend(q: Any, k: Any, v: Any, options: dict[str, Any], with_weights: bool) -> tuple[Any, Any]:
+    if not isinstance(k, Stored) or not isinstance(v, Stored) or k.caches is not v.caches:
+        _unreadable()
+    if k.new_tokens != q.shape[2]:
+        _refuse("stores keys that are not its queries' own, as cross-attention does")
+    dtype = torch.float32 if q.dtype == torch.float64 else q.dtype
+    output = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3], dtype=dtype)
+    ps.attend_batch(k.caches, detached(q), out=output.transpose(1, 2), **options)
+    weights = None
+    if with_weights:
+        keys = np.stack([cache.read()[0] for cache in k.caches])
+        weights = torch.from_numpy(ps.attention_weights(detached(q), keys, **options)).to(q.dtype)
+    return output.to(q.dtype), weights
+
+
+class _Layer(CacheLayerMixin):  # type: ignore[misc]
+    is_sliding, is_croppable, supports_early_init = False, True, False
+    keys = values = property(_unreadable)
+
+    def __init__(self, dtype: CacheType) -> None:
+        self._dtype = dtype
+        self.caches: list[ps.KVCache] = []  # one for each row of the batch
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self.caches)
+
+    def lazy_initialization(self, key_states: Any, *_: Any) -> None:
+        self.caches = [ps.KVCache(self._dtype) for _ in range(len(key_states))]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+        if key_states.ndim != 4 or key_states.shape[:3] != value_states.shape[:3]:
+            _refuse("caches something other than keys and values for each head")
+        if not self.caches:
+            self.lazy_initialization(key_states)
+        if len(key_states) != len(self.caches):
+            raise ValueError(
+                f"this pysoftmax.hf.Cache holds {len(self.caches)} sequences, but the batch has "
+                f"{len(key_states)}"
+            )
+        keys, values = detached(key_states), detached(value_states)
+        for row, cache in enumerate(self.caches):
+            cache.append(keys[row], values[row])
+        return Stored(self.caches, keys), Stored(self.caches, values)
+
+    def get_seq_length(self) -> int:
+        return len(self.caches[0]) if self.caches else 0
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    get_max_cache_shape = get_max_length
+
+    def reset(self) -> None:
+        self.caches = []
+
+    def crop(self, tokens: int) -> None:
+        """A negative number is how many to drop, and a positive one how many to keep."""
+        length = self.get_seq_length()
+        for cache in self.caches:
+            cache.rewind(min(-tokens, length) if tokens <= 0 else max(length - tokens, 0))
+
+    def _keep_rows(self, rows: Sequence[int]) -> None:
+        self.caches = [self.caches[row].fork() for row in rows]
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.caches:
+            self._keep_rows(torch.arange(len(self.caches))[indices].tolist())
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._keep_rows([row for row in range(len(self.caches)) for _ in range(repeats)])
+
+
+class Cache(transformers.Cache):  # type: ignore[misc]
+    """A cache that is written in place, and that the "pysoftmax" attention reads.
+
+    It serves padded batches, sliding windows, beams and assisted generation. A model that can't use
+    it raises a ValueError.
+
+    Parameters
+    ----------
+    dtype : {"int16", "int8", "float32"}
+        As for `KVCache`.
+
+    Examples
+    --------
+    >>> pysoftmax.hf.register()
+    >>> model.set_attn_implementation("pysoftmax")
+    >>> ids, cache = torch.tensor([[1, 2, 3]]), pysoftmax.hf.Cache(dtype="int16")
+    >>> model.generate(ids, past_key_values=cache, max_new_tokens=5).shape
+    torch.Size([1, 8])
+    """
+
+    def __init__(self, dtype: CacheType = "int16") -> None:
+        ps.KVCache(dtype)  # Refuse a bad type before the model runs.
+        super().__init__(layer_class_to_replicate=functools.partial(_Layer, dtype))
+
+    def _other_state(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("has layers with a state other than keys and values")
+
+    has_previous_state = get_conv_state = update_conv_state = _other_state
+    get_recurrent_state = update_recurrent_state = _other_state
+    get_compression_tail = update_compressed_states = update_indexer = _other_state
