@@ -73,6 +73,7 @@ static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
     const attention_job *job = p->job;
     size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
     key_tile tile = locate_tile(p, origin, first, end, end);
+    p->offsets_regular = false; /* These don't look ahead. */
     matrix k = pack_rows(p, &p->k, &tile.keys, &tile, key_dim, p->buffers.packed_keys);
     matrix v = pack_rows(p, &p->v, &tile.values, &tile, value_dim, p->buffers.packed_values);
     const attention_kernels *kernels = job->table->attention;
@@ -105,19 +106,52 @@ static float *prefill_entry(const panel *p, size_t row, size_t dim) {
            lane;
 }
 
+static bool is_dense(const kv_rows *r, size_t dim) {
+    ptrdiff_t size = dtype_size(r->rows.dtype);
+    return !r->pages.dtype && r->rows.column_stride == size &&
+           r->rows.row_stride == (ptrdiff_t)dim * size;
+}
+
+/* Packing pays only if several blocks share it. The kernel reads a little past its rows and
+ * columns, which later keys must cover. */
+static matrix prefill_rows(const panel *p, const kv_rows *r, const matrix *located,
+                           const key_tile *tile, size_t origin, size_t dim, float *buffer,
+                           bool must_pack) {
+    bool in_place = !must_pack && p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
+                    origin + tile->end + TILE_OVERSHOOT <= p->plan->keys &&
+                    is_plain(&r->rows, 0, PS_F32);
+    return in_place ? submatrix(&r->rows, origin, 0) : pack_rows(p, r, located, tile, dim, buffer);
+}
+
+/* The next tile, or else the next head's first. The step is the size of an element. */
+static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t end,
+                            size_t limit) {
+    enum { MOST_ROWS = 64 };
+    if (p->rows > MOST_ROWS || !is_dense(r, dim))
+        return (prefetcher){0, 0};
+    uintptr_t start = end < limit ? (uintptr_t)matrix_row(&r->rows, end)
+                                  : (uintptr_t)r->rows.data + (uintptr_t)r->head_stride;
+    return (prefetcher){start, (uintptr_t)dtype_size(r->rows.dtype)};
+}
+
 static void prefill_attend(panel *p, size_t origin, size_t first, size_t end, size_t limit) {
-    const kv_source *source = p->job->source;
-    key_tile located = locate_tile(p, origin, first, end, limit), tile = located;
-    tile.keys = pack_rows(p, &p->k, &tile.keys, &tile, source->key_dim, p->buffers.packed_keys);
-    tile.values =
-        pack_rows(p, &p->v, &tile.values, &tile, source->value_dim, p->buffers.packed_values);
-    bool cleared = hides_keys(p, first, end) && clear_non_finite(p, &tile);
+    size_t key_dim = p->job->source->key_dim, value_dim = p->job->source->value_dim;
+    key_tile located = locate_tile(p, origin, first, end, end), tile = located;
+    bool hides = hides_keys(p, first, end);
+    tile.keys =
+        prefill_rows(p, &p->k, &tile.keys, &tile, origin, key_dim, p->buffers.packed_keys, false);
+    tile.values = prefill_rows(p, &p->v, &tile.values, &tile, origin, value_dim,
+                               p->buffers.packed_values, hides);
+    tile.next_keys = next_rows(p, &p->k, key_dim, end, limit);
+    tile.next_values = next_rows(p, &p->v, value_dim, end, limit);
+    bool cleared = hides && clear_non_finite(p, &tile);
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         key_tile seen = tile;
         score_rule rule;
         if (make_rule(p, row, origin, &seen.first, &seen.end, &rule)) {
             query_block block = block_at(p, row, p->own_accumulator);
             p->job->table->attention->prefill_tile(&block, &seen, &rule);
+            tile.next_keys = tile.next_values = (prefetcher){0, 0};
         }
     }
     if (cleared)
@@ -163,19 +197,22 @@ static bool decode_can_read(const panel *p, const matrix *m, size_t dim) {
            dim >= p->job->table->attention->lanes;
 }
 
-static matrix with_offsets(matrix packed, ptrdiff_t offsets[TILE_OFFSETS]) {
-    for (int i = 0; i < TILE_OFFSETS; i++)
-        offsets[i] = (i < KEY_TILE ? i : 0) * packed.row_stride;
-    packed.row_offsets = offsets;
-    return packed;
+/* Makes a packed copy stand in for a tile's K or V. There is nothing to fetch ahead in it. */
+static void use_packed(matrix packed, ptrdiff_t offsets[KEY_TILE], matrix *rows,
+                       const ptrdiff_t **ahead) {
+    static const ptrdiff_t nothing[KEY_TILE + 1];
+    for (int i = 0; i < KEY_TILE; i++)
+        offsets[i] = i * packed.row_stride;
+    *rows = packed;
+    rows->row_offsets = offsets;
+    *ahead = nothing;
 }
 
-static matrix decode_keys(const panel *p, const key_tile *tile, ptrdiff_t offsets[TILE_OFFSETS]) {
+static void ready_keys(const panel *p, key_tile *tile, ptrdiff_t offsets[KEY_TILE]) {
     size_t dim = p->job->source->key_dim;
-    if (decode_can_read(p, &tile->keys, dim))
-        return tile->keys;
-    return with_offsets(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys),
-                        offsets);
+    if (!decode_can_read(p, &tile->keys, dim))
+        use_packed(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys), offsets,
+                   &tile->keys, &tile->keys_ahead);
 }
 
 static float *decode_entry(const panel *p, size_t row, size_t dim) {
@@ -186,11 +223,11 @@ static void decode_attend(panel *p, size_t origin, size_t first, size_t end, siz
     key_tile located = locate_tile(p, origin, first, end, limit), tile = located;
     size_t dim = p->job->source->value_dim;
     bool hides = hides_keys(p, first, end);
-    ptrdiff_t offsets[2][TILE_OFFSETS];
-    tile.keys = decode_keys(p, &tile, offsets[0]);
+    ptrdiff_t offsets[2][KEY_TILE];
+    ready_keys(p, &tile, offsets[0]);
     if (hides || !decode_can_read(p, &tile.values, dim))
-        tile.values = with_offsets(
-            pack_rows(p, &p->v, &tile.values, &tile, dim, p->buffers.packed_values), offsets[1]);
+        use_packed(pack_rows(p, &p->v, &tile.values, &tile, dim, p->buffers.packed_values),
+                   offsets[1], &tile.values, &tile.values_ahead);
     bool cleared = hides && clear_non_finite(p, &tile);
     score_rule rule;
     make_rule(p, 0, origin, &tile.first, &tile.end, &rule);
@@ -228,8 +265,8 @@ static void weights_load(panel *p) {
 
 static void weights_attend(panel *p, size_t origin, size_t first, size_t end, size_t limit) {
     key_tile tile = locate_tile(p, origin, first, end, limit);
-    ptrdiff_t offsets[TILE_OFFSETS];
-    tile.keys = decode_keys(p, &tile, offsets);
+    ptrdiff_t offsets[KEY_TILE];
+    ready_keys(p, &tile, offsets);
     score_rule rule;
     make_rule(p, 0, origin, &tile.first, &tile.end, &rule);
     query_block block = block_at(p, 0, p->state.accumulator);

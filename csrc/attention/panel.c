@@ -84,8 +84,11 @@ void panels_attend(panel *panels, size_t count, size_t first, size_t end) {
     const attention_path *path = panels->plan->path;
     end = min_size(end, panels->reach.end);
     size_t start = first = min_size(max_size(first, panels->reach.first), end);
-    for (panel *p = panels; p < panels + count; p++)
+    for (panel *p = panels; p < panels + count; p++) {
+        p->rank = (size_t)(p - panels);
+        p->together = count;
         path->load_queries(p);
+    }
     do {
         size_t stop = first + min_size(path->fold_keys - first % path->fold_keys, end - first);
         attend_tiles(panels, count, first, stop, end);

@@ -47,7 +47,7 @@ typedef struct {
     float *max, *sum, *accumulator;
 } online_softmax;
 
-enum { TILE_OFFSETS = KEY_TILE + LOOKAHEAD + TILE_OVERSHOOT };
+enum { TILE_OFFSETS = 2 * KEY_TILE + TILE_OVERSHOOT };
 
 /* Buffers that hold nothing between tiles, so all panels of a task share them. */
 typedef struct {
@@ -58,6 +58,7 @@ typedef struct {
     const attention_job *job;
     const sequence_plan *plan;
     size_t kv_head, first_row, rows;
+    size_t rank, together; /* its place among the panels of its task, and their number */
     matrix q, out, lse, mask;
     kv_rows k, v;
 
@@ -71,6 +72,7 @@ typedef struct {
     joint_span *block_spans;
     size_t *column_changes;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
+    ptrdiff_t *keys_ahead, *values_ahead;
     float *queries, *own_accumulator; /* in the path's own layout */
     online_softmax state, earlier;
     tile_buffers buffers;

@@ -38,12 +38,14 @@ static double estimate_time(const attention_job *job, const sequence_plan *plan)
 /* Where memory is the limit and heads share its pages, a task takes several heads through each
  * tile, so that it reads in address order. */
 static size_t heads_together(const attention_job *job, const sequence_plan *plan) {
-    enum { MOST = 16 };
+    enum { MOST = 16, TILE_BYTES = 256 << 10 };
     size_t kv_heads = job->source->kv_heads, threads = (size_t)ps_get_num_threads();
     if (!job->source->interleaved || plan->path != &decode_path)
         return 1;
+    size_t most =
+        (size_t)clamp((int64_t)(TILE_BYTES / KEY_TILE / (job->source->head_bytes + 1)), 1, MOST);
     size_t groups = ceil_div(threads, job->batch.count * plan->splits);
-    return ceil_div(kv_heads, max_size(groups, ceil_div(kv_heads, MOST)));
+    return ceil_div(kv_heads, max_size(groups, ceil_div(kv_heads, most)));
 }
 
 static void cut(const attention_job *job, sequence_plan *plan) {

@@ -47,6 +47,8 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     p->mask_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     p->key_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->value_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
+    p->keys_ahead = arena_take(a, KEY_TILE + 1, sizeof(ptrdiff_t));
+    p->values_ahead = arena_take(a, KEY_TILE + 1, sizeof(ptrdiff_t));
     p->queries = arena_take(a, job->key_pitch, rows * sizeof(float));
     p->own_accumulator = arena_take(a, job->value_pitch, rows * sizeof(float));
     p->state = lay_out_state(job, rows, a);

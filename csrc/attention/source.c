@@ -27,7 +27,8 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
 static kv_rows rows_of(const attention_job *job, const sequence_plan *plan, size_t kv_head,
                        const ps_array *a) {
     const ps_array *table = &job->options->block_table;
-    kv_rows r = {.rows = {a->data, a->dtype, axis_stride(a, -2), axis_stride(a, -1), NULL}};
+    kv_rows r = {.rows = {a->data, a->dtype, axis_stride(a, -2), axis_stride(a, -1), NULL},
+                 .head_stride = axis_stride(a, -3)};
     if (!a->dtype)
         return r;
     if (table->dtype) {
@@ -59,6 +60,8 @@ array_source source_of_arrays(ps_array k, ps_array v, const ps_attention_options
                         .value_dim = v.dtype ? axis_size(&v, -1) : 0,
                         .most_keys = axis_size(&k, -2) * axis_size(&options->block_table, -1),
                         .interleaved = heads_within_tokens(&k) || heads_within_tokens(&v),
+                        .head_bytes = axis_size(&k, -1) * (size_t)dtype_size(k.dtype) +
+                                      axis_size(&v, -1) * (size_t)dtype_size(v.dtype),
                         .measure = measure,
                         .find = find};
     return (array_source){source, k, v, options->q_lengths.dtype && k.ndim < 4};

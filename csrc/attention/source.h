@@ -11,14 +11,15 @@ typedef struct {
     row_view pages; /* absent if all rows are in one piece */
     size_t page_size, first_page;
     int64_t page_origin;
-    ptrdiff_t page_stride;
+    ptrdiff_t page_stride, head_stride;
     const page_format *format; /* only in a KV cache */
 } kv_rows;
 
 struct kv_source {
     size_t kv_heads, key_dim, value_dim;
-    size_t most_keys; /* that a sequence can have */
-    bool interleaved; /* a token's heads lie side by side */
+    size_t most_keys;  /* that a sequence can have */
+    size_t head_bytes; /* of one token's K and V */
+    bool interleaved;  /* a token's heads lie side by side */
     /* Sets the plan's keys, and may set its first_key, left and path. `before` is the plan of the
      * sequence before, or zeros. */
     ps_status (*measure)(const attention_job *job, const sequence_plan *before,

@@ -1,6 +1,6 @@
 /* Attention for few queries. Lanes run along the head dimension, and K and V are read where they
  * lie, once for all rows. Memory is the limit, so each cache line that is read is paired with a
- * prefetch of one some LOOKAHEAD keys on. Prefetching in bursts would stall the arithmetic. */
+ * prefetch of one that will be read later. Prefetching in bursts would stall the arithmetic. */
 #ifndef PS_KERNELS_ATTENTION_DECODE_H
 #define PS_KERNELS_ATTENTION_DECODE_H
 
@@ -10,17 +10,12 @@
 /* Values are summed this many keys at a time, so that they stay in the L1 cache between passes. */
 enum { VALUE_RUN = 16 };
 
-typedef struct {
-    uintptr_t address, step;
-} prefetcher;
-
 /* Mirrors a pass that reads `width` bytes, from byte `column` on, of each of `count` rows. If the
  * rows are adjacent, it takes its share of them in address order, which the hardware's own
  * prefetcher can follow. */
-TEMPLATE prefetcher look_ahead(const matrix *m, size_t key, size_t count, size_t row_bytes,
-                               size_t column, size_t width) {
-    const ptrdiff_t *offsets = m->row_offsets + key + LOOKAHEAD;
-    uintptr_t start = (uintptr_t)m->data + (uintptr_t)offsets[0],
+TEMPLATE prefetcher look_ahead(const char *data, const ptrdiff_t *offsets, size_t count,
+                               size_t row_bytes, size_t column, size_t width) {
+    uintptr_t start = (uintptr_t)data + (uintptr_t)offsets[0],
               gap = (uintptr_t)(offsets[1] - offsets[0]);
     return gap == row_bytes ? (prefetcher){start + column * count, width}
                             : (prefetcher){start + column, gap};
@@ -64,8 +59,9 @@ TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], s
     }
 }
 
-TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t key, size_t dim,
-                            const float *queries, size_t pitch, float *scores) {
+TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const key_tile *tile, size_t key,
+                            size_t dim, const float *queries, size_t pitch, float *scores) {
+    const matrix *m = &tile->keys;
     const char *keys[4];
     vec sums[DECODE_ROWS][4];
     UNROLL
@@ -76,9 +72,10 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const matrix *m, size_t
             sums[row][j] = vzero();
     }
     size_t size = (size_t)dtype_size(dtype), line = CACHE_LINE / size, i = 0;
-    prefetcher ahead = look_ahead(m, key, 4, dim * size, 0, CACHE_LINE);
+    prefetcher ahead = look_ahead(m->data, tile->keys_ahead + key, 4, dim * size, 0, CACHE_LINE);
     size_t advance =
-        look_ahead(m, key, 4, dim * size, CACHE_LINE, CACHE_LINE).address - ahead.address;
+        look_ahead(m->data, tile->keys_ahead + key, 4, dim * size, CACHE_LINE, CACHE_LINE).address -
+        ahead.address;
     for (; i + line <= dim; i += line, ahead.address += advance) {
         UNROLL
         for (int j = 0; j < 4; j++)
@@ -105,7 +102,7 @@ TEMPLATE void decode_dots(ps_dtype dtype, query_block block, key_tile tile) {
     for (size_t key = tile.first / 4 * 4; key < tile.end; key += 4) {
         for (size_t row = 0, rows; row < block.rows; row += rows) {
             rows = next_rows(block.rows - row);
-            WITH_ROWS(rows, dot_four_keys, dtype, &tile.keys, key, readable_dim(block.key_dim),
+            WITH_ROWS(rows, dot_four_keys, dtype, &tile, key, readable_dim(block.key_dim),
                       block.queries + row * block.query_pitch, block.query_pitch,
                       block.scores + row * KEY_TILE + key);
         }
@@ -186,8 +183,8 @@ TEMPLATE void decode_values(ps_dtype dtype, query_block block, key_tile tile) {
             vectors = dim - i >= 4 * LANES ? 4 : dim - i >= 2 * LANES ? 2 : 1;
             size_t overlap = dim - i < LANES ? i + LANES - dim : 0;
             i -= overlap;
-            prefetcher ahead =
-                look_ahead(&tile.values, key, keys, dim * size, i * size, vectors * LANES * size);
+            prefetcher ahead = look_ahead(tile.values.data, tile.values_ahead + key, keys,
+                                          dim * size, i * size, vectors * LANES * size);
             for (size_t row = 0, rows; row < block.rows; row += rows) {
                 rows = next_rows(block.rows - row);
 #define ADD_VALUES(vectors)                                                                        \

@@ -16,11 +16,13 @@ typedef struct {
 } term_count;
 
 TEMPLATE void add_terms(size_t rows, int first_vector, int end_vector, const float *a, size_t a_row,
-                        size_t a_step, const float *b, size_t count,
+                        size_t a_step, const float *b, size_t count, prefetcher *ahead,
                         vec sums[PREFILL_ROWS][PREFILL_VECTORS]) {
     const float *b_end = b + count * PREFILL_BLOCK;
     UNROLL_TWICE
     for (; b < b_end; a += a_step, b += PREFILL_BLOCK) {
+        if (ahead)
+            PREFETCH_TO_L2(ahead->address += rows * ahead->step);
         UNROLL
         for (size_t i = 0; i < rows; i++) {
             vec factor = vsplat(a[i * a_row]);
@@ -34,20 +36,21 @@ TEMPLATE void add_terms(size_t rows, int first_vector, int end_vector, const flo
 /* out[i] = out[i] * carry + sum over t of a[i * a_row + t * a_step] * b[t], for i < rows, where
  * out[i] and b[t] are PREFILL_BLOCK floats. Without a carry, out is overwritten. */
 TEMPLATE void microkernel(size_t rows, const float *a, size_t a_row, size_t a_step, const float *b,
-                          term_count depth, const vec *carry, float *out) {
+                          term_count depth, const vec *carry, float *out, prefetcher *ahead) {
     vec sums[PREFILL_ROWS][PREFILL_VECTORS];
     UNROLL
     for (size_t i = 0; i < rows; i++)
         for (int j = 0; j < PREFILL_VECTORS; j++)
             sums[i][j] = vzero();
-    add_terms(rows, 0, PREFILL_VECTORS, a, a_row, a_step, b, depth.shared, sums);
+    add_terms(rows, 0, PREFILL_VECTORS, a, a_row, a_step, b, depth.shared, ahead, sums);
     a += depth.shared * a_step;
     b += depth.shared * PREFILL_BLOCK;
     size_t rest = depth.total - depth.shared;
     if (rest && depth.first_half)
-        add_terms(rows, 0, PREFILL_VECTORS / 2, a, a_row, a_step, b, rest, sums);
+        add_terms(rows, 0, PREFILL_VECTORS / 2, a, a_row, a_step, b, rest, ahead, sums);
     else if (rest)
-        add_terms(rows, PREFILL_VECTORS / 2, PREFILL_VECTORS, a, a_row, a_step, b, rest, sums);
+        add_terms(rows, PREFILL_VECTORS / 2, PREFILL_VECTORS, a, a_row, a_step, b, rest, ahead,
+                  sums);
     UNROLL
     for (size_t i = 0; i < rows; i++) {
         UNROLL
@@ -59,16 +62,27 @@ TEMPLATE void microkernel(size_t rows, const float *a, size_t a_row, size_t a_st
 }
 
 /* The same for any number of rows, of which it may do up to TILE_OVERSHOOT - 1 too many. */
-TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step, const float *b,
-                       term_count depth, const vec *carry, float *out) {
+TEMPLATE void multiply_rows(size_t rows, const float *a, size_t a_row, size_t a_step,
+                            const float *b, term_count depth, const vec *carry, float *out,
+                            prefetcher *ahead) {
     size_t i = 0;
     /* Two rows alone could not keep the FMA units busy, so never leave those. */
     for (; i + PREFILL_ROWS <= rows && rows - i != PREFILL_ROWS + 2; i += PREFILL_ROWS)
         microkernel(PREFILL_ROWS, a + i * a_row, a_row, a_step, b, depth, carry,
-                    out + i * PREFILL_BLOCK);
+                    out + i * PREFILL_BLOCK, ahead);
     for (; i < rows; i += TILE_OVERSHOOT)
         microkernel(TILE_OVERSHOOT, a + i * a_row, a_row, a_step, b, depth, carry,
-                    out + i * PREFILL_BLOCK);
+                    out + i * PREFILL_BLOCK, ahead);
+}
+
+/* With few rows to share a tile, memory would keep the arithmetic waiting. So it can fetch an
+ * element of the next tile for each element of `a` that it reads. */
+TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step, const float *b,
+                       term_count depth, const vec *carry, float *out, prefetcher *ahead) {
+    if (ahead->step)
+        multiply_rows(rows, a, a_row, a_step, b, depth, carry, out, ahead);
+    else
+        multiply_rows(rows, a, a_row, a_step, b, depth, carry, out, NULL);
 }
 
 TEMPLATE bool is_half_empty(const query_block *block) { return block->rows <= PREFILL_BLOCK / 2; }
@@ -77,6 +91,8 @@ TEMPLATE bool is_half_empty(const query_block *block) { return block->rows <= PR
 static NOINLINE void prefill_dots(const query_block *block, const key_tile *tile, size_t first,
                                   size_t end, bool shared) {
     size_t dim = block->key_dim, run = dim <= 128 ? dim : 64, done = 0;
+    prefetcher ahead = tile->next_keys;
+    ahead.address += (first - tile->first) * dim * ahead.step;
     vec ones[PREFILL_VECTORS];
     for (int j = 0; j < PREFILL_VECTORS; j++)
         ones[j] = vsplat(1);
@@ -86,7 +102,7 @@ static NOINLINE void prefill_dots(const query_block *block, const key_tile *tile
                  (size_t)tile->keys.row_stride / sizeof(float), 1,
                  block->queries + done * PREFILL_BLOCK,
                  (term_count){shared ? n : 0, n, is_half_empty(block)}, done ? ones : NULL,
-                 block->scores + first * PREFILL_BLOCK);
+                 block->scores + first * PREFILL_BLOCK, &ahead);
     } while ((done += run) < dim);
 }
 
@@ -132,7 +148,7 @@ static NOINLINE void prefill_weights(const query_block *block, float *scores, si
         vstore(block->sum + j * LANES, vfma(vload(block->sum + j * LANES), carry[j], sum[j]));
 }
 
-/* How many of the tile's keys the first half of the rows may see, in whole register tiles. */
+/* How many of the tile's keys the first half of the rows may see, in whole microkernels. */
 TEMPLATE size_t count_shared_keys(const key_tile *tile, const score_rule *rule) {
     if (rule->plain_end == tile->end)
         return tile->end - tile->first;
@@ -155,9 +171,10 @@ static void prefill_tile(const query_block *block, const key_tile *tile, const s
     float *weights = block->scores + tile->first * PREFILL_BLOCK;
     vec carry[PREFILL_VECTORS];
     prefill_weights(block, weights, keys.total, carry);
+    prefetcher ahead = tile->next_values;
     multiply(block->value_dim, (const float *)matrix_row(&tile->values, tile->first), 1,
              (size_t)tile->values.row_stride / sizeof(float), weights, keys, carry,
-             block->accumulator);
+             block->accumulator, &ahead);
 }
 
 #endif

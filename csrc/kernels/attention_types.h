@@ -32,6 +32,10 @@ typedef struct {
     float *tile_accumulator; /* for a decode block: like accumulator, and zero between tiles */
 } query_block;
 
+typedef struct {
+    uintptr_t address, step;
+} prefetcher;
+
 /* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A prefill block needs them
  * packed as floats, with TILE_OVERSHOOT spare rows and columns. A decode block needs at least a
  * vector of float, float16 or bfloat16, and readable row offsets from 0 to LOOKAHEAD +
@@ -39,6 +43,11 @@ typedef struct {
 typedef struct {
     matrix keys, values;
     size_t first, end;
+    /* For a decode block: as it reads row i, it fetches the row at this offset. */
+    const ptrdiff_t *keys_ahead, *values_ahead;
+    /* For a prefill block: where the next tile's rows start, if those are adjacent and worth
+     * fetching. */
+    prefetcher next_keys, next_values;
 } key_tile;
 
 typedef struct {
