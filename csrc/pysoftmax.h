@@ -21,9 +21,17 @@ typedef struct {
     const intptr_t *shape, *strides;
 } ps_array;
 
-/* A row spans the axes whose bits are set; the lowest bit is the last axis. PS_LOGSUMEXP and
- * PS_ENTROPY drop those axes, or leave them with size 1. */
-int ps_softmax(int op, ps_array x, uint64_t axes, double temperature, ps_array where, ps_array out);
+/* Each array may be absent. */
+typedef struct {
+    uint64_t axes; /* A row spans those whose bits are set; the lowest bit is the last axis. */
+    double temperature;
+    ps_array where, b; /* b is only for PS_LOGSUMEXP */
+    ps_array lengths;  /* integers that cut the one axis of a row into segments */
+} ps_softmax_options;
+
+/* PS_LOGSUMEXP and PS_ENTROPY drop a row's axes, or leave one entry for each segment, or for the
+ * row. `signs` is like out, and only for use with b. */
+int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out, ps_array signs);
 /* logits (..., V), integer targets (...) -> out (...), which is 0 for a target outside [0, V). */
 int ps_token_logprobs(ps_array logits, ps_array targets, double temperature, ps_array where,
                       ps_array out);
@@ -73,11 +81,12 @@ int ps_cache_load(ps_cache *cache, const ps_cache_counts *counts, const char *re
 /* weights (..., V) -> float64 out (..., V) and a status for each row in ids (...). */
 int ps_cdf(ps_array weights, ps_array out, ps_array ids);
 /* weights (..., V) -> ids, of u's shape: (...) and any further axes. */
-int ps_categorical(ps_array weights, ps_array u, ps_array ids);
-/* target (..., n + 1, V), tokens (..., n), draft (..., n, V), u (..., n + 1) -> ids like u. */
+int ps_categorical(ps_array weights, ps_array u, int replace, ps_array ids);
+/* target (..., n + 1, V), tokens (..., n), draft (..., n, V or fewer), u (..., n + 1) -> ids like
+ * u. */
 int ps_verify_draft(ps_array target, ps_array tokens, ps_array draft, ps_array u, ps_array ids);
 /* logits (..., V) -> ids (...). */
-int ps_greedy(ps_array logits, ps_array ids);
+int ps_greedy(ps_array logits, ps_array allowed, ps_array ids);
 
 /* Every numeric setting of sampling: X(name in C, name in Python, default). Each of the first
  * PS_STAGES drives a stage, and its default turns that off. */
@@ -113,9 +122,10 @@ typedef struct {
     ps_array allowed;                 /* absent, boolean (..., V) or int32 (..., words) */
 } ps_sampling_options;
 
-/* logits (..., V) with V < 2^31 -> ids like u, or without u, float32 probs (..., V). */
+/* logits (..., V) with V < 2^31 -> ids like u, and float64 logprobs like them if that is given. Or
+ * without u, float32 probs (..., V). */
 int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, ps_array ids,
-              ps_array probs);
+              ps_array logprobs, ps_array probs);
 
 /* All are vectors, which may be absent if they are empty. */
 typedef struct {

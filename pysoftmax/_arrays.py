@@ -89,6 +89,13 @@ def floats(value: Any, name: str) -> Array:
     raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
 
 
+def as_doubles(array: Array) -> Array:
+    """Return a C-contiguous float64 copy of what `floats` gave."""
+    if array.dtype == FOREIGN_BFLOAT16:
+        array = np.asarray(array.view(np.uint16).astype(np.uint32) << 16, np.uint32).view(FLOAT32)
+    return array.astype(FLOAT64, "C")
+
+
 def rows(value: Any, name: str) -> Array:
     """Like `floats`, for an argument whose last axis is the vocabulary."""
     array = floats(value, name)

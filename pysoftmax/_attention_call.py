@@ -20,12 +20,11 @@ from pysoftmax._attention_options import (
     checked_mask,
     checked_scale,
     checked_window,
-    lengths_of_parts,
     mismatch,
     per_head,
     per_sequence,
 )
-from pysoftmax._checks import flag, positive
+from pysoftmax._checks import flag, lengths_of_parts, positive
 from pysoftmax._core import lib
 from pysoftmax._destination import Destination
 from pysoftmax._native import call

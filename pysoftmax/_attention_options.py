@@ -60,17 +60,3 @@ def per_head(value: Any, name: str, batch: Shape, heads: int) -> Array:
         raise ValueError(f"{name} has shape {array.shape}; it must be (H,), which is ({heads},)")
     check_broadcasts(array, (*batch, heads), name, "(..., H)")
     return array
-
-
-def lengths_of_parts(value: Any, name: str, total: int, whole: str) -> Array:
-    """Check the lengths of consecutive parts of an axis."""
-    array = integers(value, name)
-    if array.ndim != 1:
-        raise ValueError(f"{name} must have one entry for each part, but has shape {array.shape}")
-    lengths = array.tolist()
-    if sum(lengths) != total or min(lengths, default=0) < 0:
-        raise ValueError(
-            f"{name} must be 0 or more and add up to {whole}, {total}, but "
-            f"{np.array2string(array, separator=', ')} add up to {sum(lengths)}"
-        )
-    return array

@@ -12,11 +12,10 @@ from pysoftmax._attention_options import (
     NO_LIMIT,
     checked_mask,
     checked_scale,
-    lengths_of_parts,
     mismatch,
     per_head,
 )
-from pysoftmax._checks import flag, positive
+from pysoftmax._checks import flag, lengths_of_parts, positive
 from pysoftmax._core import lib
 from pysoftmax._destination import Destination
 from pysoftmax._native import Core, call

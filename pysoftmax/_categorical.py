@@ -5,11 +5,11 @@ from typing import overload
 import numpy as np
 
 from pysoftmax._arrays import FLOAT64, INT64, integers, rows
-from pysoftmax._checks import count, failed_row, row_error, row_name
+from pysoftmax._checks import failed_row, flag, row_error, row_name
 from pysoftmax._core import lib
 from pysoftmax._native import call
-from pysoftmax._random import Uniforms
-from pysoftmax._types import Array, ArrayLike, PerRow, Seed, Shape, Size
+from pysoftmax._random import Uniforms, draws_shape
+from pysoftmax._types import Array, ArrayLike, Flag, PerRow, Seed, Shape, Size
 
 _RULE = "weights must be finite and not negative, and not all zero"
 
@@ -45,16 +45,27 @@ def cdf(weights: ArrayLike) -> Array:
 
 @overload
 def categorical(
-    weights: ArrayLike, size: Size, *, rng: Seed = None, u: ArrayLike | None = None
+    weights: ArrayLike,
+    size: Size,
+    *,
+    replace: Flag = True,
+    rng: Seed = None,
+    u: ArrayLike | None = None,
 ) -> Array: ...
 @overload
 def categorical(
-    weights: ArrayLike, size: None = None, *, rng: Seed = None, u: ArrayLike | None = None
+    weights: ArrayLike,
+    size: None = None,
+    *,
+    replace: Flag = True,
+    rng: Seed = None,
+    u: ArrayLike | None = None,
 ) -> PerRow: ...
 def categorical(
     weights: ArrayLike,
     size: Size | None = None,
     *,
+    replace: Flag = True,
     rng: Seed = None,
     u: ArrayLike | None = None,
 ) -> int | Array:
@@ -68,6 +79,8 @@ def categorical(
         As for `cdf`.
     size : int or tuple of int, optional
         The shape of the draws from each row.
+    replace : bool
+        If false, a row's draws are made in turn, each on the weights not yet drawn.
     rng : optional
         Anything that `numpy.random.default_rng` takes.
     u : array_like, optional
@@ -83,13 +96,15 @@ def categorical(
     array([0, 1, 2])
     """
     array = rows(weights, "weights")
-    batch, draws = array.shape[:-1], None
-    if size is not None:
-        draws = tuple(count(n, "size") for n in (size if np.iterable(size) else (size,)))
-    with Uniforms(rng, u, batch, draws) as numbers:
+    batch, replace = array.shape[:-1], replace is True or flag(replace, "replace")
+    with Uniforms(rng, u, batch, draws_shape(size)) as numbers:
         ids = np.empty(numbers.shape, INT64)
-        if call(lib.py_categorical, array, numbers, ids):
-            raise _weights_error("weights", failed_row(ids, batch))
+        if status := call(lib.py_categorical, array, numbers, replace, ids):
+            row = failed_row(ids, batch)
+            if status != lib.PS_BAD_COUNT:
+                raise _weights_error("weights", row)
+            draws = f"{ids[row].size} draws without replacement"
+            raise row_error(f"weights{row_name(row)} has too few above 0 for {draws}", row)
     return ids if ids.ndim else int(ids)
 
 
@@ -151,7 +166,7 @@ def _bad_step(target: Array, draft: Array | None, sequence: Shape) -> ValueError
     def first_bad(probs: Array) -> Shape | None:
         steps, no_draws = probs[sequence], np.zeros(probs.shape[-2])
         ids = np.empty(len(steps), INT64)
-        failed = call(lib.py_categorical, steps, no_draws, ids)
+        failed = call(lib.py_categorical, steps, no_draws, True, ids)
         return sequence + failed_row(ids, ids.shape) if failed else None
 
     if (row := first_bad(target)) or draft is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import as_array
+from pysoftmax._arrays import as_array, integers
 from pysoftmax._core import lib
 from pysoftmax._types import Array, Shape
 
@@ -55,6 +55,20 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, int | np.bool_ | None):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def lengths_of_parts(value: Any, name: str, total: int, whole: str) -> Array:
+    """Check the lengths of consecutive parts of an axis."""
+    array = integers(value, name)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one entry for each part, but has shape {array.shape}")
+    lengths = array.tolist()
+    if sum(lengths) != total or min(lengths, default=0) < 0:
+        raise ValueError(
+            f"{name} must be 0 or more and add up to {whole}, {total}, but "
+            f"{np.array2string(array, separator=', ')} add up to {sum(lengths)}"
+        )
+    return array
 
 
 def row_name(index: Shape) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT64, floats
-from pysoftmax._checks import real
+from pysoftmax._arrays import FLOAT64, as_doubles, floats
+from pysoftmax._checks import count, real
+from pysoftmax._core import lib
 from pysoftmax._types import Array, Shape
 
 
@@ -61,6 +62,12 @@ def put_back(generator: np.random.Generator, numbers: Array, mark: Any) -> None:
             bits.state = mark
 
 
+def draws_shape(size: Any) -> Shape | None:
+    if size is None:
+        return None
+    return tuple(count(n, "size") for n in (size if np.iterable(size) else (size,)))
+
+
 def checked_u(u: Any) -> float:
     number = real(u, "u")
     if not 0 <= number <= 1:
@@ -84,11 +91,14 @@ class Uniforms:
                 self._generator, self._mark = generator, bookmark(generator)
             self._values: Array = generator.random(batch + size if size else batch)
             return
-        self._values = values = np.require(floats(u, "u"), FLOAT64, ("C", "A"))
+        values = floats(u, "u")
+        if values.dtype is not FLOAT64 or not values.flags.carray:
+            values = as_doubles(values)
+        self._values = values
         if values.shape[: len(batch)] != batch or size not in (None, values.shape[len(batch) :]):
             wanted = f"start with the batch's, {batch}" if size is None else f"be {batch + size}"
             raise ValueError(f"u has shape {values.shape}; it must {wanted}")
-        if values.size:
+        if not lib.py_all_fractions(id(values)):
             checked_u(float(values.min()))
             checked_u(float(values.max()))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import as_array, check_broadcasts, floats, integers
+from pysoftmax._arrays import as_array, as_doubles, check_broadcasts, floats, integers
 from pysoftmax._checks import count, integer, real
 from pysoftmax._types import Array, Shape
 
@@ -34,10 +34,8 @@ class Range:
             return self(value, name)
         if not self.whole and array.dtype.kind == "b":
             raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-        array = (integers if self.whole else floats)(array, name)
+        array = integers(array, name) if self.whole else as_doubles(floats(array, name))
         check_broadcasts(array, batch, name, "the batch")
-        if array.dtype.names:  # another library's bfloat16
-            array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if (bad := array[~self.test(array)]).size:
             raise ValueError(f"{name} must be {self.wanted}, but holds {bad[0]}")
         return np.maximum(array, 0) if self.whole else array

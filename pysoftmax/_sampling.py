@@ -8,19 +8,21 @@ from pysoftmax._arrays import FLOAT32, INT64, as_array, check_broadcasts, rows
 from pysoftmax._checks import failed_row, logits_error
 from pysoftmax._core import lib
 from pysoftmax._native import call
-from pysoftmax._random import Uniforms
+from pysoftmax._random import Uniforms, draws_shape
 from pysoftmax._rules import MAX_VOCABULARY
 from pysoftmax._settings import SETTINGS
-from pysoftmax._types import Array, ArrayLike, PerRow, Seed, Shape
+from pysoftmax._types import Array, ArrayLike, Flag, PerRow, Seed, Shape, Size
 
 _ROW_SETTINGS: list[Any] = [SETTINGS[n] for n in ("temperature", "top_k", "top_p", "min_p")]
+_OFF = tuple(setting.default for setting in _ROW_SETTINGS)
 
 
 def _row_settings(batch: Shape, *values: Any) -> list[Any]:
-    return [
-        s.default if value is None or value is s.default else s.check.per_row(value, s.name, batch)
-        for s, value in zip(_ROW_SETTINGS, values, strict=True)
-    ]
+    checked = list(_OFF)
+    for i, value in enumerate(values):
+        if value is not None and not (type(value) is type(_OFF[i]) and value == _OFF[i]):
+            checked[i] = _ROW_SETTINGS[i].check.per_row(value, _ROW_SETTINGS[i].name, batch)
+    return checked
 
 
 def checked_logits(logits: ArrayLike) -> Array:
@@ -54,12 +56,14 @@ def checked_allowed(allowed: ArrayLike | None, logits: Array) -> Array | None:
     return mask
 
 
-def greedy(logits: ArrayLike) -> PerRow:
+def greedy(logits: ArrayLike, *, allowed: ArrayLike | None = None) -> PerRow:
     """Return the best id of each row. Ties go to the lowest.
 
     Parameters
     ----------
     logits : array_like, shape (..., V)
+    allowed : array_like, optional
+        As for `sample`.
 
     Returns
     -------
@@ -77,7 +81,9 @@ def greedy(logits: ArrayLike) -> PerRow:
     """
     x = rows(logits, "logits")
     ids = np.empty(x.shape[:-1], INT64)
-    if status := call(lib.py_greedy, x, ids):
+    if status := call(
+        lib.py_greedy, x, None if allowed is None else checked_allowed(allowed, x), ids
+    ):
         raise logits_error(status, failed_row(ids, ids.shape))
     return ids if ids.ndim else int(ids)
 
@@ -90,8 +96,10 @@ def sample(
     top_p: ArrayLike | None = 1.0,
     min_p: ArrayLike | None = 0.0,
     allowed: ArrayLike | None = None,
+    size: Size | None = None,
     rng: Seed = None,
     u: ArrayLike | None = None,
+    return_logprob: Flag = False,
 ) -> PerRow:
     """Draw a token from each row of logits.
 
@@ -112,14 +120,20 @@ def sample(
     allowed : array_like, optional
         Booleans of shape (..., V), or an int32 bitmask in which token t is bit ``t % 32`` of word
         ``t // 32``.
+    size : int or tuple of int, optional
+        The shape of the draws from each row.
     rng : optional
         Anything that `numpy.random.default_rng` takes.
     u : array_like, optional
         The uniform numbers, from 0 to 1, in the batch's shape. Further axes give many draws a row.
+    return_logprob : bool
+        Also return each token's log-probability under `sampling_probs`.
 
     Returns
     -------
-    int or ndarray of int64
+    ids : int or ndarray of int64, shape ``logits.shape[:-1] + size``
+    logprobs : float or ndarray of float64
+        Only with `return_logprob`.
 
     Raises
     ------
@@ -135,11 +149,14 @@ def sample(
     batch = x.shape[:-1]
     settings = _row_settings(batch, temperature, top_k, top_p, min_p)
     mask = checked_allowed(allowed, x)
-    with Uniforms(rng, u, batch) as numbers:
+    with Uniforms(rng, u, batch, draws_shape(size)) as numbers:
         ids = np.empty(numbers.shape, INT64)
-        if status := call(lib.py_sample, x, *settings, mask, numbers, ids, None):
+        logprobs = np.empty(numbers.shape) if return_logprob else None
+        if status := call(lib.py_sample, x, *settings, mask, numbers, ids, logprobs, None):
             raise logits_error(status, failed_row(ids, batch))
-    return ids if ids.ndim else int(ids)
+    if logprobs is None:
+        return ids if ids.ndim else int(ids)
+    return (ids, logprobs) if ids.ndim else (int(ids), float(logprobs))
 
 
 def sampling_probs(
@@ -172,6 +189,6 @@ def sampling_probs(
     settings = _row_settings(batch, temperature, top_k, top_p, min_p)
     mask = checked_allowed(allowed, x)
     probs, statuses = np.empty(x.shape, FLOAT32), np.empty(batch, INT64)
-    if x.size and (status := call(lib.py_sample, x, *settings, mask, None, statuses, probs)):
+    if x.size and (status := call(lib.py_sample, x, *settings, mask, None, statuses, None, probs)):
         raise logits_error(status, failed_row(statuses, batch))
     return probs

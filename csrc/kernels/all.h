@@ -24,6 +24,8 @@ const real_kernels REAL_KERNELS = {
     .fence = fence,
     .scale = scale,
     .log_probs = log_probs,
+    .divide = divide,
+    .rank = rank,
     .find_above = find_above,
     .short_rows = short_rows,
     .short_row = short_row,
@@ -59,6 +61,7 @@ const sampling_kernels ISA(sampling) = {
     .find_equal = find_equal,
     .split_mass = split_mass,
     .keep_side = keep_side,
+    .short_weights = short_weights,
     .finite_moments = ISA(finite_moments),
     .narrow_logits = ISA(narrow_logits),
 };

@@ -67,6 +67,13 @@ TEMPLATE void vstore_as(ps_dtype dtype, char *to, vec a) {
 #ifndef PS_DOUBLE
     } else if (dtype == PS_F16) {
         vstore_f16(to, a);
+    } else if (dtype == PS_BF16) { /* Compilers vectorise this. */
+        uint32_t bits[LANES];
+        uint16_t halves[LANES];
+        vstore(bits, vselect(vequal(a, a), a, vsplat(NAN)));
+        for (int i = 0; i < LANES; i++)
+            halves[i] = (uint16_t)round_off(bits[i], 16);
+        memcpy(to, halves, sizeof halves);
 #endif
     } else {
         vstore(lanes, a);
@@ -186,6 +193,23 @@ TEMPLATE void prefetch_band(const matrix *m, size_t row, size_t rows, size_t col
             PREFETCH_TO_L2((uintptr_t)matrix_row(m, i) + byte);
 }
 
+/* Where a square would be mostly empty, or must be gathered first, single elements are quicker. */
+TEMPLATE void move_singly(ps_dtype dtype, bool reading, matrix m, size_t rows, size_t columns,
+                          real *buffer, size_t pitch) {
+    for (size_t column = 0; column < columns;
+         column++, buffer += pitch, m.data += m.column_stride) {
+        if (reading && rows % LANES)
+            vstore(buffer + rows - rows % LANES, vzero());
+        UNROLL_FOUR_TIMES
+        for (size_t row = 0; row < rows; row++) {
+            if (reading)
+                buffer[row] = (real)read_real(dtype, matrix_row(&m, row));
+            else
+                write_real(dtype, matrix_row(&m, row), buffer[row]);
+        }
+    }
+}
+
 /* Rows that are strided, of another type or short of a band pass through a small buffer, a piece at
  * a time. */
 TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t columns,
@@ -193,6 +217,10 @@ TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t
     enum { PIECE = 64 };
     real staged[LANES][PIECE];
     bool native = m->dtype == REAL_DTYPE && m->column_stride == sizeof(real);
+    if (columns <= LANES / 4 || (m->column_stride != dtype_size(m->dtype) && rows >= columns)) {
+        WITH_DTYPE(m->dtype, move_singly, reading, *m, rows, columns, buffer, pitch);
+        return;
+    }
     matrix own = *m;
     for (size_t row = 0; row < rows; row += LANES) {
         size_t height = min_size(rows - row, LANES);

@@ -2,7 +2,7 @@
 #ifndef PS_KERNELS_SAMPLING_H
 #define PS_KERNELS_SAMPLING_H
 
-#include "kernels/vector.h"
+#include "kernels/softmax.h"
 
 static bool has_nan(const float *x, size_t n) {
     bool found = false;
@@ -52,6 +52,19 @@ static float bucket_maxima(const float *x, size_t n, float *bucket_max) {
 static void ban(float *x, size_t n, const uint32_t *bits) {
     for (size_t i = 0; i < n; i += LANES)
         vstore(x + i, vselect(vclear_bits(bits[i / 32] >> i % 32), vminus_inf(), vload(x + i)));
+}
+
+static void short_weights(float *x, size_t pitch, size_t rows, size_t n, const temperature *t) {
+    assert(pitch >= round_up(rows, LANES) && t->value >= LEAST_FLOAT_TEMPERATURE);
+    for (float *end = x + rows; x < end; x += LANES) {
+        vec max = vminus_inf();
+        for (size_t i = 0; i < n; i++)
+            max = vmax(max, vload(x + i * pitch));
+        shifter s = make_shifter(max, t);
+        bool simple = t->value == 1 && !vany(vequal(max, vsplat(INFINITY)));
+        for (size_t i = 0; i < n; i++)
+            vstore(x + i * pitch, vexp(shifted(&s, vload(x + i * pitch), simple)));
+    }
 }
 
 static double sum_weights(const float *weights, size_t n) {

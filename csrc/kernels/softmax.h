@@ -215,6 +215,29 @@ static void log_probs(const void *x, size_t n, double max, const temperature *t,
         log_probs_as(false, x, n, &s, vsplat((real)log_sum), to);
 }
 
+static void divide(void *values, size_t n, double divisor) {
+    real *x = values;
+    vec by = vsplat((real)divisor);
+    for (size_t i = 0; i < n; i += LANES)
+        vstore_up_to(x + i, vdiv(vload_up_to(x + i, n - i, by), by), n - i);
+}
+
+static void rank(const void *values, size_t n, void *ranks) {
+    const real *x = values;
+    for (size_t i = 0; i < n; i += LANES) {
+        vec own = vload(x + i), one = vsplat(1), before = vzero(), after = vzero();
+        for (size_t j = 0; j < i; j++)
+            before = vadd(before, vkeep_where(vat_least(vsplat(x[j]), own), one));
+        for (size_t j = i; j < n; j++)
+            after = vadd(after, vkeep_where(vless(own, vsplat(x[j])), one));
+        for (size_t j = i; j < min_size(i + LANES, n); j++) {
+            vec later = vkeep_where(vless(vsplat((real)(int)(j - i)), vlane_numbers()), one);
+            before = vadd(before, vkeep_where(vequal(own, vsplat(x[j])), later));
+        }
+        vstore((real *)ranks + i, vadd(before, after));
+    }
+}
+
 static size_t find_above(const void *values, size_t n, double threshold) {
     const real *x = values;
     size_t i = 0;

@@ -58,7 +58,7 @@ TEMPLATE exact_sum sum_by_lane(ps_softmax_op op, bool simple, const real *x, siz
 }
 
 TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, size_t n, const temperature *t,
-                          matrix to, exp_sums *results) {
+                          matrix to, real *results) {
     vec highs[LANES], lows[LANES], lane_moments[LANES];
     real max[LANES], high[LANES], low[LANES], moment[LANES] = {0};
     for (size_t row = 0; row < LANES; row++)
@@ -87,23 +87,24 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, size_t n, con
     vstore(inverse, inverse_of_sum(vload(high), vload(low)));
     for (size_t row = 0; row < rows && op == PS_SOFTMAX; row++)
         scale_from((real *)matrix_row(&to, row), 0, n, vsplat(inverse[row]));
-    for (size_t row = 0; row < rows && op != PS_SOFTMAX; row++) {
-        results[row] = (exp_sums){max[row], high[row], low[row], moment[row]};
-        if (op == PS_LOG_SOFTMAX)
-            log_probs(matrix_row(&x, row), n, max[row], t, log_of_sum(&results[row]),
-                      matrix_row(&to, row));
-    }
+    if (op != PS_SOFTMAX)
+        store_results(results, results_of(op, vload(max), vload(high), vload(low), vload(moment)));
+    for (size_t row = 0; row < rows && op == PS_LOG_SOFTMAX; row++)
+        log_probs(matrix_row(&x, row), n, max[row], t, results[LOG_SUMS + row],
+                  matrix_row(&to, row));
 }
 
 static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
-                        const temperature *t, const matrix *to, exp_sums *results) {
-    assert(n >= LANES && is_plain(x, 0, REAL_DTYPE) && is_plain(to, 0, REAL_DTYPE));
+                        const temperature *t, const matrix *to, void *results) {
+    assert(rows <= SHORT_BATCH && n >= LANES && is_plain(x, 0, REAL_DTYPE) &&
+           is_plain(to, 0, REAL_DTYPE));
     for (size_t row = 0; row < rows; row += LANES) {
         matrix from = submatrix(x, row, 0), into = submatrix(to, row, 0);
         if (op == PS_SOFTMAX)
-            medium_band(PS_SOFTMAX, from, min_size(rows - row, LANES), n, t, into, results + row);
+            medium_band(PS_SOFTMAX, from, min_size(rows - row, LANES), n, t, into,
+                        (real *)results + row);
         else
-            medium_band(op, from, min_size(rows - row, LANES), n, t, into, results + row);
+            medium_band(op, from, min_size(rows - row, LANES), n, t, into, (real *)results + row);
     }
 }
 

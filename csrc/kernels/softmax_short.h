@@ -2,12 +2,31 @@
 #ifndef PS_KERNELS_SOFTMAX_SHORT_H
 #define PS_KERNELS_SOFTMAX_SHORT_H
 
+#include "kernels/log.h"
 #include "kernels/softmax.h"
 
 /* 0 for a row of -inf. */
 TEMPLATE vec inverse_of_sum(vec high, vec low) {
     vec total = vadd(high, low);
     return vzero_where(vequal(total, vzero()), vdiv(vsplat(1), total));
+}
+
+/* A softmax's results for each lane's row: MAXIMA, LOG_SUMS and REDUCED. */
+typedef struct {
+    vec max, log_sum, reduced;
+} lane_results;
+
+TEMPLATE lane_results results_of(ps_softmax_op op, vec max, vec high, vec low, vec moment) {
+    vec log_sum = vlog_of_sum(high, low);
+    return (lane_results){max, log_sum,
+                          op == PS_ENTROPY ? vsub(log_sum, vmul(moment, inverse_of_sum(high, low)))
+                                           : vadd(max, log_sum)};
+}
+
+TEMPLATE void store_results(real *results, lane_results r) {
+    vstore(results + MAXIMA, r.max);
+    vstore(results + LOG_SUMS, r.log_sum);
+    vstore(results + REDUCED, r.reduced);
 }
 
 /* Many rows lie one to a lane, element i at x[i * pitch], so nothing crosses lanes. */
@@ -35,7 +54,7 @@ TEMPLATE void sum_lanes(ps_softmax_op op, bool simple, real *x, size_t pitch, si
 
 /* Each step runs over all the rows before the next, so that the CPU can overlap their latencies. */
 static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
-                       const temperature *t, exp_sums *results) {
+                       const temperature *t, void *results) {
     assert(n <= SHORT_ROW && rows <= SHORT_BATCH && pitch >= round_up(rows, LANES));
     real *x = columns;
     lane_sums sums;
@@ -50,6 +69,8 @@ static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t row
     for (size_t row = 0; row < rows; row += LANES) {
         if (simple && op == PS_SOFTMAX)
             sum_lanes(PS_SOFTMAX, true, x, pitch, n, row, t, &sums);
+        else if (simple && op != PS_ENTROPY)
+            sum_lanes(PS_LOG_SOFTMAX, true, x, pitch, n, row, t, &sums);
         else
             sum_lanes(op, false, x, pitch, n, row, t, &sums);
     }
@@ -61,21 +82,17 @@ static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t row
         }
         return;
     }
-    for (size_t row = 0; row < rows; row++)
-        results[row] = (exp_sums){sums.max[row], sums.high[row], sums.low[row], sums.moment[row]};
-    if (op == PS_LOG_SOFTMAX) {
-        real *log_sums = sums.high;
-        for (size_t row = 0; row < rows; row++)
-            log_sums[row] = (real)log_of_sum(&results[row]);
-        for (size_t i = 0; i < n; i++)
-            for (size_t row = 0; row < rows; row += LANES)
-                vstore(x + i * pitch + row,
-                       vsub(vload(x + i * pitch + row), vload(log_sums + row)));
+    for (size_t row = 0; row < rows; row += LANES) {
+        lane_results r = results_of(op, vload(sums.max + row), vload(sums.high + row),
+                                    vload(sums.low + row), vload(sums.moment + row));
+        store_results((real *)results + row, r);
+        for (size_t i = 0; op == PS_LOG_SOFTMAX && i < n; i++)
+            vstore(x + i * pitch + row, vsub(vload(x + i * pitch + row), r.log_sum));
     }
 }
 
 static void short_row(ps_softmax_op op, const void *values, size_t n, const temperature *t,
-                      void *to, exp_sums *result) {
+                      void *to, void *results, size_t row) {
     assert(n <= SHORT_ROW);
     const real *x = values;
     real e[SHORT_ROW], d_times_e[SHORT_ROW], moment = 0;
@@ -97,9 +114,11 @@ static void short_row(ps_softmax_op op, const void *values, size_t n, const temp
             vstore_up_to((real *)to + i, vmul(vload(e + i), inverse), n - i);
         return;
     }
-    *result = (exp_sums){max, vmax_across(exact_high(sum)), vmax_across(sum.low), moment};
+    real *own = (real *)results + row;
+    assert(row + LANES <= SHORT_BATCH);
+    store_results(own, results_of(op, vsplat((real)max), exact_high(sum), sum.low, vsplat(moment)));
     if (op == PS_LOG_SOFTMAX)
-        log_probs(x, n, max, t, log_of_sum(result), to);
+        log_probs(x, n, max, t, own[LOG_SUMS], to);
 }
 
 #endif

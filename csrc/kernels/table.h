@@ -64,6 +64,15 @@ typedef struct {
 enum { SHORT_ROW = 64, SHORT_BATCH = 128 };
 enum { MEDIUM_ROW = 240 };
 
+/* What a kernel finds for rows that it takes whole: three arrays of SHORT_BATCH numbers. The last
+ * is the log-sum-exp or the entropy. */
+enum {
+    MAXIMA = 0,
+    LOG_SUMS = SHORT_BATCH,
+    REDUCED = 2 * SHORT_BATCH,
+    ROW_RESULTS = 3 * SHORT_BATCH
+};
+
 /* Kernels that exist for both float and double. Their void pointers are to that type. */
 typedef struct {
     ps_dtype dtype;
@@ -91,19 +100,23 @@ typedef struct {
     /* Call before another thread reads what was streamed. */
     void (*fence)(void);
     void (*scale)(void *x, size_t n, double factor);
+    void (*divide)(void *x, size_t n, double divisor);
     void (*log_probs)(const void *x, size_t n, double max, const temperature *t, double log_sum,
                       void *to);
     /* The first index whose element is above the threshold, or n. */
     size_t (*find_above)(const void *x, size_t n, double threshold);
-    /* For rows stored as columns: the softmax or its log in place, else each row's sums. */
+    /* Each element's place in falling order, with ties in their own. x holds no NaN, and both
+     * arrays have room for whole vectors. Quadratic, but quick up to a few hundred. */
+    void (*rank)(const void *x, size_t n, void *ranks);
+    /* For rows stored as columns: the softmax or its log in place, else each row's results. */
     void (*short_rows)(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
-                       const temperature *t, exp_sums *sums);
+                       const temperature *t, void *results);
     /* The same bits for one plain row, which is quicker if there are too few to fill the lanes. */
     void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
-                      exp_sums *sums);
+                      void *results, size_t row);
     /* The same job for plain rows that are longer than SHORT_ROW, up to MEDIUM_ROW. */
     void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
-                        const temperature *t, const matrix *to, exp_sums *sums);
+                        const temperature *t, const matrix *to, void *results);
 } real_kernels;
 
 /* Sampling knows the maximum of each bucket of this many logits, and reads few of the buckets. */
@@ -141,6 +154,9 @@ typedef struct {
     mass_split (*split_mass)(const float *keys, const float *weights, size_t n, float pivot);
     size_t (*keep_side)(const float *keys, const float *weights, size_t n, float pivot, bool above,
                         float *kept_keys, float *kept_weights);
+    /* For rows stored as columns: exp((x - max) / temperature) in place, as exp_sum finds it. */
+    void (*short_weights)(float *columns, size_t pitch, size_t rows, size_t n,
+                          const temperature *t);
     /* Of x - origin, over the finite x. */
     moments (*finite_moments)(const float *x, size_t n, double origin);
     /* (x - origin) * unit. What is finite stays so, and what is below the origin stays below 0. */

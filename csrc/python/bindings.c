@@ -6,10 +6,14 @@ int py_softmax(uintptr_t tuple) {
     open_arguments(&a, tuple);
     int op = (int)next_integer(&a);
     ps_array x = next_array(&a);
-    uint64_t axes = PyLong_AsUnsignedLongLongMask(next_object(&a));
-    double temperature = next_real(&a);
-    ps_array where = next_array(&a), out = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_softmax(op, x, axes, temperature, where, out));
+    ps_softmax_options options;
+    options.axes = PyLong_AsUnsignedLongLongMask(next_object(&a));
+    options.temperature = next_real(&a);
+    options.where = next_array(&a);
+    options.b = next_array(&a);
+    options.lengths = next_array(&a);
+    ps_array out = next_array(&a), signs = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_softmax(op, x, &options, out, signs));
 }
 
 int py_token_logprobs(uintptr_t tuple) {
@@ -114,8 +118,10 @@ int py_cdf(uintptr_t tuple) {
 int py_categorical(uintptr_t tuple) {
     arguments a;
     open_arguments(&a, tuple);
-    ps_array weights = next_array(&a), u = next_array(&a), ids = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_categorical(weights, u, ids));
+    ps_array weights = next_array(&a), u = next_array(&a);
+    int replace = (int)next_integer(&a);
+    ps_array ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_categorical(weights, u, replace, ids));
 }
 
 int py_verify_draft(uintptr_t tuple) {
@@ -129,8 +135,8 @@ int py_verify_draft(uintptr_t tuple) {
 int py_greedy(uintptr_t tuple) {
     arguments a;
     open_arguments(&a, tuple);
-    ps_array logits = next_array(&a), ids = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_greedy(logits, ids));
+    ps_array logits = next_array(&a), allowed = next_array(&a), ids = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_greedy(logits, allowed, ids));
 }
 
 int py_sample(uintptr_t tuple) {
@@ -141,8 +147,9 @@ int py_sample(uintptr_t tuple) {
     for (int i = 0; i < PS_ROW_STAGES; i++)
         options.settings[i] = next_array(&a);
     options.allowed = next_array(&a);
-    ps_array u = next_array(&a), ids = next_array(&a), probs = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_sample(logits, &options, u, ids, probs));
+    ps_array u = next_array(&a), ids = next_array(&a), logprobs = next_array(&a),
+             probs = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sample(logits, &options, u, ids, logprobs, probs));
 }
 
 int py_sampler_configure(uintptr_t tuple) {
@@ -219,4 +226,14 @@ int py_sampler_step(uintptr_t tuple) {
     ps_sampler *sampler = next_address(&a);
     ps_array logits = next_array(&a), allowed = next_array(&a), u = next_array(&a);
     RETURN_WITHOUT_GIL(step_alone(sampler, logits, allowed, u));
+}
+
+int py_all_fractions(uintptr_t address) {
+    const numpy_array *array = (const numpy_array *)address;
+    const double *x = (const double *)array->data;
+    batch_shape all = batch_of(&(ps_array){.ndim = array->ndim, .shape = array->shape}, 0);
+    double outside = 0;
+    for (size_t i = 0; i < all.count; i++)
+        outside = x[i] >= 0 && x[i] <= 1 ? outside : 1;
+    return outside == 0;
 }

@@ -27,6 +27,9 @@ int py_sampler_probs(uintptr_t tuple);
 int py_sampler_steps(uintptr_t tuple);
 int py_sampler_step(uintptr_t tuple); /* For one sampler. Gives the token, or a status. */
 
+/* Whether all of an aligned, contiguous float64 ndarray is from 0 to 1. */
+int py_all_fractions(uintptr_t array);
+
 /* See quick.c. They take the address of a list. */
 void py_use_numpy(uintptr_t capsule);
 int py_quick_softmax(uintptr_t list);

@@ -6,7 +6,7 @@
  * Python layer converts the arguments or says what is wrong with them. */
 #include "python/arguments.h"
 
-enum { CONTIGUOUS = 0x3, WRITEABLE = 0x400 };
+enum { FORTRAN_ORDER = 0x2, CONTIGUOUS = 0x3, WRITEABLE = 0x400 };
 enum { NUMPY_LONG = 7, NUMPY_LONG_LONG = 9, NUMPY_FLOAT = 11, NUMPY_DOUBLE = 12, NUMPY_HALF = 23 };
 /* Less work than this is over sooner than another thread could take the GIL. */
 enum { LEAST_WITHOUT_GIL = 2048 };
@@ -82,6 +82,7 @@ typedef struct {
     PyObject *list;
     ps_array x, where;
     double temperature;
+    int result_order;
 } call;
 
 static PyObject *item(const call *c, int index) { return PyList_GetItem(c->list, index); }
@@ -89,6 +90,7 @@ static PyObject *item(const call *c, int index) { return PyList_GetItem(c->list,
 static bool open_call(call *c, uintptr_t list) {
     open_arguments(&c->copies, 0);
     c->list = (PyObject *)list;
+    c->result_order = 0;
     return take_array(&c->copies, item(c, 0), PS_F32, PS_F16, &c->x) && c->x.ndim > 0 &&
            take_temperature(item(c, 1), &c->temperature) &&
            take_where(&c->copies, item(c, 2), &c->x, &c->where);
@@ -126,7 +128,7 @@ static PyObject *new_result(call *c, ps_dtype dtype, int ndim, const intptr_t *s
                                   [PS_F16] = NUMPY_HALF,
                                   [PS_I64] = sizeof(long) == 8 ? NUMPY_LONG : NUMPY_LONG_LONG};
     PyObject *array = numpy.new_array(numpy.array_type, numpy.dtype_from_number(numbers[dtype]),
-                                      ndim, shape, NULL, NULL, 0, NULL);
+                                      ndim, shape, NULL, NULL, c->result_order, NULL);
     if (array)
         *to = view_of(&c->copies, (const numpy_array *)array);
     else
@@ -140,7 +142,7 @@ static PyObject *given_result(call *c, PyObject *out, ps_dtype dtype, int ndim,
         return NULL;
     int flags = ((const numpy_array *)out)->flags;
     bool safe = flags & CONTIGUOUS && flags & WRITEABLE &&
-                (out == item(c, 0) || lie_apart(to, &c->x)) &&
+                ((out == item(c, 0) && has_shape(&c->x, ndim, shape)) || lie_apart(to, &c->x)) &&
                 (!c->where.dtype || lie_apart(to, &c->where));
     return safe ? Py_NewRef(out) : NULL;
 }
@@ -180,6 +182,9 @@ int py_quick_softmax(uintptr_t list) {
         if (keeps || !summed)
             shape[ndim++] = summed ? 1 : c.x.shape[axis];
     }
+    if (item(&c, 3) != Py_None &&
+        (((const numpy_array *)item(&c, 0))->flags & CONTIGUOUS) == FORTRAN_ORDER)
+        c.result_order = FORTRAN_ORDER;
     ps_dtype dtype = op == PS_ENTROPY ? at_least_float(c.x.dtype) : c.x.dtype;
     ps_array out;
     PyObject *result = given == Py_None ? new_result(&c, dtype, ndim, shape, &out)
@@ -187,7 +192,8 @@ int py_quick_softmax(uintptr_t list) {
     if (!result)
         return false;
     PyThreadState *thread = begin_work(&c);
-    int status = ps_softmax(op, c.x, axes, c.temperature, c.where, out);
+    ps_softmax_options options = {.axes = axes, .temperature = c.temperature, .where = c.where};
+    int status = ps_softmax(op, c.x, &options, out, (ps_array){0});
     return end_work(&c, thread, status, result, ndim == 0 && given == Py_None);
 }
 

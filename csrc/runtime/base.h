@@ -39,18 +39,22 @@
 #define TEMPLATE static inline __attribute__((unused))
 #define UNROLL
 #define UNROLL_TWICE
+#define UNROLL_FOUR_TIMES
 #elif defined(__clang__)
 #define TEMPLATE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
+#define UNROLL_FOUR_TIMES _Pragma("clang loop unroll_count(4)")
 #elif defined(__GNUC__)
 #define TEMPLATE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
+#define UNROLL_FOUR_TIMES _Pragma("GCC unroll 4")
 #else
 #define TEMPLATE static __forceinline
 #define UNROLL
 #define UNROLL_TWICE
+#define UNROLL_FOUR_TIMES
 #endif
 
 #if defined(__GNUC__) || defined(__clang__)

@@ -54,6 +54,8 @@ static inline batch_shape batch_of(const ps_array *a, int item_axes) {
 static inline char *batch_item(const batch_shape *batch, size_t index, const ps_array *a,
                                int item_axes) {
     char *item = a->data;
+    if (batch->ndim == 1) /* the usual case, which needs no division */
+        return index && a->dtype ? item + (ptrdiff_t)index * axis_stride(a, -1 - item_axes) : item;
     for (int back = 1; index && back <= batch->ndim && back + item_axes <= a->ndim; back++) {
         size_t size = (size_t)batch->shape[batch->ndim - back];
         item += (ptrdiff_t)(index % size) * axis_stride(a, -back - item_axes);

@@ -33,6 +33,22 @@ size_t distribution_draw(const distribution *d, double u) {
     return last_with_weight(d, end); /* The two ways of summing rounded differently. */
 }
 
+size_t distribution_cdf(const distribution *d, const real_kernels *f64, double *cdf) {
+    double before = 0;
+    for (size_t chunk = 0; chunk < count_chunks(d->count); before = d->cumulative[chunk++]) {
+        size_t place = chunk * WEIGHT_CHUNK, end = place + length_of_chunk(d->count, chunk);
+        double sum = 0, after = d->cumulative[chunk];
+        for (size_t last = after > before ? last_with_weight(d, end) : 0; place < last; place++) {
+            sum += d->weights[place];
+            cdf[place] = before + sum < after ? before + sum : after;
+        }
+        while (place < end)
+            cdf[place++] = after;
+    }
+    f64->divide(cdf, d->count, before);
+    return last_with_weight(d, d->count);
+}
+
 void distribution_add(const distribution *d, double share, float *probs) {
     float factor = (float)(share / distribution_total(d));
     const float *weights = d->weights;

@@ -28,10 +28,17 @@ static inline int64_t id_at(const distribution *d, size_t place) {
     return d->ids ? d->ids[place] : (int64_t)place;
 }
 
+static inline double log_probability_at(const distribution *d, size_t place) {
+    return fmin(log(d->weights[place] / distribution_total(d)), 0);
+}
+
 /* Fills `cumulative` from the weights. */
 void distribution_sum(const distribution *d, const sampling_kernels *kernels);
 /* The place of the first token whose cumulative probability is above u. */
 size_t distribution_draw(const distribution *d, double u);
+/* Fills a CDF over the places, on which a search gives what distribution_draw does. Returns the
+ * last place that has any weight. */
+size_t distribution_cdf(const distribution *d, const real_kernels *f64, double *cdf);
 /* Adds share * probability to each token's place in an array over the vocabulary. */
 void distribution_add(const distribution *d, double share, float *probs);
 void distribution_write(const distribution *d, size_t vocabulary, float *probs);

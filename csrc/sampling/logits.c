@@ -1,7 +1,5 @@
 #include "sampling/logits.h"
 
-enum { PIECE = 1024 };
-
 bool logits_are_plain(const logits_source *source) {
     matrix row = row_from(&source->logits, 0);
     return is_plain(&row, 0, PS_F32) && !source->allowed.dtype;
@@ -13,28 +11,32 @@ static void read_bits(const row_view *bitmask, size_t first, uint32_t bits[PIECE
         bits[i] = word < bitmask->length ? (uint32_t)integer_at(bitmask, word) : 0;
 }
 
-static void read_allowed_row(const kernel_table *table, const real_kernels *real,
-                             const logits_source *source, void *to) {
+void read_allowed_piece(const kernel_table *table, const real_kernels *real,
+                        const logits_source *source, size_t first, size_t n, void *to) {
     const row_view *allowed = &source->allowed;
-    matrix row = row_from(&source->logits, 0);
-    real->read(&row, 1, source->logits.length, to, 0);
-    for (size_t first = 0; allowed->dtype && first < source->logits.length; first += PIECE) {
-        size_t n = min_size(source->logits.length - first, PIECE);
-        char *piece = (char *)to + first * (size_t)dtype_size(real->dtype);
-        if (allowed->dtype == PS_BOOL) {
-            double biases[PIECE];
-            matrix flags = row_from(allowed, first);
-            real->read(&flags, 1, n, biases, 0);
-            real->hide(piece, biases, n);
-            continue;
-        }
+    matrix piece = row_from(&source->logits, first);
+    real->read(&piece, 1, n, to, 0);
+    if (allowed->dtype == PS_BOOL) {
+        double biases[PIECE];
+        matrix flags = row_from(allowed, first);
+        real->read(&flags, 1, n, biases, 0);
+        real->hide(to, biases, n);
+    } else if (allowed->dtype) {
         uint32_t bits[PIECE / 32];
         read_bits(allowed, first, bits);
         if (real->dtype == PS_F32)
-            table->sampling->ban((float *)piece, n, bits);
+            table->sampling->ban(to, n, bits);
         for (size_t i = 0; real->dtype == PS_F64 && i < n; i++)
-            ((double *)piece)[i] = bits[i / 32] >> i % 32 & 1 ? ((double *)piece)[i] : -INFINITY;
+            ((double *)to)[i] = bits[i / 32] >> i % 32 & 1 ? ((double *)to)[i] : -INFINITY;
     }
+}
+
+static void read_allowed_row(const kernel_table *table, const real_kernels *real,
+                             const logits_source *source, void *to) {
+    size_t length = source->logits.length, size = (size_t)dtype_size(real->dtype);
+    for (size_t first = 0; first < length; first += PIECE)
+        read_allowed_piece(table, real, source, first, min_size(length - first, PIECE),
+                           (char *)to + first * size);
 }
 
 void load_logits(const kernel_table *table, const logits_source *source, float *to) {

@@ -1,7 +1,10 @@
 /* Samples each row of a batch, with no history. */
 #include "runtime/parallel.h"
+#include "sampling/cdf.h"
 #include "sampling/rows.h"
 #include "sampling/stages.h"
+
+enum { LANE_PITCH = SHORT_BATCH + MAX_LANES };
 
 typedef struct {
     const kernel_table *table;
@@ -9,55 +12,164 @@ typedef struct {
     const ps_sampling_options *options;
     batch_shape batch;
     size_t draws;
+    bool many_draws; /* enough to repay a CDF */
     const double *u;
     int64_t *ids;
+    double *logprobs;
     float *probs;
 } sample_job;
 
+typedef struct {
+    candidates candidates;
+    double *cdf;
+    uint32_t *guide;
+} sample_workspace;
+
+static void lay_out(const sample_job *job, sample_workspace *w, arena *a) {
+    candidates_lay_out(&w->candidates, job->table, &job->logits, a);
+    size_t n = job->many_draws ? w->candidates.vocabulary : 0;
+    w->cdf = arena_take(a, n, sizeof *w->cdf);
+    w->guide = arena_take(a, 2 * min_size(n, job->draws) + 1, sizeof *w->guide);
+}
+
+static double setting_of(const sample_job *job, size_t row, ps_setting which) {
+    const ps_array *setting = &job->options->settings[which];
+    return number_in(setting->dtype, batch_item(&job->batch, row, setting, 0));
+}
+
+static void draw(const sample_job *job, const distribution *d, size_t first,
+                 const sample_workspace *w) {
+    int64_t *ids = job->ids + first;
+    if (job->many_draws)
+        draw_many(w->cdf, distribution_cdf(d, job->table->f64, w->cdf), w->guide,
+                  guide_size(d->count, job->draws), job->u + first, job->draws, ids);
+    for (size_t i = 0; i < job->draws; i++) {
+        size_t place = job->many_draws ? (size_t)ids[i] : distribution_draw(d, job->u[first + i]);
+        ids[i] = id_at(d, place);
+        if (job->logprobs)
+            job->logprobs[first + i] = log_probability_at(d, place);
+    }
+}
+
 static void sample_rows(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
-    candidates c;
-    candidates_lay_out(&c, job->table, &job->logits, &scratch);
+    sample_workspace w;
+    lay_out(job, &w, &scratch);
     recipe r = default_recipe;
     for (; r.order_length < PS_ROW_STAGES; r.order_length++)
         r.order[r.order_length] = (int)r.order_length;
 
     for (size_t row = first_row; row < end; row++) {
-        for (size_t i = 0; i < PS_ROW_STAGES; i++) {
-            const ps_array *setting = &job->options->settings[i];
-            if (row == first_row || setting->ndim)
-                r.settings[i] = number_in(setting->dtype, batch_item(&job->batch, row, setting, 0));
-        }
+        for (int i = 0; i < PS_ROW_STAGES; i++)
+            if (row == first_row || job->options->settings[i].ndim)
+                r.settings[i] = setting_of(job, row, (ps_setting)i);
         logits_source source = {batch_row(&job->batch, row, &job->logits),
                                 batch_row(&job->batch, row, &job->options->allowed), NULL};
         distribution d;
-        size_t first = row * job->draws;
-        if ((job->ids[first] = run_pipeline(&c, &r, &source, &d)) != PS_OK)
+        if ((job->ids[row * job->draws] = run_pipeline(&w.candidates, &r, &source, &d)) != PS_OK)
             continue;
         if (job->probs)
-            distribution_write(&d, c.vocabulary, job->probs + row * c.vocabulary);
-        for (size_t i = first; job->u && i < first + job->draws; i++)
-            job->ids[i] = id_at(&d, distribution_draw(&d, job->u[i]));
+            distribution_write(&d, w.candidates.vocabulary,
+                               job->probs + row * w.candidates.vocabulary);
+        else
+            draw(job, &d, row * job->draws, &w);
+    }
+}
+
+/* Short rows with no stage but one temperature, as a policy's actions are, lie one to a lane. */
+static bool suits_lanes(const sample_job *job) {
+    bool suits = job->u && job->draws == 1 && job->batch.count >= 4 &&
+                 axis_size(&job->logits, -1) <= SHORT_ROW && job->logits.dtype != PS_F64 &&
+                 job->options->allowed.dtype != PS_I32;
+    for (int i = 0; suits && i < PS_ROW_STAGES; i++) {
+        double value = setting_of(job, 0, (ps_setting)i);
+        suits = !job->options->settings[i].ndim &&
+                (i == PS_TEMPERATURE ? value >= LEAST_FLOAT_TEMPERATURE
+                                     : value == default_recipe.settings[i]);
+    }
+    return suits;
+}
+
+static void read_lanes(const sample_job *job, const ps_array *a, size_t first, size_t rows,
+                       float *to) {
+    ptrdiff_t offsets[SHORT_BATCH];
+    for (size_t row = 0; row < rows; row++)
+        offsets[row] = batch_item(&job->batch, first + row, a, 1) - (char *)a->data;
+    matrix m = {a->data, a->dtype, 0, axis_stride(a, -1), offsets};
+    job->table->f32->read_transposed(&m, rows, axis_size(&job->logits, -1), to, LANE_PITCH);
+}
+
+/* The loops run over the rows, which compilers vectorise. */
+static void draw_in_lanes(const sample_job *job, const float *weights, size_t first, size_t rows) {
+    size_t n = axis_size(&job->logits, -1);
+    double totals[SHORT_BATCH] = {0}, sums[SHORT_BATCH] = {0}, targets[SHORT_BATCH],
+           places[SHORT_BATCH] = {0};
+    for (size_t i = 0; i < n; i++)
+        for (size_t row = 0; row < rows; row++)
+            totals[row] += weights[i * LANE_PITCH + row];
+    for (size_t row = 0; row < rows; row++)
+        targets[row] = job->u[first + row] * totals[row];
+    for (size_t i = 0; i + 1 < n; i++) {
+        for (size_t row = 0; row < rows; row++) {
+            sums[row] += weights[i * LANE_PITCH + row];
+            places[row] += sums[row] <= targets[row] ? 1.0 : 0.0;
+        }
+    }
+    for (size_t row = 0; row < rows; row++) {
+        size_t id = (size_t)(int)places[row];
+        while (id && weights[id * LANE_PITCH + row] == 0)
+            id--;
+        job->ids[first + row] = totals[row] > 0    ? (int64_t)id
+                                : totals[row] == 0 ? PS_NO_CANDIDATE
+                                                   : PS_NAN_LOGITS;
+        if (job->logprobs && totals[row] > 0)
+            job->logprobs[first + row] = log(weights[id * LANE_PITCH + row] / totals[row]);
+    }
+}
+
+static void sample_lanes(const void *context, size_t first_row, size_t end, arena scratch) {
+    const sample_job *job = context;
+    size_t numbers = axis_size(&job->logits, -1) * LANE_PITCH;
+    float *weights = (float *)scratch.base, *biases = weights + numbers;
+    temperature t = make_temperature(setting_of(job, 0, PS_TEMPERATURE));
+    for (size_t first = first_row; first < end; first += SHORT_BATCH) {
+        size_t rows = min_size(end - first, SHORT_BATCH);
+        read_lanes(job, &job->logits, first, rows, weights);
+        if (job->options->allowed.dtype) {
+            read_lanes(job, &job->options->allowed, first, rows, biases);
+            job->table->f32->hide(weights, biases, numbers);
+        }
+        job->table->sampling->short_weights(weights, LANE_PITCH, rows, numbers / LANE_PITCH, &t);
+        draw_in_lanes(job, weights, first, rows);
     }
 }
 
 int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, ps_array ids,
-              ps_array probs) {
+              ps_array logprobs, ps_array probs) {
     sample_job job = {.table = current_kernels(),
                       .logits = logits,
                       .options = options,
                       .batch = batch_of(&logits, 1),
                       .u = u.data,
                       .ids = ids.data,
+                      .logprobs = logprobs.data,
                       .probs = probs.data};
-    size_t results = batch_of(&ids, 0).count, rows = job.batch.count;
+    size_t results = batch_of(&ids, 0).count, rows = job.batch.count, n = axis_size(&logits, -1);
     if (results == 0)
         return PS_OK;
     job.draws = results / rows;
-    candidates c;
-    arena measured = {0};
-    candidates_lay_out(&c, job.table, &logits, &measured);
-    ps_status status = parallel_for(
-        sample_rows, &job, rows, sampling_nanoseconds(rows, c.vocabulary), measured.used, FP_IEEE);
+    job.many_draws = job.draws > 4 + 4 * n / WEIGHT_CHUNK;
+    ps_status status;
+    if (suits_lanes(&job)) {
+        status = parallel_for(sample_lanes, &job, rows, (double)(rows * (n + 4)),
+                              2 * n * LANE_PITCH * sizeof(float), FP_IEEE);
+    } else {
+        sample_workspace w;
+        arena measured = {0};
+        lay_out(&job, &w, &measured);
+        status = parallel_for(sample_rows, &job, rows,
+                              sampling_nanoseconds(rows, n) + 5 * (double)results, measured.used,
+                              FP_IEEE);
+    }
     return status == PS_OK ? first_failure(job.ids, results, job.draws) : status;
 }

@@ -6,12 +6,14 @@
 #define PS_SOFTMAX_JOB_H
 
 #include "kernels/table.h"
+#include "runtime/arena.h"
+#include "runtime/fp_mode.h"
 #include "softmax/walk.h"
 
 /* A chunk stays in the L1 cache between finding its maximum and its exponentials. */
 enum { CHUNK = 2048, MAX_STRIP = SHORT_BATCH };
 
-typedef enum { EVERY_ELEMENT, PER_ROW, AT_TARGET, AT_TOP } result_kind;
+typedef enum { EVERY_ELEMENT, PER_ROW, WEIGHTED, AT_TARGET, AT_TOP } result_kind;
 
 typedef struct {
     ps_softmax_op op;
@@ -35,20 +37,32 @@ typedef struct {
 } strip;
 
 typedef struct {
-    double logit;
-    int64_t id;
-} ranked_token;
-
-typedef struct {
-    char *values, *biases;
+    char *values, *biases, *factors;
+    char *row_results; /* of rows that are taken whole */
     exp_sums *chunk_sums, *row_sums;
     double *chunk_weights; /* exp(d) of each chunk's maximum */
-    ranked_token *best;
+    arena top;
     deferred_write *deferred; /* one for each of chunk_sums, and a spare buffer */
 } softmax_workspace;
 
+/* softmax.c */
+softmax_workspace lay_out_workspace(const softmax_job *job, arena *a);
+#define NANOSECONDS_PER_ELEMENT 0.35
+
+/* segments.c */
+ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths, fp_mode_name mode);
+
+/* reorder.c */
+bool is_c_contiguous(const ps_array *a);
+void copy_in_c_order(const ps_array *from, char *to);
+
 /* strips.c */
-void plan_strips(softmax_job *job, uint64_t axes);
+void split_axes(softmax_job *job, uint64_t axes);
+void plan_strips(softmax_job *job);
+/* Makes a planned job take one row at a time, of any length up to its own. */
+void plan_single_rows(softmax_job *job);
+void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
+                   size_t count, char *buffer);
 void find_strip(const softmax_job *job, size_t index, strip *s);
 /* Into the buffer, unless they are direct. */
 matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
@@ -77,6 +91,22 @@ void finish_stream(const softmax_job *job, const softmax_workspace *w);
 /* results.c */
 bool needs_sums(const softmax_job *job, const strip *s);
 void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w);
+
+typedef struct {
+    double max, log_sum;
+} normaliser;
+normaliser normaliser_of(const softmax_job *job, size_t row, const softmax_workspace *w);
+
+static inline double log_probability(const softmax_job *job, normaliser n, double logit) {
+    return tempered(logit, n.max, &job->temperature) - n.log_sum;
+}
+
+/* top.c */
+void measure_top(const softmax_job *job, arena *a);
+void write_top(const softmax_job *job, const strip *s, size_t row, const softmax_workspace *w);
+
+/* weighted.c */
+void run_weighted(const softmax_job *job, const strip *s, const softmax_workspace *w);
 
 static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;

@@ -109,19 +109,24 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
     if (!has_short_rows(job)) {
         matrix to =
             job->direct_out && job->result == EVERY_ELEMENT ? s->of[OUT] : buffered_rows(job, w);
-        k->medium_rows(job->op, &x, s->rows, n, &job->temperature, &to, w->row_sums);
+        k->medium_rows(job->op, &x, s->rows, n, &job->temperature, &to, w->row_results);
     } else if (job->in_lanes) {
-        k->short_rows(job->op, w->values, job->pitch, s->rows, n, &job->temperature, w->row_sums);
+        k->short_rows(job->op, w->values, job->pitch, s->rows, n, &job->temperature,
+                      w->row_results);
     } else {
         for (size_t row = 0; row < s->rows; row++)
             k->short_row(job->op, matrix_row(&x, row), n, &job->temperature,
-                         destination(job, s, row, 0, w), &w->row_sums[row]);
+                         destination(job, s, row, 0, w), w->row_results, row);
     }
     if (job->result == EVERY_ELEMENT)
         store_elements(job, s, 0, n, w);
 }
 
 void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+    if (job->result == WEIGHTED) {
+        run_weighted(job, s, w);
+        return;
+    }
     if (job->elements.count <= MEDIUM_ROW) {
         run_whole_rows(job, s, w);
     } else if (needs_sums(job, s)) {

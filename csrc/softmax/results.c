@@ -1,13 +1,8 @@
 /* The results that follow from a row's sums: log-sum-exp, entropy and chosen log-probabilities. */
 #include "softmax/job.h"
 
-static row_view logits_of(const softmax_job *job, const strip *s, size_t row) {
-    const matrix *x = &s->of[X];
-    return (row_view){matrix_row(x, row), x->dtype, x->column_stride, job->elements.count};
-}
-
 static uint64_t target_of(const strip *s, size_t row) {
-    return (uint64_t)read_integer(s->of[IDS].dtype, matrix_row(&s->of[IDS], row));
+    return (uint64_t)read_integer(s->of[BESIDE].dtype, matrix_row(&s->of[BESIDE], row));
 }
 
 bool needs_sums(const softmax_job *job, const strip *s) {
@@ -17,68 +12,29 @@ bool needs_sums(const softmax_job *job, const strip *s) {
     return needed;
 }
 
-static bool is_worse(ranked_token a, ranked_token b) {
-    return a.logit < b.logit || (a.logit == b.logit && a.id > b.id);
+normaliser normaliser_of(const softmax_job *job, size_t row, const softmax_workspace *w) {
+    if (job->elements.count > MEDIUM_ROW)
+        return (normaliser){w->row_sums[row].max, log_of_sum(&w->row_sums[row])};
+    row_view results = {w->row_results, job->kernels->dtype, (ptrdiff_t)element_size(job),
+                        ROW_RESULTS};
+    return (normaliser){real_at(&results, MAXIMA + row), real_at(&results, LOG_SUMS + row)};
 }
 
-/* Puts a token in a heap's vacant slot, or below it. The worst token is at the root. */
-static void sift_down(ranked_token *heap, size_t size, size_t slot, ranked_token token) {
-    for (size_t child; (child = 2 * slot + 1) < size; slot = child) {
-        child += child + 1 < size && is_worse(heap[child + 1], heap[child]);
-        if (!is_worse(heap[child], token))
-            break;
-        heap[slot] = heap[child];
-    }
-    heap[slot] = token;
+static double element_at(const matrix *m, size_t row, size_t column) {
+    return read_real(m->dtype, matrix_row(m, row) + (ptrdiff_t)column * m->column_stride);
 }
 
-/* Leaves the k best tokens in w->best, best first. */
-static void find_best(const softmax_job *job, const row_view *logits, size_t k,
-                      const softmax_workspace *w) {
-    const real_kernels *kernels = job->kernels;
-    ranked_token *heap = w->best;
-    for (size_t id = k; id-- > 0;)
-        sift_down(heap, k, id, (ranked_token){real_at(logits, id), (int64_t)id});
-    for (size_t first = k; first < logits->length; first += CHUNK) {
-        size_t n = min_size(logits->length - first, CHUNK), size = element_size(job);
-        matrix chunk = row_from(logits, first);
-        if (!job->direct_in)
-            kernels->read(&chunk, 1, n, w->values, 0);
-        const char *values = job->direct_in ? chunk.data : w->values;
-        for (size_t i = 0; (i += kernels->find_above(values + i * size, n - i, heap->logit)) < n;
-             i++)
-            sift_down(heap, k, 0, (ranked_token){real_at(logits, first + i), (int64_t)(first + i)});
-    }
-    for (size_t size = k - 1; size > 0; size--) {
-        ranked_token worst = heap[0];
-        sift_down(heap, size, 0, heap[size]);
-        heap[size] = worst;
-    }
+static double at_target(const softmax_job *job, const strip *s, size_t row,
+                        const softmax_workspace *w) {
+    uint64_t target = target_of(s, row);
+    if (target >= job->elements.count)
+        return 0;
+    bool hidden = s->of[WHERE].dtype && element_at(&s->of[WHERE], row, target) < 0;
+    return log_probability(job, normaliser_of(job, row, w),
+                           hidden ? -INFINITY : element_at(&s->of[X], row, target));
 }
 
-static void write_top(const softmax_job *job, const strip *s, size_t row,
-                      const softmax_workspace *w) {
-    const ps_array *out = &job->arrays[OUT];
-    size_t k = axis_size(out, -1);
-    row_view logits = logits_of(job, s, row);
-    find_best(job, &logits, k, w);
-    double log_sum = log_of_sum(&w->row_sums[row]);
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)k; i++) {
-        write_real(out->dtype, matrix_row(&s->of[OUT], row) + i * axis_stride(out, -1),
-                   tempered(w->best[i].logit, w->row_sums[row].max, &job->temperature) - log_sum);
-        memcpy(matrix_row(&s->of[IDS], row) + i * axis_stride(&job->arrays[IDS], -1),
-               &w->best[i].id, sizeof(int64_t));
-    }
-}
-
-static double row_result(const softmax_job *job, const strip *s, size_t row, const exp_sums *sums) {
-    if (job->result == AT_TARGET) {
-        row_view logits = logits_of(job, s, row);
-        if (target_of(s, row) >= logits.length)
-            return 0;
-        double logit = real_at(&logits, target_of(s, row));
-        return tempered(logit, sums->max, &job->temperature) - log_of_sum(sums);
-    }
+static double of_long_row(const softmax_job *job, const exp_sums *sums) {
     if (job->op == PS_LOGSUMEXP)
         return sums->max + log_of_sum(sums);
     double sum = sums->high + sums->low;
@@ -86,11 +42,18 @@ static double row_result(const softmax_job *job, const strip *s, size_t row, con
 }
 
 void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+    const matrix *out = &s->of[OUT];
+    if (job->result == PER_ROW && job->elements.count <= MEDIUM_ROW) {
+        job->kernels->write_transposed(out, s->rows, 1,
+                                       w->row_results + REDUCED * element_size(job), 0);
+        return;
+    }
     for (size_t row = 0; row < s->rows; row++) {
         if (job->result == AT_TOP)
             write_top(job, s, row, w);
         else
-            write_real(s->of[OUT].dtype, matrix_row(&s->of[OUT], row),
-                       row_result(job, s, row, &w->row_sums[row]));
+            write_real(out->dtype, matrix_row(out, row),
+                       job->result == AT_TARGET ? at_target(job, s, row, w)
+                                                : of_long_row(job, &w->row_sums[row]));
     }
 }

@@ -2,34 +2,36 @@
 #include "runtime/parallel.h"
 #include "softmax/job.h"
 
-#define NANOSECONDS_PER_ELEMENT 0.35
-
-static softmax_workspace lay_out(const softmax_job *job, arena *a) {
+softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
     size_t size = element_size(job), chunks = size_product(job->strip_rows, job->chunks);
     size_t lines = job->in_lanes  ? job->elements.count
                    : job->streams ? chunks + 1
                                   : job->strip_rows;
-    size_t buffer = lines * job->pitch;
+    size_t buffer = max_size(lines * job->pitch, SHORT_ROW);
     softmax_workspace w;
     w.values = arena_take(a, buffer, size);
-    w.biases = arena_take(a, job->arrays[WHERE].dtype ? buffer : 0, size);
+    bool weighted = job->result == WEIGHTED;
+    w.biases = arena_take(a, job->arrays[WHERE].dtype || weighted ? buffer : 0, size);
+    w.factors = arena_take(a, weighted ? buffer : 0, size);
+    w.row_results = arena_take(a, ROW_RESULTS, size);
     w.chunk_sums = arena_take(a, chunks, sizeof(exp_sums));
     w.chunk_weights = arena_take(a, chunks, sizeof(double));
     w.deferred = arena_take(a, job->streams ? chunks + 1 : 0, sizeof(deferred_write));
     w.row_sums = arena_take(a, job->strip_rows, sizeof(exp_sums));
-    w.best = arena_take(a, job->result == AT_TOP ? axis_size(&job->arrays[OUT], -1) : 0,
-                        sizeof(ranked_token));
+    w.top = *a;
+    if (job->result == AT_TOP)
+        measure_top(job, a);
     return w;
 }
 
 static softmax_workspace workspace_of(const softmax_job *job, const team *t, size_t worker) {
     arena scratch = team_scratch(t, worker);
-    return lay_out(job, &scratch);
+    return lay_out_workspace(job, &scratch);
 }
 
 static void run_strips(const void *context, size_t first, size_t end, arena scratch) {
     const softmax_job *job = context;
-    softmax_workspace w = lay_out(job, &scratch);
+    softmax_workspace w = lay_out_workspace(job, &scratch);
     for (size_t index = first; index < end; index++) {
         strip s;
         find_strip(job, index, &s);
@@ -61,7 +63,7 @@ typedef struct {
 
 static void run_chunks(const void *context, size_t first, size_t end, arena scratch) {
     const shared_pass *pass = context;
-    softmax_workspace own = lay_out(pass->job, &scratch), w = *pass->first;
+    softmax_workspace own = lay_out_workspace(pass->job, &scratch), w = *pass->first;
     w.values = own.values;
     w.biases = own.biases;
     pass->run(pass->job, pass->strip, first, end, &w);
@@ -82,51 +84,110 @@ static void share_each_strip(const softmax_job *job, const team *t, double strip
     }
 }
 
-static int run(ps_softmax_op op, result_kind result, const ps_array arrays[OPERANDS], uint64_t axes,
-               double divisor) {
-    if (batch_of(&arrays[OUT], 0).count == 0)
-        return PS_OK;
-    const kernel_table *table = current_kernels();
-    /* Without FMA, dividing by a temperature would cost float one rounding too many. */
-    bool in_double = arrays[X].dtype == PS_F64 || divisor < LEAST_FLOAT_TEMPERATURE ||
-                     (divisor != 1 && !table->fused_fma);
-    softmax_job job; /* Large, and not worth zeroing for a tiny array. */
-    job.op = op;
-    job.result = result;
-    memcpy(job.arrays, arrays, sizeof job.arrays);
-    job.kernels = in_double ? table->f64 : table->f32;
-    plan_strips(&job, axes);
-
-    double strip_time = NANOSECONDS_PER_ELEMENT * (double)(job.strip_rows * job.elements.count);
+static ps_status run_plan(softmax_job *job, fp_mode_name mode) {
+    double strip_time = NANOSECONDS_PER_ELEMENT * (double)(job->strip_rows * job->elements.count);
     /* Sharing a strip wakes the threads twice, and the second pass is short. */
-    size_t sharers = workers_for(job.chunks, strip_time / 2);
-    bool share = !job.streams && sharers > 1 && job.strips < 2 * sharers && job.strips != sharers;
+    size_t sharers =
+        job->streams || job->result == WEIGHTED ? 1 : workers_for(job->chunks, strip_time / 2);
+    bool share = sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
     arena measured = {0};
-    lay_out(&job, &measured);
-    team t = {.workers = share ? sharers : workers_for(job.strips, strip_time * (double)job.strips),
+    lay_out_workspace(job, &measured);
+    team t = {.workers =
+                  share ? sharers : workers_for(job->strips, strip_time * (double)job->strips),
               .bytes_each = measured.used,
-              .mode = op == PS_SOFTMAX && !in_double ? FP_FLUSH : FP_IEEE};
+              .mode = mode};
     if (!team_start(&t))
         return PS_NO_MEMORY;
-    job.temperature = make_temperature(divisor);
-    (share ? share_each_strip : deal_out_strips)(&job, &t, strip_time);
+    job->temperature = make_temperature(job->temperature.value);
+    (share ? share_each_strip : deal_out_strips)(job, &t, strip_time);
     team_finish(&t);
     return PS_OK;
 }
 
-int ps_softmax(int op, ps_array x, uint64_t axes, double divisor, ps_array where, ps_array out) {
-    result_kind result = op == PS_SOFTMAX || op == PS_LOG_SOFTMAX ? EVERY_ELEMENT : PER_ROW;
-    return run(op, result, (ps_array[OPERANDS]){[X] = x, [WHERE] = where, [OUT] = out}, axes,
-               divisor);
+static size_t bytes_of(const ps_array *a) {
+    return size_product(batch_of(a, 0).count, (size_t)dtype_size(a->dtype));
+}
+
+static bool output_can_hold_copy(const softmax_job *job) {
+    const ps_array *x = &job->arrays[X], *out = &job->arrays[OUT];
+    return job->result == EVERY_ELEMENT && out->dtype == x->dtype && out->data != x->data &&
+           is_c_contiguous(out);
+}
+
+/* A row that spans several axes is summed in C order, however it lies. If that would be in short or
+ * strided runs, a copy is quicker. */
+static bool wants_copy(const softmax_job *job) {
+    enum { MOST_BYTES = 16 << 20, LONG_RUN = 64 };
+    const ps_array *x = &job->arrays[X];
+    bool slow =
+        job->elements.run < LONG_RUN || job->elements.run_strides[X] != dtype_size(x->dtype);
+    return slow && job->elements.count && !is_c_contiguous(x) &&
+           (bytes_of(x) <= MOST_BYTES || output_can_hold_copy(job));
+}
+
+static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode) {
+    ps_array *x = &job->arrays[X], *out = &job->arrays[OUT];
+    bool in_out = output_can_hold_copy(job);
+    team copy = {.workers = 1, .shared_bytes = in_out ? 0 : bytes_of(x), .mode = mode};
+    if (!team_start(&copy))
+        return PS_NO_MEMORY;
+    intptr_t strides[MAX_AXES];
+    for (intptr_t axis = x->ndim - 1, step = dtype_size(x->dtype); axis >= 0;
+         step *= x->shape[axis--])
+        strides[axis] = step;
+    char *data = in_out ? out->data : team_shared(&copy).base;
+    copy_in_c_order(x, data);
+    *x = (ps_array){data, x->dtype, x->ndim, x->shape, strides};
+    split_axes(job, axes);
+    plan_strips(job);
+    ps_status status = run_plan(job, mode);
+    team_finish(&copy);
+    return status;
+}
+
+static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softmax_options *options,
+               ps_array out, ps_array beside) {
+    if (batch_of(&out, 0).count == 0)
+        return PS_OK;
+    const kernel_table *table = current_kernels();
+    double divisor = options->temperature;
+    /* Without FMA, dividing by a temperature would cost float one rounding too many. */
+    bool in_double = x.dtype == PS_F64 || result == WEIGHTED || divisor < LEAST_FLOAT_TEMPERATURE ||
+                     (divisor != 1 && !table->fused_fma);
+    fp_mode_name mode = op == PS_SOFTMAX && !in_double ? FP_FLUSH : FP_IEEE;
+    softmax_job job; /* Large, and not worth zeroing for a tiny array. */
+    job.op = op;
+    job.result = result;
+    job.arrays[X] = x;
+    job.arrays[WHERE] = options->where;
+    job.arrays[FACTORS] = options->b;
+    job.arrays[OUT] = out;
+    job.arrays[BESIDE] = beside;
+    job.temperature.value = divisor;
+    job.kernels = in_double ? table->f64 : table->f32;
+    split_axes(&job, options->axes);
+    if (job.elements.ndim && wants_copy(&job))
+        return run_on_copy(&job, options->axes, mode);
+    plan_strips(&job);
+    return options->lengths.dtype ? run_segments(&job, options->axes, &options->lengths, mode)
+                                  : run_plan(&job, mode);
+}
+
+int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out,
+               ps_array signs) {
+    result_kind result = op == PS_SOFTMAX || op == PS_LOG_SOFTMAX ? EVERY_ELEMENT
+                         : options->b.dtype                       ? WEIGHTED
+                                                                  : PER_ROW;
+    return run(op, result, x, options, out, signs);
 }
 
 int ps_token_logprobs(ps_array logits, ps_array targets, double divisor, ps_array where,
                       ps_array out) {
-    ps_array arrays[OPERANDS] = {[X] = logits, [WHERE] = where, [OUT] = out, [IDS] = targets};
-    return run(PS_LOGSUMEXP, AT_TARGET, arrays, 1, divisor);
+    ps_softmax_options options = {.axes = 1, .temperature = divisor, .where = where};
+    return run(PS_LOGSUMEXP, AT_TARGET, logits, &options, out, targets);
 }
 
 int ps_top_logprobs(ps_array logits, double divisor, ps_array where, ps_array out, ps_array ids) {
-    ps_array arrays[OPERANDS] = {[X] = logits, [WHERE] = where, [OUT] = out, [IDS] = ids};
-    return run(PS_LOGSUMEXP, AT_TOP, arrays, 1, divisor);
+    ps_softmax_options options = {.axes = 1, .temperature = divisor, .where = where};
+    return run(PS_LOGSUMEXP, AT_TOP, logits, &options, out, ids);
 }

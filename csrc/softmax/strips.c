@@ -6,23 +6,36 @@ enum { INTERLEAVED_STRIP = 64, STRIP_ELEMENTS = 2048 };
 /* Fewer short rows than this are not worth transposing. */
 enum { LEAST_LANES = 8 };
 
-static void split_axes(softmax_job *job, uint64_t axes) {
+/* A row's elements keep their order, which rounding can see. Rows are taken in memory's order. */
+void split_axes(softmax_job *job, uint64_t axes) {
     const ps_array *x = &job->arrays[X];
+    bool axes_kept = job->result != AT_TOP && job->arrays[OUT].ndim == x->ndim;
+    ptrdiff_t strides[MAX_AXES][OPERANDS];
+    int row_axes[MAX_AXES], count = 0;
     walk_start(&job->rows);
     walk_start(&job->elements);
-    for (int axis = 0, row_axis = 0; axis < x->ndim; axis++) {
+    for (int axis = 0; axis < x->ndim; axis++) {
         bool in_row = axes >> (x->ndim - 1 - axis) & 1;
-        ptrdiff_t strides[OPERANDS] = {[X] = x->strides[axis],
-                                       [WHERE] = axis_stride(&job->arrays[WHERE], axis - x->ndim)};
-        if (job->result != AT_TOP && job->arrays[OUT].ndim == x->ndim) {
-            strides[OUT] = axis_stride(&job->arrays[OUT], axis - x->ndim);
-        } else if (!in_row) {
-            strides[OUT] = job->arrays[OUT].strides[row_axis];
-            strides[IDS] = job->arrays[IDS].dtype ? job->arrays[IDS].strides[row_axis] : 0;
-            row_axis++;
+        for (operand i = 0; i < OPERANDS; i++) {
+            const ps_array *a = &job->arrays[i];
+            strides[axis][i] = !a->dtype              ? 0
+                               : i < OUT || axes_kept ? axis_stride(a, axis - x->ndim)
+                               : in_row               ? 0
+                                                      : a->strides[count];
         }
-        walk_add_axis(in_row ? &job->elements : &job->rows, (size_t)x->shape[axis], strides);
+        if (in_row) {
+            walk_add_axis(&job->elements, (size_t)x->shape[axis], strides[axis]);
+            continue;
+        }
+        int place = count++;
+        for (; place && strides[row_axes[place - 1]][X] &&
+               llabs(strides[row_axes[place - 1]][X]) < llabs(strides[axis][X]);
+             place--)
+            row_axes[place] = row_axes[place - 1];
+        row_axes[place] = axis;
     }
+    for (int i = 0; i < count; i++)
+        walk_add_axis(&job->rows, (size_t)x->shape[row_axes[i]], strides[row_axes[i]]);
 }
 
 static bool is_direct(const softmax_job *job, operand which) {
@@ -42,14 +55,25 @@ static bool interleaves(const softmax_job *job, operand which) {
 /* A strip stays within one run of rows, unless runs are too short to fill it well. */
 static bool strips_follow_runs(const walk *rows) { return rows->ndim == 0 || rows->run >= 16; }
 
-void plan_strips(softmax_job *job, uint64_t axes) {
-    split_axes(job, axes);
+static void find_direct_operands(softmax_job *job) {
+    bool changed = job->arrays[WHERE].dtype || job->result == WEIGHTED;
+    job->direct_in = is_direct(job, X) && !changed;
+    job->direct_out = is_direct(job, OUT) && job->result == EVERY_ELEMENT;
+}
+
+void plan_single_rows(softmax_job *job) {
+    job->in_lanes = job->streams = false;
+    job->strip_rows = 1;
+    job->pitch = padded_pitch(min_size(job->elements.count, CHUNK));
+    find_direct_operands(job);
+}
+
+void plan_strips(softmax_job *job) {
     size_t n = job->elements.count;
     const walk *rows = &job->rows;
     job->chunks = ceil_div(n, CHUNK);
-    job->in_lanes = has_short_rows(job) && rows->count >= LEAST_LANES;
-    job->direct_in = is_direct(job, X) && !job->arrays[WHERE].dtype;
-    job->direct_out = is_direct(job, OUT);
+    job->in_lanes = has_short_rows(job) && rows->count >= LEAST_LANES && job->result != WEIGHTED;
+    find_direct_operands(job);
     job->streams = should_stream(job);
 
     size_t wanted = !has_short_rows(job) ? ceil_div(STRIP_ELEMENTS, n)
@@ -85,13 +109,13 @@ void find_strip(const softmax_job *job, size_t index, strip *s) {
                             in_run ? NULL : s->offsets[i]};
         if (a->dtype && in_run)
             s->of[i].data += walk_offset(rows, first, i);
-        for (size_t row = 0; a->dtype && !in_run && row < s->rows; row++)
-            s->offsets[i][row] = walk_offset(rows, first + row, i);
+        else if (a->dtype)
+            walk_offsets(rows, first, s->rows, i, s->offsets[i]);
     }
 }
 
-static void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
-                          size_t count, char *buffer) {
+void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
+                   size_t count, char *buffer) {
     const real_kernels *k = job->kernels;
     const walk *elements = &job->elements;
     bool as_columns = job->in_lanes;

@@ -4,7 +4,8 @@
 
 #include "runtime/base.h"
 
-typedef enum { X, WHERE, OUT, IDS, OPERANDS } operand;
+/* BESIDE has targets, ids or signs, which go with the results. FACTORS is logsumexp's b. */
+typedef enum { X, WHERE, FACTORS, OUT, BESIDE, OPERANDS } operand;
 enum { MAX_AXES = 64 };
 
 /* The last axis is kept apart: a run along it is one stride. */
@@ -49,6 +50,15 @@ static inline ptrdiff_t walk_offset(const walk *w, size_t index, operand which) 
         index /= w->shape[axis];
     }
     return offset;
+}
+
+static inline void walk_offsets(const walk *w, size_t first, size_t count, operand which,
+                                ptrdiff_t *offsets) {
+    for (size_t done = 0, place = first % w->run; done < count; place = 0) {
+        ptrdiff_t offset = walk_offset(w, first + done, which);
+        for (; place < w->run && done < count; place++, offset += w->run_strides[which])
+            offsets[done++] = offset;
+    }
 }
 
 #endif

@@ -50,10 +50,12 @@ static void check_failed_allocations(int cases) {
     CHECK(failures > 0);
 }
 
+static const ps_softmax_options last_axis = {.axes = 1, .temperature = 1};
+
 static void check_long_row(void) {
     enum { N = 2000000 };
     ps_array x = plain_array(PS_F32, SHAPE(N));
-    CHECK(ps_softmax(PS_SOFTMAX, x, 1, 1, (ps_array){0}, x) == PS_OK);
+    CHECK(ps_softmax(PS_SOFTMAX, x, &last_axis, x, (ps_array){0}) == PS_OK);
     for (size_t i = 0; i < N; i++)
         CHECK(((float *)x.data)[i] == 1.0f / N);
     free_arrays();
@@ -65,7 +67,7 @@ static void check_large_output(void) {
     ps_array x = plain_array(PS_F32, SHAPE(ROWS, N)), out = plain_array(PS_F32, SHAPE(ROWS, N));
     for (size_t row = 0; row < ROWS; row++)
         ((float *)x.data)[row * N + (N - 1 - row)] = 1;
-    CHECK(ps_softmax(PS_SOFTMAX, x, 1, 1, (ps_array){0}, out) == PS_OK);
+    CHECK(ps_softmax(PS_SOFTMAX, x, &last_axis, out, (ps_array){0}) == PS_OK);
     double light = 1 / (N - 1 + exp(1)), heavy = exp(1) * light;
     for (size_t i = 0; i < ROWS * N; i++)
         CHECK(is_close(((float *)out.data)[i], ((float *)x.data)[i] ? heavy : light, 1e-6, 0));

@@ -64,8 +64,35 @@ static void check_probs(const token *ranked, size_t n, const double *settings,
                        exp(ranked[i].logit / settings[PS_TEMPERATURE]) / total, 4e-6, 0));
 }
 
+static int short_rows_case(void) {
+    size_t rows = any_size(300), n = any_size(70);
+    ps_array logits = filled(any_array(any_float(), SHAPE(rows, n)), -4, 4), none = {0};
+    ps_array u = filled(plain_array(PS_F64, SHAPE(rows)), 0, 1),
+             ids = plain_array(PS_I64, SHAPE(rows));
+    ps_array logprobs = plain_array(PS_F64, SHAPE(rows));
+    double settings[PS_ROW_STAGES] = {setting(ONE_OF(1, 0.7)), 0, 1, 0};
+    ps_sampling_options options = {.allowed = wild ? any_allowed(n) : none};
+    for (size_t i = 0; i < PS_ROW_STAGES; i++)
+        options.settings[i] = (ps_array){.data = &settings[i], .dtype = PS_F64};
+    int status = ps_sample(logits, &options, u, ids, logprobs, none);
+    for (size_t row = 0; row < rows && !wild && !status; row++) {
+        size_t id = (size_t)get(&ids, row);
+        double before = 0, total = 0, p = exp(get(&logprobs, row));
+        for (size_t i = 0; i < n; i++) {
+            before = i == id ? total : before;
+            total += exp(get(&logits, row * n + i) / settings[PS_TEMPERATURE]);
+        }
+        CHECK(is_close(p * total, exp(get(&logits, row * n + id) / settings[PS_TEMPERATURE]), 4e-6,
+                       0));
+        CHECK(before / total - 1e-6 <= get(&u, row) && get(&u, row) <= before / total + p + 1e-6);
+    }
+    return status;
+}
+
 int sampling_case(void) {
-    size_t n = any_size(MAX_VOCABULARY), count = 0;
+    if (pick(6) == 5)
+        return short_rows_case();
+    size_t n = any_size(MAX_VOCABULARY), count = 0, draws = pick(2) ? 3 : 40;
     ps_array logits = filled(any_array(any_float(), SHAPE(n)), ONE_OF(-8, 3.9, 4), 4);
     ps_array allowed = any_allowed(n), none = {0};
     ps_sampling_options options = {.allowed = allowed};
@@ -75,12 +102,13 @@ int sampling_case(void) {
         options.settings[i] = any_array(PS_F64, 0, NULL);
         set(&options.settings[i], 0, setting(settings[i]));
     }
-    ps_array u = filled(plain_array(PS_F64, SHAPE(3)), 0, 1), ids = plain_array(PS_I64, SHAPE(3));
+    ps_array u = filled(plain_array(PS_F64, SHAPE(draws)), 0, 1),
+             ids = plain_array(PS_I64, SHAPE(draws));
     ps_array probs = plain_array(PS_F32, SHAPE(n)), best = plain_array(PS_I64, 0, NULL);
-    int status = ps_sample(logits, &options, none, best, probs);
-    status = status ? status : ps_sample(logits, &options, u, ids, none);
-    status = status ? status : ps_greedy(logits, best);
-    for (size_t i = 0; i < 3 && !status; i++)
+    int status = ps_sample(logits, &options, none, best, none, probs);
+    status = status ? status : ps_sample(logits, &options, u, ids, none, none);
+    status = status ? status : ps_greedy(logits, allowed, best);
+    for (size_t i = 0; i < draws && !status; i++)
         CHECK(get(&ids, i) >= 0 && get(&ids, i) < (double)n);
     if (wild || status == PS_NO_MEMORY)
         return status;
@@ -94,9 +122,9 @@ int sampling_case(void) {
         return PS_OK;
     qsort(ranked, count, sizeof *ranked, best_first);
     check_probs(ranked, count, settings, &probs);
-    for (size_t i = 0; i < 3; i++)
+    for (size_t i = 0; i < draws; i++)
         check_draw(&probs, (size_t)get(&ids, i), get(&u, i));
-    CHECK(allowed.dtype || get(&best, 0) == (double)ranked[0].id);
+    CHECK(get(&best, 0) == (double)ranked[0].id);
     return PS_OK;
 }
 
@@ -173,6 +201,26 @@ int sampler_case(void) {
     return status;
 }
 
+static int distinct_draws(ps_array weights, size_t draws) {
+    size_t rows = axis_size(&weights, -2), n = axis_size(&weights, -1);
+    ps_array u = filled(plain_array(PS_F64, SHAPE(rows, draws)), 0, 1),
+             ids = plain_array(PS_I64, SHAPE(rows, draws));
+    int status = ps_categorical(weights, u, false, ids);
+    bool drawn[700] = {0};
+    for (size_t i = 0; i < draws && !wild && !status; i++) {
+        size_t id = (size_t)get(&ids, i);
+        double before = 0, total = 0;
+        for (size_t j = 0; j < n; j++) {
+            before = j == id ? total : before;
+            total += drawn[j] ? 0 : get(&weights, j);
+        }
+        double target = get(&u, i) * total;
+        CHECK(!drawn[id] && before - 1e-9 <= target && target <= before + get(&weights, id) + 1e-9);
+        drawn[id] = true;
+    }
+    return status;
+}
+
 int weights_case(void) {
     size_t rows = any_size(4), n = any_size(700), draws = any_size(300),
            drafted = rows - (rows > 0);
@@ -181,7 +229,7 @@ int weights_case(void) {
     ps_array u = filled(plain_array(PS_F64, SHAPE(rows, draws)), 0, 1),
              ids = plain_array(PS_I64, SHAPE(rows, draws));
     int status = ps_cdf(weights, cdf, per_row);
-    status = status ? status : ps_categorical(weights, u, ids);
+    status = status ? status : ps_categorical(weights, u, true, ids);
     for (size_t row = 0; row < rows && !wild && !status; row++) {
         double total = 0, sum = 0;
         for (size_t i = row * n; i < (row + 1) * n; i++)
@@ -194,9 +242,10 @@ int weights_case(void) {
                   (id == 0 || get(&cdf, row * n + id - 1) <= get(&u, i)));
         }
     }
-    ps_array tokens = filled(any_array(PS_I32, SHAPE(drafted)), 0, (double)n), draft = {0};
+    status = status ? status : distinct_draws(weights, min_size(draws, n + wild));
+    ps_array tokens = filled(any_array(PS_I32, SHAPE(drafted)), -1, (double)n), draft = {0};
     if (pick(2))
-        draft = filled(any_array(any_float(), SHAPE(drafted, n)), 0.01, 2);
+        draft = filled(any_array(any_float(), SHAPE(drafted, n - pick(n / 2 + 1))), 0.01, 2);
     u = filled(plain_array(PS_F64, SHAPE(rows)), 0, 1);
     status = status && !wild ? status : ps_verify_draft(weights, tokens, draft, u, per_row);
     for (size_t i = 0; i < rows && !status; i++) {

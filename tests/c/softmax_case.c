@@ -47,11 +47,14 @@ static void check_row(const row *r, ps_softmax_op op, const ps_array *out, size_
 }
 
 static int chosen_logprobs_case(void) {
-    size_t rows = any_size(5), n = any_size(4500), k = min_size(any_size(40), n);
+    size_t rows = any_size(5), n = any_size(4500),
+           k = min_size(any_size(pick(4) == 3 ? 300 : 40), n);
     row r = {.x = filled(any_array(any_float(), SHAPE(rows, n)), -6, 6),
              .step = 1,
              .n = n,
-             .temperature = 1};
+             .temperature = ONE_OF(1, 0.7)};
+    if (pick(3) == 2)
+        r.where = filled(any_array(PS_BOOL, SHAPE(rows, n)), -1, 2);
     ps_array targets = filled(any_array(PS_I64, SHAPE(rows)), 0, (double)n);
     ps_array chosen = any_array(PS_F32, SHAPE(rows)), top = any_array(PS_F32, SHAPE(rows, k));
     ps_array ids = any_array(PS_I64, SHAPE(rows, k));
@@ -60,7 +63,7 @@ static int chosen_logprobs_case(void) {
     for (size_t i = 0; i < rows && !wild && !status; i++, r.first += n) {
         sum_row(&r);
         CHECK(is_close(get(&chosen, i), log_prob(&r, (size_t)get(&targets, i)), 4e-6, 1e-12));
-        for (size_t rank = 0; rank < k; rank++) {
+        for (size_t rank = 0; rank < k; rank += 1 + pick(k / 8 + 1)) {
             size_t id = (size_t)get(&ids, i * k + rank), better = 0;
             for (size_t j = 0; j < n; j++)
                 better += logit(&r, j) > logit(&r, id) || (logit(&r, j) == logit(&r, id) && j < id);
@@ -71,7 +74,52 @@ static int chosen_logprobs_case(void) {
     return status;
 }
 
+static void check_weighted(const row *r, const ps_array *b, double result, double sign) {
+    double sum = 0, size = 0;
+    for (size_t i = 0; i < r->n; i++) {
+        double term = get(b, r->first + i * r->step) * exp(logit(r, i));
+        sum += term;
+        size += fabs(term);
+    }
+    CHECK(is_close(sign * exp(result), sum, 0, 1e-12 * size));
+}
+
+static int segments_case(void) {
+    size_t segments = any_size(200), total = 0, inner = any_size(3),
+           longest = (size_t)ONE_OF(2, 9, 90);
+    ps_array lengths = filled(any_array(PS_I32, SHAPE(segments)), 0, (double)longest), none = {0};
+    for (size_t i = 0; i < segments; i++)
+        total += (size_t)clamp((int64_t)get(&lengths, i), 0, (int64_t)longest);
+    ps_softmax_op op = (ps_softmax_op)pick(3);
+    row r = {.x = filled(any_array(any_float(), SHAPE(total, inner)), -6, 6),
+             .step = inner,
+             .temperature = 1};
+    if (pick(3) == 2)
+        r.where = filled(any_array(PS_BOOL, SHAPE(total, inner)), -1, 2);
+    ps_array b = op == PS_LOGSUMEXP && pick(2)
+                     ? filled(any_array(any_float(), SHAPE(total, inner)), -1, 2)
+                     : none;
+    ps_array out = any_array(b.dtype ? PS_F64 : r.x.dtype,
+                             SHAPE(op == PS_LOGSUMEXP ? segments : total, inner));
+    ps_array signs = b.dtype ? any_array(PS_F32, SHAPE(segments, inner)) : none;
+    int status =
+        ps_softmax(op, r.x, &(ps_softmax_options){0x2, 1, r.where, b, lengths}, out, signs);
+    for (size_t i = 0, start = 0; i < segments * inner && !wild && !status; i++) {
+        r.first = start * inner + i % inner;
+        r.n = (size_t)get(&lengths, i / inner);
+        sum_row(&r);
+        if (b.dtype)
+            check_weighted(&r, &b, get(&out, i), get(&signs, i));
+        else
+            check_row(&r, op, &out, i);
+        start += i % inner + 1 == inner ? r.n : 0;
+    }
+    return status;
+}
+
 int softmax_case(void) {
+    if (pick(6) == 5)
+        return segments_case();
     if (pick(6) == 5)
         return chosen_logprobs_case();
     /* A row spans the two middle axes. */
@@ -84,7 +132,9 @@ int softmax_case(void) {
         r.where = filled(any_array(PS_BOOL, SHAPE(outer, a, b, inner)), -1, 2);
     ps_array out = op <= PS_LOG_SOFTMAX ? any_array(r.x.dtype, SHAPE(outer, a, b, inner))
                                         : any_array(r.x.dtype, SHAPE(outer, inner));
-    int status = ps_softmax(op, r.x, 0x6, setting(r.temperature), r.where, out);
+    ps_softmax_options options = {
+        .axes = 0x6, .temperature = setting(r.temperature), .where = r.where};
+    int status = ps_softmax(op, r.x, &options, out, (ps_array){0});
     for (size_t i = 0; i < outer * inner && !wild && !status; i++) {
         r.first = i / inner * r.n * inner + i % inner;
         sum_row(&r);

@@ -1,0 +1,23 @@
+/* Draws by searching a CDF. */
+#ifndef PS_CDF_H
+#define PS_CDF_H
+
+#include "runtime/base.h"
+
+/* The first place in [first, last) whose cumulative weight, over the total, is above u; or `last`.
+ */
+TEMPLATE size_t search(const double *cumulative, double total, size_t first, size_t last,
+                       double u) {
+    for (size_t n = last - first; n > 0; n /= 2)
+        first += (0 - (size_t)(cumulative[first + n / 2] / total <= u)) & (n - n / 2);
+    return first;
+}
+
+/* Many draws repay a guide table (Chen and Asau): where each of `size` equal cells of [0, 1) begins
+ * in the CDF. `size` is a power of two, so u * size is exact; 0 means no table. */
+size_t guide_size(size_t n, size_t draws);
+/* `last` is the last place that has any weight. The guide has room for size + 1. */
+void draw_many(const double *cdf, size_t last, uint32_t *guide, size_t size, const double *u,
+               size_t draws, int64_t *places);
+
+#endif

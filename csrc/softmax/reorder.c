@@ -1,0 +1,58 @@
+/* Copies an array of any layout into C order, without losing cache lines between their uses. */
+#include "softmax/job.h"
+
+/* The copy goes by blocks of up to this many adjacent outputs, whose inputs' lines all stay cached.
+ */
+enum { BLOCK = 128 };
+
+bool is_c_contiguous(const ps_array *a) {
+    ptrdiff_t expected = dtype_size(a->dtype);
+    for (int axis = a->ndim - 1; axis >= 0; expected *= a->shape[axis--])
+        if (a->shape[axis] != 1 && a->strides[axis] != expected)
+            return false;
+    return true;
+}
+
+TEMPLATE void copy_blocks(size_t size, const char *from, char *to, const walk *outer,
+                          const ptrdiff_t *offsets, size_t count) {
+    for (size_t first = 0; first < outer->count; first += outer->run) {
+        const char *source = from + walk_offset(outer, first, X);
+        char *target = to + walk_offset(outer, first, OUT);
+        for (size_t left = outer->run; left--;
+             source += outer->run_strides[X], target += outer->run_strides[OUT]) {
+            UNROLL_FOUR_TIMES
+            for (size_t i = 0; i < count; i++)
+                memcpy(target + i * size, source + offsets[i], size);
+        }
+    }
+}
+
+void copy_in_c_order(const ps_array *from, char *to) {
+    size_t size = (size_t)dtype_size(from->dtype), inner_count = 1;
+    int split = from->ndim;
+    while (split > 0 && inner_count < BLOCK / 4 && (split > 1 || inner_count < 4))
+        inner_count *= (size_t)from->shape[--split];
+    walk inner, outer;
+    walk_start(&inner);
+    walk_start(&outer);
+    for (int axis = split; axis < from->ndim; axis++)
+        walk_add_axis(&inner, (size_t)from->shape[axis],
+                      (ptrdiff_t[OPERANDS]){[X] = from->strides[axis]});
+    /* Backwards, which for Fortran order is the input's own. */
+    for (ptrdiff_t axis = split - 1, step = (ptrdiff_t)(inner_count * size); axis >= 0;
+         step *= from->shape[axis--])
+        walk_add_axis(&outer, (size_t)from->shape[axis],
+                      (ptrdiff_t[OPERANDS]){[X] = from->strides[axis], [OUT] = step});
+
+    ptrdiff_t offsets[BLOCK];
+    for (size_t first = 0; first < inner_count; first += BLOCK) {
+        size_t count = min_size(inner_count - first, BLOCK);
+        walk_offsets(&inner, first, count, X, offsets);
+        if (size == 8)
+            copy_blocks(8, from->data, to + first * size, &outer, offsets, count);
+        else if (size == 4)
+            copy_blocks(4, from->data, to + first * size, &outer, offsets, count);
+        else
+            copy_blocks(2, from->data, to + first * size, &outer, offsets, count);
+    }
+}

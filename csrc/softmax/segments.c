@@ -1,0 +1,161 @@
+/* Rows that are cut into segments. Each segment gets the bits that it would as a row of its own:
+ * short ones share the lanes, filled up with -inf, and the others go one by one. */
+#include "runtime/parallel.h"
+#include "softmax/job.h"
+
+enum { LANE_PITCH = SHORT_BATCH + MAX_LANES };
+
+typedef struct {
+    const softmax_job *job;
+    const size_t *starts; /* and the last one's end */
+    size_t segments;
+} segment_job;
+
+/* Short segments that wait to be worked on together. */
+typedef struct {
+    size_t count, longest, lengths[SHORT_BATCH];
+    char *starts[OPERANDS][SHORT_BATCH], *columns;
+} lane_batch;
+
+static char *start_of(const segment_job *s, operand which, size_t row, size_t segment) {
+    const softmax_job *job = s->job;
+    size_t place = which < OUT || job->result == EVERY_ELEMENT ? s->starts[segment] : segment;
+    return (char *)job->arrays[which].data + walk_offset(&job->rows, row, which) +
+           (ptrdiff_t)place * job->elements.run_strides[which];
+}
+
+TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softmax_job *job,
+                           const lane_batch *b, char *results) {
+    size_t size = (size_t)dtype_size(real), pitch = LANE_PITCH * size;
+    ptrdiff_t step = job->elements.run_strides[X], out_step = job->elements.run_strides[OUT];
+    char *columns = b->columns;
+    for (size_t i = 0; i < b->longest; i++)
+        for (size_t lane = 0, lanes = round_up(b->count, MAX_LANES); lane < lanes; lane++)
+            write_real(real, columns + i * pitch + lane * size, -INFINITY);
+    for (size_t lane = 0; lane < b->count; lane++) {
+        const char *x = b->starts[X][lane];
+        for (size_t i = 0, n = b->lengths[lane]; i < n; i++)
+            write_real(real, columns + i * pitch + lane * size,
+                       read_real(in, x + (ptrdiff_t)i * step));
+        for (size_t i = 0; job->arrays[WHERE].dtype && i < b->lengths[lane]; i++)
+            if (!b->starts[WHERE][lane][(ptrdiff_t)i * job->elements.run_strides[WHERE]])
+                write_real(real, columns + i * pitch + lane * size, -INFINITY);
+    }
+    job->kernels->short_rows(job->op, columns, LANE_PITCH, b->count, b->longest, &job->temperature,
+                             results);
+    bool reduces = job->result == PER_ROW;
+    const char *from = reduces ? results + REDUCED * size : columns;
+    for (size_t lane = 0; lane < b->count; lane++) {
+        char *to = b->starts[OUT][lane];
+        for (size_t i = 0, n = reduces ? 1 : b->lengths[lane]; i < n; i++)
+            write_real(out, to + (ptrdiff_t)i * out_step,
+                       read_real(real, from + i * pitch + lane * size));
+    }
+}
+
+static void run_lanes(const softmax_job *job, lane_batch *b, char *results) {
+    ps_dtype real = job->kernels->dtype, in = job->arrays[X].dtype, out = job->arrays[OUT].dtype;
+    if (real == PS_F32 && in == real && out == real)
+        run_lanes_as(PS_F32, PS_F32, PS_F32, job, b, results);
+    else if (real == PS_F64 && in == real && out == real)
+        run_lanes_as(PS_F64, PS_F64, PS_F64, job, b, results);
+    else
+        run_lanes_as(real, in, out, job, b, results);
+    b->count = b->longest = 0;
+}
+
+static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t segment,
+                      const softmax_workspace *w) {
+    strip one;
+    one.rows = 1;
+    for (operand i = 0; i < OPERANDS; i++) {
+        ps_dtype dtype = own->arrays[i].dtype;
+        one.of[i] = (matrix){dtype ? start_of(s, i, row, segment) : NULL, dtype, 0,
+                             own->elements.run_strides[i], NULL};
+    }
+    own->elements.count = own->elements.run = s->starts[segment + 1] - s->starts[segment];
+    own->chunks = ceil_div(own->elements.count, CHUNK);
+    run_strip(own, &one, w);
+}
+
+static char *lay_out_columns(const softmax_job *job, arena *a) {
+    return arena_take(a, SHORT_ROW * LANE_PITCH, element_size(job));
+}
+
+/* An item is a segment of a row. Of the two, the one that lies closer in memory changes faster. */
+static void run_items(const void *context, size_t first, size_t end, arena scratch) {
+    const segment_job *s = context;
+    const softmax_job *job = s->job;
+    softmax_job own = *job;
+    softmax_workspace w = lay_out_workspace(job, &scratch);
+    lane_batch b;
+    b.count = b.longest = 0;
+    b.columns = lay_out_columns(job, &scratch);
+    bool rows_first = job->rows.count > 1 &&
+                      llabs(job->rows.run_strides[X]) < llabs(job->elements.run_strides[X]);
+    size_t period = rows_first ? job->rows.count : s->segments, slow = first / period,
+           fast = first % period;
+    for (size_t item = first; item < end; item++) {
+        size_t row = rows_first ? fast : slow, segment = rows_first ? slow : fast;
+        size_t length = s->starts[segment + 1] - s->starts[segment];
+        if (length > SHORT_ROW || job->result == WEIGHTED) {
+            run_alone(s, &own, row, segment, &w);
+        } else {
+            b.starts[X][b.count] = start_of(s, X, row, segment);
+            b.starts[OUT][b.count] = start_of(s, OUT, row, segment);
+            if (job->arrays[WHERE].dtype)
+                b.starts[WHERE][b.count] = start_of(s, WHERE, row, segment);
+            b.lengths[b.count++] = length;
+            b.longest = max_size(b.longest, length);
+        }
+        if (b.count == SHORT_BATCH || (b.count && item + 1 == end))
+            run_lanes(job, &b, w.row_results);
+        if (++fast == period) {
+            fast = 0;
+            slow++;
+        }
+    }
+}
+
+static bool find_starts(const row_view *lengths, size_t total, size_t *starts) {
+    starts[0] = 0;
+    for (size_t i = 0; i < lengths->length; i++) {
+        if ((uint64_t)integer_at(lengths, i) > total - starts[i])
+            return false;
+        starts[i + 1] = starts[i] + (size_t)integer_at(lengths, i);
+    }
+    return starts[lengths->length] == total;
+}
+
+ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths,
+                       fp_mode_name mode) {
+    int axis = -1;
+    while (!(axes >> (-1 - axis) & 1))
+        axis--;
+    /* The walk knows no stride for an axis of size 1, which may yet have many empty segments. */
+    for (operand i = OUT; i < OPERANDS; i++)
+        job->elements.run_strides[i] = axis_stride(&job->arrays[i], axis);
+    plan_single_rows(job);
+
+    row_view row = only_row(lengths);
+    size_t items = size_product(row.length, job->rows.count);
+    double time = 10 * (double)items +
+                  2 * NANOSECONDS_PER_ELEMENT * (double)(job->rows.count * job->elements.count);
+    arena own = {0}, shared = {0};
+    lay_out_workspace(job, &own);
+    lay_out_columns(job, &own);
+    arena_take(&shared, row.length + 1, sizeof(size_t));
+    team t = {.workers = workers_for(items, time),
+              .bytes_each = own.used,
+              .shared_bytes = shared.used,
+              .mode = mode};
+    if (!team_start(&t))
+        return PS_NO_MEMORY;
+    size_t *starts = (size_t *)team_shared(&t).base;
+    bool add_up = find_starts(&row, job->elements.count, starts);
+    job->temperature = make_temperature(job->temperature.value);
+    if (add_up)
+        team_for(&t, run_items, &(segment_job){job, starts, row.length}, items, time);
+    team_finish(&t);
+    return add_up ? PS_OK : PS_BAD_COUNT;
+}
