@@ -84,16 +84,16 @@ class SmolLM2:
         """Add each chunk to its cache, and predict what follows those rows of all the tokens."""
         lengths, x = [len(chunk) for chunk in chunks], self.embedding[np.concatenate(chunks)]
         positions = [len(c[0]) + i for c, n in zip(caches, lengths, strict=True) for i in range(n)]
-        turn = np.exp(1j * np.outer(positions, self.frequencies)).astype(np.complex64)[:, None]
-        cos, sin = np.dstack([turn.real, turn.real]), np.dstack([-turn.imag, turn.imag])
+        angles = np.outer(positions, self.frequencies)[:, None, None]
+        cos, sin = (a.astype(np.float32) for a in (np.cos(angles), np.sin(angles) * [[-1], [1]]))
         first_v, mixed = self.heads + self.kv_heads, np.empty_like(x)
         for layer, *own in zip(self.layers, *caches, strict=True):
             qkv = self.normalise(x, layer["attention_norm"]) @ layer["qkv"].T
-            qkv, out = (a.reshape(len(x), -1, self.dim) for a in (qkv, mixed))
-            qk = qkv[:, :first_v]
-            qk[...] = qk * cos + np.roll(qk, self.dim // 2, -1) * sin
-            # All four are strided views, which pysoftmax uses in place.
-            q, k, v = np.split(qkv.swapaxes(0, 1), [self.heads, first_v])
+            qkv, out = qkv.reshape(len(x), -1, self.dim), mixed.reshape(len(x), -1, self.dim)
+            halves = qkv[:, :first_v].reshape(len(x), first_v, 2, -1)
+            halves[...] = halves * cos + halves[:, :, ::-1] * sin
+            heads = qkv.swapaxes(0, 1)  # pysoftmax uses such strided views in place
+            q, k, v = heads[: self.heads], heads[self.heads : first_v], heads[first_v:]
             self.attend(own, q, k, v, q_lengths=lengths, out=out.swapaxes(0, 1))
             x += mixed @ layer["output"].T
             x += self.feed_forward(self.normalise(x, layer["mlp_norm"]), layer)

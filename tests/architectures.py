@@ -36,10 +36,10 @@ SPARED = [
 ]
 
 
-def registry():
-    """Each model type, with its language-model head if it has one."""
+def registry(kinds=("", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_CAUSAL_LM_")):
+    """Each model type's class, of the first of these kinds that it has."""
     names = {}
-    for kind in ("", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_CAUSAL_LM_"):
+    for kind in kinds:
         for model_type, name in getattr(modeling_auto, f"MODEL_{kind}MAPPING_NAMES").items():
             names.setdefault(model_type, name if isinstance(name, str) else name[0])
     return names
@@ -150,11 +150,11 @@ def _expected(model, inputs):
     return cases
 
 
-def tiny_model(model_type):
+def tiny_model(model_type, classes=None):
     """A config, a model with eager attention, and cases of (inputs, outputs). Or None."""
     for spared in SPARED:
         try:
-            kind = getattr(transformers, registry()[model_type])
+            kind = getattr(transformers, (classes or registry())[model_type])
             config = shrunk(transformers.AutoConfig.for_model(model_type), spared)
             with torch.device("meta"):
                 sketch = kind._from_config(copy.deepcopy(config), attn_implementation="eager")

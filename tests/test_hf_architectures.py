@@ -66,7 +66,8 @@ def test_equals_eager_or_is_refused(model_type, monkeypatch, record_property):
 
 
 def cache_verdict(model_type):
-    if not (tiny := architectures.tiny_model(model_type)) or not tiny[1].can_generate():
+    classes = architectures.registry(["FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_CAUSAL_LM_"])
+    if model_type not in classes or not (tiny := architectures.tiny_model(model_type, classes)):
         return None
     _, model, cases = tiny
     options = cases[-1][0] | {"max_new_tokens": 3, "do_sample": False, "use_cache": True}
@@ -89,7 +90,8 @@ def cache_verdict(model_type):
 
 @torch.no_grad()
 def test_the_cache_is_right_or_refused(model_type, record_property):
-    if not (outcome := cache_verdict(model_type)):
+    outcome = cache_verdict(model_type)
+    assert outcome == WITH_CACHE.get(model_type, outcome)
+    if not outcome:
         pytest.skip("no tiny model could generate")
     record_property("architectures", f"with our cache, {outcome}")
-    assert outcome == WITH_CACHE.get(model_type, outcome)

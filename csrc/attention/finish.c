@@ -17,7 +17,7 @@ void fold_state(const panel *p, const online_softmax *into, const online_softmax
 }
 
 /* The factor that normalises a row's weights, and its log-sum-exp if that is asked for. */
-static double normaliser(const panel *p, size_t row, double max, double sum, double *lse) {
+TEMPLATE double normaliser(const panel *p, size_t row, double max, double sum, double *lse) {
     const query_row *r = &p->row[row];
     const ps_array *all_sinks = &p->job->options->sinks;
     double share = 1;
@@ -37,19 +37,20 @@ static double normaliser(const panel *p, size_t row, double max, double sum, dou
 void write_output(const panel *p) {
     const real_kernels *real = p->job->table->f32;
     size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
+    float *factors = p->state.max;
     for (size_t row = 0; row < p->rows; row++) {
         float *accumulator = p->state.accumulator + row * pitch;
-        double lse, factor = normaliser(p, row, p->state.max[row], p->state.sum[row],
-                                        p->lse.dtype ? &lse : NULL);
+        double lse;
+        factors[row] = (float)normaliser(p, row, p->state.max[row], p->state.sum[row],
+                                         p->lse.dtype ? &lse : NULL);
         if (p->plan->path->restore)
             p->plan->path->restore(p, accumulator);
         if (p->state.sum[row] == 0)
             memset(accumulator, 0, dim * sizeof(float));
-        else
-            real->scale(accumulator, dim, factor);
         if (p->lse.dtype)
             write_real(PS_F32, matrix_row(&p->lse, row), lse);
     }
+    p->job->table->attention->scale_rows(p->state.accumulator, p->rows, dim, pitch, factors);
     real->write(&p->out, p->rows, dim, p->state.accumulator, pitch);
 }
 

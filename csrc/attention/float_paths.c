@@ -89,7 +89,18 @@ static void prefill_cut(const attention_job *job, sequence_plan *plan) {
     plan->split_keys = split_keys(plan);
 }
 
+/* A small head is over before the CPU sees a pattern, so this fetches the same rows of the next. */
+static void fetch_next_head(const panel *p, const matrix *rows, const ps_array *a) {
+    enum { MOST_BYTES = 16 << 10 };
+    size_t bytes = axis_size(a, -1) * (size_t)dtype_size(a->dtype);
+    uintptr_t head = (uintptr_t)(axis_stride(a, -3) * (ptrdiff_t)p->job->group);
+    for (size_t row = 0; p->rows * bytes <= MOST_BYTES && row < p->rows; row++)
+        for (size_t byte = 0; byte < bytes; byte += CACHE_LINE)
+            PREFETCH_TO_L2((uintptr_t)matrix_row(rows, row) + head + byte);
+}
+
 static void prefill_load(panel *p) {
+    fetch_next_head(p, &p->q, &p->job->q);
     const attention_job *job = p->job;
     size_t block_rows = p->plan->block_rows, dim = job->source->key_dim;
     for (size_t row = 0; row < p->rows; row += block_rows) {
@@ -136,7 +147,11 @@ static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t
 
 static void prefill_attend(panel *p, size_t origin, size_t first, size_t end, size_t limit) {
     size_t key_dim = p->job->source->key_dim, value_dim = p->job->source->value_dim;
-    key_tile located = locate_tile(p, origin, first, end, end), tile = located;
+    key_tile located = p->k.pages.dtype ? locate_tile(p, origin, first, end, end)
+                                        : (key_tile){submatrix(&p->k.rows, origin, 0),
+                                                     submatrix(&p->v.rows, origin, 0),
+                                                     .first = first - origin, .end = end - origin};
+    key_tile tile = located;
     bool hides = hides_keys(p, first, end);
     tile.keys =
         prefill_rows(p, &p->k, &tile.keys, &tile, origin, key_dim, p->buffers.packed_keys, false);
@@ -159,6 +174,7 @@ static void prefill_attend(panel *p, size_t origin, size_t first, size_t end, si
 }
 
 static void prefill_store(panel *p) {
+    fetch_next_head(p, &p->out, &p->job->out);
     size_t block_rows = p->plan->block_rows, pitch = p->job->value_pitch;
     for (size_t row = 0; row < p->rows; row += block_rows) {
         matrix to = {(char *)(p->state.accumulator + row * pitch), PS_F32,

@@ -27,6 +27,7 @@ const real_kernels REAL_KERNELS = {
     .divide = divide,
     .rank = rank,
     .find_above = find_above,
+    .short_argmax = short_argmax,
     .short_rows = short_rows,
     .short_row = short_row,
     .medium_rows = medium_rows,
@@ -50,6 +51,7 @@ const attention_kernels ISA(attention) = {
     .prefill_tile = prefill_tile,
     .decode_tile = decode_tile,
     .decode_scores = decode_scores,
+    .scale_rows = scale_rows,
     .largest = largest,
 };
 

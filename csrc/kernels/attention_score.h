@@ -67,6 +67,13 @@ TEMPLATE void apply_rule_to_rows(float *scores, size_t pitch, size_t rows, size_
 /* What to subtract from scores before exp: their maximum, or 0 while a row has seen no key. */
 TEMPLATE vec shift_for(vec max) { return vzero_where(vequal(max, vminus_inf()), max); }
 
+static inline void scale_rows(float *rows, size_t count, size_t length, size_t pitch,
+                              const float *factors) {
+    for (size_t row = 0; row < count; row++, rows += pitch)
+        for (size_t i = 0; i < length; i += LANES)
+            vstore(rows + i, vmul(vload(rows + i), vsplat(factors[row])));
+}
+
 static inline float largest(const float *rows, size_t count, size_t length, size_t pitch) {
     vec max = vzero(), poison = vzero(); /* x - x is NaN unless x is finite */
     for (size_t row = 0; row < count; row++) {

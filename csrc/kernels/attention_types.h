@@ -36,10 +36,10 @@ typedef struct {
     uintptr_t address, step;
 } prefetcher;
 
-/* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A prefill block needs them
- * packed as floats, with TILE_OVERSHOOT spare rows and columns. A decode block needs at least a
- * vector of float, float16 or bfloat16, and readable row offsets from 0 to LOOKAHEAD +
- * TILE_OVERSHOOT past the end. */
+/* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A prefill block needs floats at
+ * an even stride, with TILE_OVERSHOOT readable rows and columns after them. A decode block needs at
+ * least a vector of float, float16 or bfloat16, and readable row offsets up to a multiple of four.
+ */
 typedef struct {
     matrix keys, values;
     size_t first, end;
@@ -59,6 +59,8 @@ typedef struct {
     void (*decode_scores)(const query_block *block, const key_tile *tile, const score_rule *rule);
     /* The largest magnitude, or inf if there is a NaN. Reads whole vectors. */
     float (*largest)(const float *rows, size_t count, size_t length, size_t pitch);
+    void (*scale_rows)(float *rows, size_t count, size_t length, size_t pitch,
+                       const float *factors);
 } attention_kernels;
 
 #endif

@@ -91,6 +91,22 @@ static void short_rows(ps_softmax_op op, void *columns, size_t pitch, size_t row
     }
 }
 
+static void short_argmax(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
+                         void *places) {
+    assert(pitch >= round_up(rows, LANES));
+    for (size_t row = 0; row < rows; row += LANES) {
+        vec max = vminus_inf(), place = vzero(), index = vzero(), poison = vzero();
+        for (size_t i = 0; i < n; i++, index = vadd(index, vsplat(1))) {
+            vec x = vload((const real *)columns + i * pitch + row);
+            place = vselect(vless(max, x), index, place);
+            poison = vselect(vequal(x, x), poison, x);
+            max = vmax(x, max);
+        }
+        vstore((real *)maxima + row, vadd(max, poison));
+        vstore((real *)places + row, place);
+    }
+}
+
 static void short_row(ps_softmax_op op, const void *values, size_t n, const temperature *t,
                       void *to, void *results, size_t row) {
     assert(n <= SHORT_ROW);

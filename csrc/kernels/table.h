@@ -108,6 +108,9 @@ typedef struct {
     /* Each element's place in falling order, with ties in their own. x holds no NaN, and both
      * arrays have room for whole vectors. Quadratic, but quick up to a few hundred. */
     void (*rank)(const void *x, size_t n, void *ranks);
+    /* For rows stored as columns: each one's maximum, or any NaN, and where that first is. */
+    void (*short_argmax)(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
+                         void *places);
     /* For rows stored as columns: the softmax or its log in place, else each row's results. */
     void (*short_rows)(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
                        const temperature *t, void *results);

@@ -232,8 +232,8 @@ int py_all_fractions(uintptr_t address) {
     const numpy_array *array = (const numpy_array *)address;
     const double *x = (const double *)array->data;
     batch_shape all = batch_of(&(ps_array){.ndim = array->ndim, .shape = array->shape}, 0);
-    double outside = 0;
+    bool outside = false;
     for (size_t i = 0; i < all.count; i++)
-        outside = x[i] >= 0 && x[i] <= 1 ? outside : 1;
-    return outside == 0;
+        outside |= (x[i] < 0) | !(x[i] <= 1);
+    return !outside;
 }

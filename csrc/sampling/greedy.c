@@ -3,9 +3,6 @@
 #include "sampling/logits.h"
 #include "sampling/rows.h"
 
-/* Fewer logits than this are not worth a call of a kernel. */
-enum { FEW = 24 };
-
 typedef struct {
     const kernel_table *table;
     ps_array logits, allowed;
@@ -18,18 +15,8 @@ typedef struct {
     int64_t id;
 } choice;
 
-/* The logit is NaN if any is. It has no branches, since those would be as good as random. */
-TEMPLATE choice best_of(ps_dtype dtype, const char *logits, ptrdiff_t stride, size_t n) {
-    choice best = {-INFINITY, 0};
-    bool has_nan = false;
-    for (int64_t i = 0; i < (int64_t)n; i++) {
-        double logit = read_real(dtype, logits + i * stride);
-        has_nan |= isnan(logit) != 0;
-        best.id += (i - best.id) & -(int64_t)(logit > best.logit);
-        best.logit = logit > best.logit ? logit : best.logit;
-    }
-    best.logit = has_nan ? NAN : best.logit;
-    return best;
+static int64_t id_or_status(choice best) {
+    return best.logit > -INFINITY ? best.id : isnan(best.logit) ? PS_NAN_LOGITS : PS_NO_CANDIDATE;
 }
 
 static choice best_of_pieces(const kernel_table *table, const logits_source *source) {
@@ -65,28 +52,43 @@ static choice best_of_pieces(const kernel_table *table, const logits_source *sou
 
 static void greedy_rows(const void *context, size_t first, size_t end, arena scratch) {
     (void)scratch;
-    const greedy_job job = *(const greedy_job *)context;
-    row_view row = only_row(&job.logits);
-    bool few = row.length < FEW && !job.allowed.dtype;
-    for (size_t index = first; index < end; index++) {
-        row.data = batch_item(&job.batch, index, &job.logits, 1);
-        choice best =
-            few && row.dtype == PS_F32 ? best_of(PS_F32, row.data, row.stride, row.length)
-            : few && row.dtype == PS_F64
-                ? best_of(PS_F64, row.data, row.stride, row.length)
-                : best_of_pieces(
-                      job.table,
-                      &(logits_source){row, batch_row(&job.batch, index, &job.allowed), NULL});
-        job.ids[index] = isnan(best.logit)         ? PS_NAN_LOGITS
-                         : best.logit == -INFINITY ? PS_NO_CANDIDATE
-                                                   : best.id;
+    const greedy_job *job = context;
+    for (size_t row = first; row < end; row++) {
+        logits_source source = {batch_row(&job->batch, row, &job->logits),
+                                batch_row(&job->batch, row, &job->allowed), NULL};
+        job->ids[row] = id_or_status(best_of_pieces(job->table, &source));
+    }
+}
+
+static void greedy_lanes(const void *context, size_t first_row, size_t end, arena scratch) {
+    const greedy_job *job = context;
+    const real_kernels *real = job->logits.dtype == PS_F64 ? job->table->f64 : job->table->f32;
+    size_t n = axis_size(&job->logits, -1);
+    double *logits = (double *)scratch.base, *biases = logits + n * LANE_PITCH, maxima[SHORT_BATCH],
+           places[SHORT_BATCH];
+    row_view max_row = {(char *)maxima, real->dtype, dtype_size(real->dtype), SHORT_BATCH},
+             place_row = max_row;
+    place_row.data = (char *)places;
+    for (size_t first = first_row; first < end; first += SHORT_BATCH) {
+        size_t rows = min_size(end - first, SHORT_BATCH);
+        read_lanes(real, &job->batch, &job->logits, first, rows, logits);
+        if (job->allowed.dtype) {
+            read_lanes(real, &job->batch, &job->allowed, first, rows, biases);
+            real->hide(logits, biases, n * LANE_PITCH);
+        }
+        real->short_argmax(logits, LANE_PITCH, rows, n, maxima, places);
+        for (size_t row = 0; row < rows; row++)
+            job->ids[first + row] =
+                id_or_status((choice){real_at(&max_row, row), (int64_t)real_at(&place_row, row)});
     }
 }
 
 int ps_greedy(ps_array logits, ps_array allowed, ps_array ids) {
     greedy_job job = {current_kernels(), logits, allowed, batch_of(&logits, 1), ids.data};
-    size_t rows = job.batch.count;
-    double time = (double)rows * (10 + 0.1 * (double)axis_size(&logits, -1));
-    ps_status status = parallel_for(greedy_rows, &job, rows, time, 0, FP_IEEE);
+    size_t rows = job.batch.count, n = axis_size(&logits, -1);
+    bool in_lanes = n <= SHORT_ROW && rows >= LEAST_LANES && allowed.dtype != PS_I32;
+    ps_status status = parallel_for(in_lanes ? greedy_lanes : greedy_rows, &job, rows,
+                                    (double)rows * (5 + 0.1 * (double)n),
+                                    in_lanes ? 2 * n * LANE_PITCH * sizeof(double) : 0, FP_IEEE);
     return status == PS_OK ? first_failure(job.ids, rows, 1) : status;
 }

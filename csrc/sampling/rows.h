@@ -2,7 +2,20 @@
 #ifndef PS_ROWS_H
 #define PS_ROWS_H
 
-#include "runtime/base.h"
+#include "kernels/table.h"
+
+/* Batches of short rows lie one to a lane, in columns this far apart. */
+enum { LANE_PITCH = SHORT_BATCH + MAX_LANES, LEAST_LANES = 4 };
+
+static inline void read_lanes(const real_kernels *real, const batch_shape *batch, const ps_array *a,
+                              size_t first, size_t rows, void *to) {
+    ptrdiff_t offsets[SHORT_BATCH];
+    matrix m = {batch_item(batch, first, a, 1), a->dtype, axis_stride(a, -2), axis_stride(a, -1),
+                batch->ndim > 1 ? offsets : NULL};
+    for (size_t row = 0; m.row_offsets && row < rows; row++)
+        offsets[row] = batch_item(batch, first + row, a, 1) - m.data;
+    real->read_transposed(&m, rows, axis_size(a, -1), to, LANE_PITCH);
+}
 
 static inline double sampling_nanoseconds(size_t rows, size_t vocabulary) {
     return (double)rows * (200 + 0.25 * (double)vocabulary);

@@ -4,8 +4,6 @@
 #include "sampling/rows.h"
 #include "sampling/stages.h"
 
-enum { LANE_PITCH = SHORT_BATCH + MAX_LANES };
-
 typedef struct {
     const kernel_table *table;
     ps_array logits;
@@ -43,7 +41,7 @@ static void draw(const sample_job *job, const distribution *d, size_t first,
     if (job->many_draws)
         draw_many(w->cdf, distribution_cdf(d, job->table->f64, w->cdf), w->guide,
                   guide_size(d->count, job->draws), job->u + first, job->draws, ids);
-    for (size_t i = 0; i < job->draws; i++) {
+    for (size_t i = 0; (!job->many_draws || d->ids || job->logprobs) && i < job->draws; i++) {
         size_t place = job->many_draws ? (size_t)ids[i] : distribution_draw(d, job->u[first + i]);
         ids[i] = id_at(d, place);
         if (job->logprobs)
@@ -78,7 +76,7 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
 
 /* Short rows with no stage but one temperature, as a policy's actions are, lie one to a lane. */
 static bool suits_lanes(const sample_job *job) {
-    bool suits = job->u && job->draws == 1 && job->batch.count >= 4 &&
+    bool suits = job->u && job->draws == 1 && job->batch.count >= LEAST_LANES &&
                  axis_size(&job->logits, -1) <= SHORT_ROW && job->logits.dtype != PS_F64 &&
                  job->options->allowed.dtype != PS_I32;
     for (int i = 0; suits && i < PS_ROW_STAGES; i++) {
@@ -88,15 +86,6 @@ static bool suits_lanes(const sample_job *job) {
                                      : value == default_recipe.settings[i]);
     }
     return suits;
-}
-
-static void read_lanes(const sample_job *job, const ps_array *a, size_t first, size_t rows,
-                       float *to) {
-    ptrdiff_t offsets[SHORT_BATCH];
-    for (size_t row = 0; row < rows; row++)
-        offsets[row] = batch_item(&job->batch, first + row, a, 1) - (char *)a->data;
-    matrix m = {a->data, a->dtype, 0, axis_stride(a, -1), offsets};
-    job->table->f32->read_transposed(&m, rows, axis_size(&job->logits, -1), to, LANE_PITCH);
 }
 
 /* The loops run over the rows, which compilers vectorise. */
@@ -134,9 +123,9 @@ static void sample_lanes(const void *context, size_t first_row, size_t end, aren
     temperature t = make_temperature(setting_of(job, 0, PS_TEMPERATURE));
     for (size_t first = first_row; first < end; first += SHORT_BATCH) {
         size_t rows = min_size(end - first, SHORT_BATCH);
-        read_lanes(job, &job->logits, first, rows, weights);
+        read_lanes(job->table->f32, &job->batch, &job->logits, first, rows, weights);
         if (job->options->allowed.dtype) {
-            read_lanes(job, &job->options->allowed, first, rows, biases);
+            read_lanes(job->table->f32, &job->batch, &job->options->allowed, first, rows, biases);
             job->table->f32->hide(weights, biases, numbers);
         }
         job->table->sampling->short_weights(weights, LANE_PITCH, rows, numbers / LANE_PITCH, &t);

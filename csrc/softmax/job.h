@@ -20,6 +20,7 @@ typedef struct {
     result_kind result;
     ps_array arrays[OPERANDS];
     temperature temperature;
+    const kernel_table *table;
     const real_kernels *kernels;
     walk rows, elements;
     size_t chunks, strips, strip_rows, pitch;
@@ -98,12 +99,14 @@ typedef struct {
 normaliser normaliser_of(const softmax_job *job, size_t row, const softmax_workspace *w);
 
 static inline double log_probability(const softmax_job *job, normaliser n, double logit) {
+    if (job->temperature.value == 1 && isfinite(n.max))
+        return (logit - n.max) - n.log_sum;
     return tempered(logit, n.max, &job->temperature) - n.log_sum;
 }
 
 /* top.c */
 void measure_top(const softmax_job *job, arena *a);
-void write_top(const softmax_job *job, const strip *s, size_t row, const softmax_workspace *w);
+void write_top(const softmax_job *job, const strip *s, const softmax_workspace *w);
 
 /* weighted.c */
 void run_weighted(const softmax_job *job, const strip *s, const softmax_workspace *w);

@@ -48,12 +48,12 @@ void write_row_results(const softmax_job *job, const strip *s, const softmax_wor
                                        w->row_results + REDUCED * element_size(job), 0);
         return;
     }
-    for (size_t row = 0; row < s->rows; row++) {
-        if (job->result == AT_TOP)
-            write_top(job, s, row, w);
-        else
-            write_real(out->dtype, matrix_row(out, row),
-                       job->result == AT_TARGET ? at_target(job, s, row, w)
-                                                : of_long_row(job, &w->row_sums[row]));
+    if (job->result == AT_TOP) {
+        write_top(job, s, w);
+        return;
     }
+    for (size_t row = 0; row < s->rows; row++)
+        write_real(out->dtype, matrix_row(out, row),
+                   job->result == AT_TARGET ? at_target(job, s, row, w)
+                                            : of_long_row(job, &w->row_sums[row]));
 }

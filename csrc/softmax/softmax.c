@@ -164,6 +164,7 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     job.arrays[OUT] = out;
     job.arrays[BESIDE] = beside;
     job.temperature.value = divisor;
+    job.table = table;
     job.kernels = in_double ? table->f64 : table->f32;
     split_axes(&job, options->axes);
     if (job.elements.ndim && wants_copy(&job))

@@ -1,9 +1,9 @@
-/* The k best tokens of a row. A list takes in the tokens that beat the k-th best so far, and is
- * sorted and cut back whenever it fills. So memory is O(k), and time O(n) in any order of the
- * logits. */
+/* The k best tokens of a row. A list takes in the tokens that beat the k-th best so far, and is cut
+ * back whenever it fills. So memory is O(k), and time O(n) in any order of the logits. */
+#include "sampling/select.h"
 #include "softmax/job.h"
 
-enum { LEAST_ROOM = 48, MOST_RANKED = 160 };
+enum { MOST_INSERTED = 8, LEAST_ROOM = 48, MOST_RANKED = 160 };
 
 typedef struct {
     char *logits; /* in the kernels' type */
@@ -13,17 +13,19 @@ typedef struct {
 typedef struct {
     token_list list, spare;
     char *ranks;
+    float *keys;
     size_t room;
 } top_workspace;
 
 static top_workspace lay_out(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1), size = element_size(job);
-    top_workspace w = {.room = min_size(max_size(2 * k, LEAST_ROOM), job->elements.count)};
+    top_workspace w = {.room = min_size(max_size(4 * k, LEAST_ROOM), job->elements.count)};
     w.list.logits = arena_take(a, w.room + MAX_LANES, size);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
     w.spare.logits = arena_take(a, w.room + MAX_LANES, size);
     w.spare.ids = arena_take(a, w.room, sizeof(int64_t));
     w.ranks = arena_take(a, MOST_RANKED + MAX_LANES, size);
+    w.keys = arena_take(a, w.room + MAX_LANES, sizeof(float));
     return w;
 }
 
@@ -84,10 +86,10 @@ TEMPLATE void sort(ps_dtype dtype, const softmax_job *job, top_workspace *w, siz
     swap_lists(w);
 }
 
-static const char *load_chunk(const softmax_job *job, const strip *s, size_t row, size_t first,
-                              size_t n, const softmax_workspace *w) {
+TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
+                                size_t first, size_t n, const softmax_workspace *w) {
     matrix x = submatrix(&s->of[X], row, first), where = s->of[WHERE];
-    if (is_plain(&x, 0, job->kernels->dtype) && !where.dtype)
+    if (is_plain(&x, 0, dtype) && !where.dtype)
         return matrix_row(&x, 0);
     job->kernels->read(&x, 1, n, w->values, 0);
     if (where.dtype) {
@@ -98,46 +100,96 @@ static const char *load_chunk(const softmax_job *job, const strip *s, size_t row
     return w->values;
 }
 
-TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
-                           const softmax_workspace *w) {
-    const ps_array *out = &job->arrays[OUT];
-    arena scratch = w->top;
-    top_workspace top = lay_out(job, &scratch);
-    size_t k = axis_size(out, -1), count = 0, length = job->elements.count,
-           size = (size_t)dtype_size(dtype);
+/* Drops tokens that are not among the k best, and gives the least logit that is left. Selection on
+ * floats is quick, but keeps ties, so a sort may have to finish the job. */
+TEMPLATE double cut_back(ps_dtype dtype, const softmax_job *job, top_workspace *w, size_t k,
+                         size_t *count) {
+    if (*count > MOST_RANKED / 2) {
+        for (size_t i = 0; i < *count; i++)
+            w->keys[i] = (float)number_at(dtype, w->list.logits, i);
+        selector s = {job->table->sampling, w->keys, NULL};
+        float pivot = find_cut(&s, w->keys, NULL, *count, (double)*count, (double)k).pivot;
+        size_t kept = 0;
+        for (size_t i = 0; i < *count; i++) {
+            double logit = number_at(dtype, w->list.logits, i);
+            place(dtype, w->list, kept, logit, w->list.ids[i]);
+            kept += (float)logit >= pivot;
+        }
+        if ((*count = kept) <= 2 * k && kept < w->room) {
+            double least = INFINITY;
+            for (size_t i = 0; i < kept; i++)
+                least = number_at(dtype, w->list.logits, i) < least
+                            ? number_at(dtype, w->list.logits, i)
+                            : least;
+            return least;
+        }
+    }
+    sort(dtype, job, w, *count);
+    return number_at(dtype, w->list.logits, (*count = k) - 1);
+}
+
+/* For a very small k, the list is kept sorted. */
+TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit, int64_t id) {
+    for (; last && number_at(dtype, list.logits, last - 1) < logit; last--)
+        place(dtype, list, last, number_at(dtype, list.logits, last - 1), list.ids[last - 1]);
+    place(dtype, list, last, logit, id);
+}
+
+TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
+                        size_t k, const softmax_workspace *w, top_workspace *top) {
+    size_t count = 0, length = job->elements.count, size = (size_t)dtype_size(dtype);
+    bool inserts = k <= MOST_INSERTED;
+    size_t unconditional = inserts ? k : top->room;
     double bar = 0;
     for (size_t first = 0; first < length; first += CHUNK) {
         size_t n = min_size(length - first, CHUNK);
-        const char *logits = load_chunk(job, s, row, first, n, w);
+        const char *logits = load_chunk(dtype, job, s, row, first, n, w);
         for (size_t i = 0; i < n; i++) {
-            if (first + i >= top.room && !(number_at(dtype, logits, i) > bar) &&
-                (i += job->kernels->find_above(logits + i * size, n - i, bar)) == n)
-                break;
+            if (first + i >= unconditional && !(number_at(dtype, logits, i) > bar) &&
+                (length <= SHORT_ROW ||
+                 (i += job->kernels->find_above(logits + i * size, n - i, bar)) == n))
+                continue;
             double logit = number_at(dtype, logits, i) + 0.0; /* -0 ties with 0 */
-            place(dtype, top.list, count++, isnan(logit) ? -INFINITY : logit, (int64_t)(first + i));
-            if (count == top.room && first + i + 1 < length) {
-                sort(dtype, job, &top, count);
-                bar = number_at(dtype, top.list.logits, (count = k) - 1);
+            logit = isnan(logit) ? -INFINITY : logit;
+            if (inserts) {
+                count += count < k;
+                insert(dtype, top->list, count - 1, logit, (int64_t)(first + i));
+                bar = number_at(dtype, top->list.logits, count - 1);
+            } else {
+                place(dtype, top->list, count++, logit, (int64_t)(first + i));
+                if (count == top->room && first + i + 1 < length)
+                    bar = cut_back(dtype, job, top, k, &count);
             }
         }
     }
-    if (count > k || length == k)
-        sort(dtype, job, &top, count);
+    if (!inserts && count > MOST_RANKED / 2 && count > k + k / 4)
+        cut_back(dtype, job, top, k, &count);
+    if (!inserts)
+        sort(dtype, job, top, count);
+}
 
-    normaliser normal = normaliser_of(job, row, w);
-    char *logprob = matrix_row(&s->of[OUT], row), *id = matrix_row(&s->of[BESIDE], row);
-    ptrdiff_t logprob_stride = axis_stride(out, -1),
+TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *s,
+                           const softmax_workspace *w) {
+    const ps_array *out = &job->arrays[OUT];
+    ptrdiff_t k = (ptrdiff_t)axis_size(out, -1), logprob_stride = axis_stride(out, -1),
               id_stride = axis_stride(&job->arrays[BESIDE], -1);
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)k; i++) {
-        write_real(out->dtype, logprob + i * logprob_stride,
-                   log_probability(job, normal, number_at(dtype, top.list.logits, (size_t)i)));
-        memcpy(id + i * id_stride, &top.list.ids[i], sizeof(int64_t));
+    arena scratch = w->top;
+    top_workspace top = lay_out(job, &scratch);
+    for (size_t row = 0; row < s->rows; row++) {
+        find_best(dtype, job, s, row, (size_t)k, w, &top);
+        normaliser normal = normaliser_of(job, row, w);
+        char *logprob = matrix_row(&s->of[OUT], row), *id = matrix_row(&s->of[BESIDE], row);
+        for (ptrdiff_t i = 0; i < k; i++) {
+            write_real(out->dtype, logprob + i * logprob_stride,
+                       log_probability(job, normal, number_at(dtype, top.list.logits, (size_t)i)));
+            memcpy(id + i * id_stride, &top.list.ids[i], sizeof(int64_t));
+        }
     }
 }
 
-void write_top(const softmax_job *job, const strip *s, size_t row, const softmax_workspace *w) {
+void write_top(const softmax_job *job, const strip *s, const softmax_workspace *w) {
     if (job->kernels->dtype == PS_F64)
-        write_top_as(PS_F64, job, s, row, w);
+        write_top_as(PS_F64, job, s, w);
     else
-        write_top_as(PS_F32, job, s, row, w);
+        write_top_as(PS_F32, job, s, w);
 }

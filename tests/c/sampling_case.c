@@ -75,10 +75,13 @@ static int short_rows_case(void) {
     for (size_t i = 0; i < PS_ROW_STAGES; i++)
         options.settings[i] = (ps_array){.data = &settings[i], .dtype = PS_F64};
     int status = ps_sample(logits, &options, u, ids, logprobs, none);
+    ps_array best = plain_array(PS_I64, SHAPE(rows));
+    status = status && !wild ? status : ps_greedy(logits, options.allowed, best);
     for (size_t row = 0; row < rows && !wild && !status; row++) {
         size_t id = (size_t)get(&ids, row);
         double before = 0, total = 0, p = exp(get(&logprobs, row));
         for (size_t i = 0; i < n; i++) {
+            CHECK(get(&logits, row * n + i) <= get(&logits, row * n + (size_t)get(&best, row)));
             before = i == id ? total : before;
             total += exp(get(&logits, row * n + i) / settings[PS_TEMPERATURE]);
         }
