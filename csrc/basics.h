@@ -46,7 +46,8 @@ void ps_sampler_free(ps_sampler *sampler);
 /* The state between two steps, in a new sampler. NULL if memory ran out. */
 ps_sampler *ps_sampler_copy(ps_sampler *sampler);
 ps_sampler_counts ps_sampler_count(ps_sampler *sampler);
-int ps_sampler_rewind(ps_sampler *sampler, int64_t count);
+/* Forgets tokens, and takes back numbers of its own stream. */
+int ps_sampler_rewind(ps_sampler *sampler, int64_t count, int64_t numbers);
 /* Lends a number for the next step, or with NaN takes it back. Returns the one that it had, or NaN.
  */
 double ps_sampler_lend(ps_sampler *sampler, double number);

@@ -110,7 +110,14 @@ int ps_greedy(ps_array logits, ps_array allowed, ps_array ids);
     X(DRY_MULTIPLIER, dry_multiplier, 0)                                                           \
     X(DRY_BASE, dry_base, 1.75)                                                                    \
     X(DRY_ALLOWED_LENGTH, dry_allowed_length, 2)                                                   \
-    X(NO_REPEAT_NGRAM_SIZE, no_repeat_ngram_size, 0)
+    X(NO_REPEAT_NGRAM_SIZE, no_repeat_ngram_size, 0)                                               \
+    X(DRY_WINDOW, dry_window, INFINITY) /* which stands for the penalty window */                  \
+    X(MIN_TOKENS, min_tokens, 0)                                                                   \
+    X(DYNATEMP_RANGE, dynatemp_range, 0)                                                           \
+    X(DYNATEMP_EXPONENT, dynatemp_exponent, 1)                                                     \
+    X(MIROSTAT_TAU, mirostat_tau, 0)                                                               \
+    X(MIROSTAT_ETA, mirostat_eta, 0.1)                                                             \
+    X(GUMBEL, draw, 0)
 
 #define PS_ENUMERATE(NAME, name, initial) PS_##NAME,
 #define PS_COUNT(NAME, name, initial) +1
@@ -131,14 +138,16 @@ int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, p
 typedef struct {
     ps_array numbers; /* (PS_SETTINGS) */
     ps_array order;   /* the stages' settings */
-    ps_array bias_ids, biases, breakers;
+    ps_array bias_ids, biases, breakers, stop_ids;
+    ps_array banned_sequences; /* each followed by -1 */
 } ps_sampler_settings;
 
 int ps_sampler_configure(ps_sampler *sampler, const ps_sampler_settings *settings);
 int ps_sampler_reset(ps_sampler *sampler, ps_array prompt);
-int ps_sampler_accept(ps_sampler *sampler, ps_array tokens);
-/* Copies as much of the history as fits to an int32 vector. */
-int ps_sampler_history(ps_sampler *sampler, ps_array tokens);
+/* `mus`, if given, is mirostat's mu after each token, or NaN before its first draw. */
+int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus);
+/* Copies as much of the history as fits to an int32 vector and a float64 one. */
+int ps_sampler_history(ps_sampler *sampler, ps_array tokens, ps_array mus);
 /* Hands over up to PS_SUPPLY numbers of the sampler's own stream, from number `first` on. */
 int ps_sampler_supply(ps_sampler *sampler, int64_t first, ps_array numbers);
 /* One row of logits -> float32 probs. */
@@ -147,6 +156,6 @@ int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_
  * each uses the number that it was lent, or else its own stream. Those that have neither get
  * PS_NO_NUMBERS. */
 int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, ps_array u,
-                    int64_t *ids);
+                    int64_t *ids, double *logprobs /* or NULL */);
 
 #endif

@@ -19,7 +19,8 @@ except ModuleNotFoundError as error:
 from pysoftmax._attention import attention, attention_weights, merge_attention
 from pysoftmax._cache import KVCache, attend_batch
 from pysoftmax._categorical import categorical, cdf, verify_draft
-from pysoftmax._sampler import Sampler, sample_batch
+from pysoftmax._sample_batch import sample_batch
+from pysoftmax._sampler import Sampler
 from pysoftmax._sampling import greedy, sample, sampling_probs
 from pysoftmax._softmax import (
     entropy,

@@ -13,7 +13,7 @@ from pysoftmax._cache_call import append, attend
 from pysoftmax._checks import count
 from pysoftmax._core import lib
 from pysoftmax._native import Core, call
-from pysoftmax._stored import attributes_of, restore
+from pysoftmax._stored import attributes_of, restore, twin_of
 from pysoftmax._types import Array, ArrayLike, DType, Flag, Integer, Real, Tensor
 
 if TYPE_CHECKING:
@@ -196,11 +196,7 @@ class KVCache:
         >>> len(cache), len(branch)
         (5, 0)
         """
-        twin = object.__new__(type(self))
-        own = {"_dtype": self._dtype, "_window": self._window, "_core": self._forked_core()}
-        for name, value in (attributes_of(self, own) | own).items():
-            object.__setattr__(twin, name, value)
-        return twin
+        return twin_of(self, _core=self._forked_core())
 
     def read(self) -> tuple[Array, Array]:
         """Return the keys and values that the cache still holds, as it has rounded them.

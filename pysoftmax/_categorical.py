@@ -126,8 +126,10 @@ def verify_draft(
     target_probs : array_like, shape (..., n + 1, V)
         The target model's distribution p at each position. Rows need not sum to 1.
     draft_tokens : array_like of int, shape (..., n)
+        A row's draft ends at its first -1.
     draft_probs : array_like, shape (..., n, V), optional
         The distributions q that the tokens were drawn from; None if the draft was certain.
+        Their vocabulary may be smaller than the target's.
     rng : optional
         Anything that `numpy.random.default_rng` takes.
 
@@ -149,23 +151,25 @@ def verify_draft(
             "target_probs must be (..., n + 1, V) and draft_tokens (..., n), "
             f"not {target.shape} and {tokens.shape}"
         )
-    if draft is not None and draft.shape != (*tokens.shape, vocabulary):
+    if draft is not None and (draft.shape[:-1] != tokens.shape or draft.shape[-1] > vocabulary):
         wanted = (*tokens.shape, vocabulary)
-        raise ValueError(f"draft_probs has shape {draft.shape}; it must be (..., n, V), {wanted}")
-    if (outside := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+        raise ValueError(f"draft_probs has shape {draft.shape}; it must be {wanted}, or narrower")
+    drafted = tokens[np.logical_and.accumulate(tokens != -1, -1)]
+    if (outside := drafted[(drafted < 0) | (drafted >= vocabulary)]).size:
         raise ValueError(f"draft_tokens holds {outside[0]}; ids must be from 0 to {vocabulary - 1}")
 
     ids = np.empty(target.shape[:-1], INT64)
     with Uniforms(rng, None, ids.shape) as numbers:
         if call(lib.py_verify_draft, target, tokens, draft, numbers, ids):
-            raise _bad_step(target, draft, failed_row(ids, batch))
+            row = failed_row(ids, batch)
+            raise _bad_step(target, draft, row, [*tokens[row].tolist(), -1].index(-1))
     return ids
 
 
-def _bad_step(target: Array, draft: Array | None, sequence: Shape) -> ValueError:
+def _bad_step(target: Array, draft: Array | None, sequence: Shape, drafted: int) -> ValueError:
     def first_bad(probs: Array) -> Shape | None:
-        steps, no_draws = probs[sequence], np.zeros(probs.shape[-2])
-        ids = np.empty(len(steps), INT64)
+        steps = probs[sequence][: drafted + 1]
+        no_draws, ids = np.zeros(len(steps)), np.empty(len(steps), INT64)
         failed = call(lib.py_categorical, steps, no_draws, True, ids)
         return sequence + failed_row(ids, ids.shape) if failed else None
 

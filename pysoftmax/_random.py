@@ -48,17 +48,21 @@ def bookmark(generator: np.random.Generator) -> Any:
     return None if type(bits) is np.random.PCG64 else bits.state
 
 
-def put_back(generator: np.random.Generator, numbers: Array, mark: Any) -> None:
-    """Undo the drawing of some numbers, unless another thread's would then be repeated."""
+def put_back(generator: np.random.Generator, numbers: Array | int, mark: Any) -> None:
+    """Undo the drawing of some numbers, unless another thread's would then be repeated.
+
+    With a state as the mark, it is enough to say how many they were.
+    """
     bits: Any = generator.bit_generator
-    replay = copy.deepcopy(bits)
+    replay, drawn = copy.deepcopy(bits), numbers if isinstance(numbers, int) else numbers.size
     with bits.lock:
         replay.state = now = bits.state
         if mark is None:
-            mark = now | {"state": replay.advance(-numbers.size % 2**128).state["state"]}
+            mark = now | {"state": replay.advance(-drawn % 2**128).state["state"]}
         replay.state = mark
-        again = np.random.Generator(replay).random(numbers.shape)
-        if np.array_equal(again, numbers) and pickle.dumps(replay.state) == pickle.dumps(now):
+        again = np.random.Generator(replay).random(drawn)
+        ours = isinstance(numbers, int) or np.array_equal(again, numbers.reshape(-1))
+        if ours and pickle.dumps(replay.state) == pickle.dumps(now):
             bits.state = mark
 
 

@@ -1,7 +1,7 @@
 """What a setting of sampling may hold. Each check takes the value and its name."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,24 @@ def token_ids(value: Any, name: str) -> tuple[int, ...]:
     token_id(min(ids, default=0), f"each entry of {name}")
     token_id(max(ids, default=0), f"each entry of {name}")
     return ids
+
+
+def id_sequences(value: Any, name: str) -> tuple[tuple[int, ...], ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be sequences of token ids, not {value!r}")
+    sequences = tuple(token_ids(sequence, f"an entry of {name}") for sequence in value)
+    if () in sequences:
+        raise ValueError(f"{name} holds an empty sequence")
+    return sequences
+
+
+def one_of(*choices: str) -> Callable[[Any, str], str]:
+    def check(value: Any, name: str) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}")
+        return str(value)
+
+    return check
 
 
 def biases(value: Any, name: str) -> dict[int, float] | None:

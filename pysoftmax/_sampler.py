@@ -1,21 +1,20 @@
 """Sampling with a history."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT32, INT64
-from pysoftmax._checks import count, failed_row, logits_error, row_error, row_name
+from pysoftmax._arrays import FLOAT32, FLOAT64, INT64
+from pysoftmax._checks import count, logits_error, row_error, row_name
 from pysoftmax._core import lib
+from pysoftmax._logits import checked_allowed, checked_logits
 from pysoftmax._native import Core, call
 from pysoftmax._random import checked_u
 from pysoftmax._rules import id_vector, token_id, token_ids
-from pysoftmax._sampling import checked_allowed, checked_logits
-from pysoftmax._settings import Settings, checked_arguments, describe, for_c
-from pysoftmax._stored import attributes_of, restore
-from pysoftmax._streams import new_stream, restored_stream
-from pysoftmax._types import Array, ArrayLike, Integer, Real, Seed, Shape
+from pysoftmax._settings import Settings, checked_arguments, describe, for_c, largest_ids
+from pysoftmax._stored import attributes_of, restore, twin_of
+from pysoftmax._streams import forget_stream, new_stream, restored_stream
+from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, Real, Seed, Shape
 
 # Of the pickled state. A new version must still load every earlier one.
 _STATE_VERSION = 2
@@ -28,7 +27,7 @@ class Sampler(Settings):
     """Draws the tokens of one sequence, and remembers them for the penalties.
 
     A step first adjusts the logits z, in the order of the parameters from `logit_bias` to
-    `no_repeat_ngram_size`. Then it runs the stages, in `order`. Each stage sees the probabilities p
+    `banned_sequences`. Then it runs the stages, in `order`. Each stage sees the probabilities p
     renormalised over what earlier stages kept, and keeps at least one token.
 
     Each setting is also an attribute, which may be changed between steps. None is its default.
@@ -50,13 +49,22 @@ class Sampler(Settings):
         For each generated token seen: ``z - count * frequency - presence``.
     dry_multiplier, dry_base : float
     dry_allowed_length : int
+    dry_window : int, optional
     dry_breakers : sequence of int
         A token that once followed the last n tokens, none of them a breaker, loses
-        ``multiplier * base ** (n - allowed)`` if n >= allowed. Breakers are not penalised.
+        ``multiplier * base ** (n - allowed)`` if n >= allowed. Breakers are not penalised. The
+        window is `penalty_window` unless it is given.
     no_repeat_ngram_size : int
         Ban the tokens that would repeat an n-gram of this size.
+    min_tokens : int
+    stop_ids : sequence of int
+        The stop ids are banned until that many tokens have been generated.
+    banned_sequences : sequence of sequences of int
+        Each one's last id is banned where the history ends with the rest of it.
     temperature, top_k, top_p, min_p
         As for `sample`, but scalars.
+    dynatemp_range, dynatemp_exponent : float
+        The temperature moves within this range of itself, by the candidates' relative entropy.
     typical_p : float
         Keep the fewest tokens, by rising ``abs(-log p - entropy)``, whose mass reaches this.
     epsilon_cutoff : float
@@ -68,6 +76,10 @@ class Sampler(Settings):
     xtc_probability, xtc_threshold : float
         With this probability, drop all tokens with ``p >= threshold`` but the least likely. The
         stage's name in `order` is "xtc".
+    mirostat_tau, mirostat_eta : float
+        Mirostat 2, after all stages: aim at a surprise of tau bits, and learn at the rate eta.
+    draw : {"cdf", "gumbel"}
+        The distribution is the same, but with "gumbel" rounding almost never changes a token.
 
     Examples
     --------
@@ -102,9 +114,41 @@ class Sampler(Settings):
         """
         call(lib.py_sampler_reset, self._core.address, id_vector(prompt, "prompt"))
 
+    @overload
     def sample(
-        self, logits: ArrayLike, *, allowed: ArrayLike | None = None, u: Real | None = None
-    ) -> int:
+        self,
+        logits: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        u: Real | None = None,
+        return_logprob: Literal[False] = False,
+    ) -> int: ...
+    @overload
+    def sample(
+        self,
+        logits: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        u: Real | None = None,
+        return_logprob: Literal[True],
+    ) -> tuple[int, float]: ...
+    @overload
+    def sample(
+        self,
+        logits: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        u: Real | None = None,
+        return_logprob: Flag,
+    ) -> Any: ...
+    def sample(
+        self,
+        logits: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        u: Real | None = None,
+        return_logprob: Flag = False,
+    ) -> Any:
         """Draw the next token and add it to the history.
 
         Parameters
@@ -114,6 +158,8 @@ class Sampler(Settings):
             As for `pysoftmax.sample`.
         u : float, optional
             The uniform number to use. The generator is then left alone.
+        return_logprob : bool
+            Return the token and its log-probability under `probs`.
 
         Examples
         --------
@@ -123,17 +169,80 @@ class Sampler(Settings):
         x = _one_row(logits)
         mask = None if allowed is None else checked_allowed(allowed, x)
         number = None if u is None else checked_u(u)
+        logprob = np.empty(()) if return_logprob else None
+        token = self._step(x, mask, number, logprob, (0,) * (x.ndim - 1))
+        return token if logprob is None else (token, float(logprob))
+
+    def _step(self, x: Array, mask: Any, u: float | None, logprob: Any, row: Shape) -> int:
         try:
-            while (token := call(_step, self._core.address, x, mask, number)) == _NO_NUMBERS:
+            while (token := call(_step, self._core.address, x, mask, u, logprob)) == _NO_NUMBERS:
                 self._stream.refill()
             if token < 0:
-                self._fail(token, x, ())
+                self._fail(token, x, row)
         except Exception:
             self._stream.after_failure()
             raise
         return token
 
-    def probs(self, logits: ArrayLike, *, allowed: ArrayLike | None = None) -> Array:
+    def verify(self, logits: ArrayLike, draft: ArrayLike, *, allowed: Allowed = None) -> list[int]:
+        """Take ordinary steps on row 0, 1, ..., up to the first token that is not the draft's.
+
+        So speculation never changes a seeded text. If a row fails, nothing changes.
+
+        Parameters
+        ----------
+        logits : array_like, shape (n + 1, V)
+        draft : array_like of int, shape (n,)
+        allowed : array_like, optional
+            As for `pysoftmax.sample`, with a row for each step.
+
+        Returns
+        -------
+        list of int
+            From 1 to n + 1 tokens, which have been added to the history.
+
+        Examples
+        --------
+        >>> ps.Sampler(temperature=0).verify([[0, 1], [1, 0], [0, 1]], [1, 1])
+        [1, 0]
+        """
+        x, drafted = checked_logits(logits), id_vector(draft, "draft").tolist()
+        if x.shape[:-1] not in ((len(drafted) + 1,), (1, len(drafted) + 1)):
+            raise ValueError(
+                f"logits has shape {x.shape}; a draft of {len(drafted)} needs ({len(drafted) + 1}, V)"
+            )
+        x = x[0] if x.ndim == 3 else x
+        if (mask := checked_allowed(allowed, x)) is not None:
+            mask = np.broadcast_to(mask, (len(x), mask.shape[-1]))
+        tokens: list[int] = []
+        mark = self._stream.mark()
+        try:
+            for i, expected in enumerate([*drafted, None]):
+                tokens.append(self._step(x[i], None if mask is None else mask[i], None, None, (i,)))
+                if tokens[-1] != expected:
+                    break
+        except Exception:
+            self._stream.undo(len(tokens), mark)
+            raise
+        return tokens
+
+    def _copied_core(self) -> Core:
+        return Core(lib.ps_sampler_copy(self._core.pointer), lib.ps_sampler_free)
+
+    def fork(self, rng: Seed = None) -> "Sampler":
+        """Return a sampler with the same settings and history, and a new generator.
+
+        Examples
+        --------
+        >>> sampler = ps.Sampler(temperature=0, presence_penalty=2)
+        >>> sampler.sample([4.0, 3.0]), sampler.fork(rng=1).sample([4.0, 3.0])
+        (0, 1)
+        """
+        core = self._copied_core()
+        forget_stream(core)
+        return twin_of(self, _core=core, _stream=new_stream(core, rng))
+
+    def probs(self, logits: ArrayLike, *, allowed: Allowed = None) -> Array:
         """Return the distribution that `sample` would draw from, and change nothing.
 
         Parameters
@@ -154,7 +263,7 @@ class Sampler(Settings):
         x = _one_row(logits)
         mask, probs = checked_allowed(allowed, x), np.empty(x.shape, FLOAT32)
         if status := call(lib.py_sampler_probs, self._core.address, x, mask, probs):
-            self._fail(status, x, ())
+            self._fail(status, x, (0,) * (x.ndim - 1))
         return probs
 
     def accept(self, token: Integer) -> None:
@@ -167,7 +276,7 @@ class Sampler(Settings):
         >>> sampler.sample([4.0, 3.0])
         1
         """
-        call(lib.py_sampler_accept, self._core.address, token_id(token, "token"))
+        call(lib.py_sampler_accept, self._core.address, token_id(token, "token"), None)
 
     def rewind(self, n: Integer) -> None:
         """Forget the last `n` generated tokens. The random generator goes on.
@@ -180,7 +289,7 @@ class Sampler(Settings):
         >>> sampler.sample([4.0, 3.0])
         0
         """
-        if lib.ps_sampler_rewind(self._core.pointer, count(n, "n")):
+        if lib.ps_sampler_rewind(self._core.pointer, count(n, "n"), 0):
             generated = len(_history(self._core)[1])
             raise ValueError(f"n must be at most the {generated} tokens generated, not {n}")
 
@@ -188,9 +297,8 @@ class Sampler(Settings):
         if status != lib.PS_BAD_ID:
             raise logits_error(status, row)
         vocabulary = logits.shape[-1]
-        sources = {name: self._arguments[name] or () for name in ("logit_bias", "dry_breakers")}
-        sources["the history"] = _history(self._core)[1]
-        largest = {name: max(ids, default=-1) for name, ids in sources.items()}
+        largest = largest_ids(self._arguments)
+        largest["the history"] = max(_history(self._core)[1], default=-1)
         name = max(largest, key=lambda name: largest[name] >= vocabulary)
         raise row_error(
             f"{name} holds id {largest[name]}, but logits{row_name(row)} has only ids 0 to "
@@ -202,13 +310,14 @@ class Sampler(Settings):
         return f"Sampler({describe(self._arguments)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        snapshot = Core(lib.ps_sampler_copy(self._core.pointer), lib.ps_sampler_free)
-        prompt, generated = _history(snapshot)
+        snapshot = self._copied_core()
+        prompt, generated, mus = _history(snapshot)
         return {
             "version": _STATE_VERSION,
             "arguments": dict(self._arguments),
             "prompt": prompt,
             "generated": generated,
+            "mus": None if np.isnan(mus).all() else mus.tolist(),
             "random": self._stream.save(snapshot),
             "attributes": attributes_of(self, _OWN_ATTRIBUTES),
         }
@@ -222,15 +331,21 @@ class Sampler(Settings):
         self._stream = restored_stream(self._core, state["random"])
         Sampler.reset(self, state["prompt"])
         generated = np.array(token_ids(state["generated"], "its history"), INT64)
-        call(lib.py_sampler_accept, self._core.address, generated)
+        if (mus := state.get("mus")) is not None:
+            mus = np.array(mus, FLOAT64).reshape(generated.shape)
+        call(lib.py_sampler_accept, self._core.address, generated, mus)
 
 
-def _history(core: Core) -> tuple[list[int], list[int]]:
-    """Return the prompt and the generated tokens."""
+def _history(core: Core) -> tuple[list[int], list[int], Array]:
+    """Return the prompt, the generated tokens, and mirostat's mu after each of those."""
     counts = lib.ps_sampler_count(core.pointer)
-    tokens = np.zeros(counts.length, np.int32)
-    call(lib.py_sampler_history, core.address, tokens)
-    return tokens[: counts.prompt_length].tolist(), tokens[counts.prompt_length :].tolist()
+    tokens, mus, cut = (
+        np.zeros(counts.length, np.int32),
+        np.zeros(counts.length),
+        counts.prompt_length,
+    )
+    call(lib.py_sampler_history, core.address, tokens, mus)
+    return tokens[:cut].tolist(), tokens[cut:].tolist(), mus[cut:]
 
 
 def _one_row(logits: ArrayLike) -> Array:
@@ -240,53 +355,3 @@ def _one_row(logits: ArrayLike) -> Array:
             f"logits has shape {x.shape}; a Sampler takes (V,) or (1, V), so use sample_batch"
         )
     return x
-
-
-def sample_batch(
-    samplers: Sequence[Sampler], logits: ArrayLike, *, allowed: ArrayLike | None = None
-) -> Array:
-    """Take one step of many samplers, in parallel. If any row fails, no sampler changes.
-
-    Parameters
-    ----------
-    samplers : sequence of Sampler
-        A different one for each row.
-    logits : array_like, shape (B, V)
-    allowed : array_like, optional
-        As for `sample`.
-
-    Returns
-    -------
-    ndarray of int64, shape (B,)
-        What each sampler would have drawn alone.
-
-    Examples
-    --------
-    >>> samplers = [ps.Sampler(temperature=0), ps.Sampler(logit_bias={1: -np.inf})]
-    >>> ps.sample_batch(samplers, [[1, 2], [1, 2]])
-    array([1, 0])
-    """
-    members = list(samplers) if isinstance(samplers, Iterable) else None
-    if members is None or not all(isinstance(sampler, Sampler) for sampler in members):
-        raise TypeError(f"samplers must be a sequence of Sampler objects, not {samplers!r}")
-    if len(set(map(id, members))) < len(members):
-        raise ValueError("samplers holds one Sampler twice; each sequence needs its own")
-    x = checked_logits(logits)
-    if x.shape[:-1] != (len(members),):
-        raise ValueError(
-            f"logits has shape {x.shape}; {len(members)} samplers need ({len(members)}, V)"
-        )
-    mask, ids = checked_allowed(allowed, x), np.empty(len(members), INT64)
-    addresses = np.array([sampler._core.address for sampler in members], np.intp)
-    try:
-        while (status := call(lib.py_sampler_steps, addresses, x, mask, ids)) == _NO_NUMBERS:
-            for index in np.flatnonzero(ids).tolist():
-                members[index]._stream.refill()
-        if status:
-            row = failed_row(ids, ids.shape)
-            members[row[0]]._fail(status, x, row)
-    except Exception:
-        for sampler in reversed(members):
-            sampler._stream.after_failure()
-        raise
-    return ids

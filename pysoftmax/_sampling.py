@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT32, INT64, as_array, check_broadcasts, rows
+from pysoftmax._arrays import FLOAT32, INT64, rows
 from pysoftmax._checks import failed_row, logits_error
 from pysoftmax._core import lib
+from pysoftmax._logits import checked_allowed, checked_logits
 from pysoftmax._native import call
 from pysoftmax._random import Uniforms, draws_shape
-from pysoftmax._rules import MAX_VOCABULARY
 from pysoftmax._settings import SETTINGS
-from pysoftmax._types import Array, ArrayLike, Flag, PerRow, Seed, Shape, Size
+from pysoftmax._types import Allowed, Array, ArrayLike, Flag, PerRow, Seed, Shape, Size
 
 _ROW_SETTINGS: list[Any] = [SETTINGS[n] for n in ("temperature", "top_k", "top_p", "min_p")]
 _OFF = tuple(setting.default for setting in _ROW_SETTINGS)
@@ -25,38 +25,7 @@ def _row_settings(batch: Shape, *values: Any) -> list[Any]:
     return checked
 
 
-def checked_logits(logits: ArrayLike) -> Array:
-    array = rows(logits, "logits")
-    if array.shape[-1] > MAX_VOCABULARY:
-        raise ValueError(
-            f"logits has {array.shape[-1]} tokens; at most {MAX_VOCABULARY} are allowed"
-        )
-    return array
-
-
-def checked_allowed(allowed: ArrayLike | None, logits: Array) -> Array | None:
-    if allowed is None:
-        return None
-    mask, vocabulary = as_array(allowed, "allowed"), logits.shape[-1]
-    packed = mask.dtype.kind in "iu" and mask.itemsize == 4
-    if not packed and mask.dtype.kind != "b":
-        raise TypeError(f"allowed must be boolean or an int32 bitmask, not {mask.dtype}")
-    if not mask.ndim or (not packed and mask.shape[-1] != vocabulary):
-        raise ValueError(f"allowed has shape {mask.shape}; it must cover {vocabulary} tokens")
-    if packed and mask.shape[-1] == vocabulary > 2:
-        raise ValueError(
-            f"allowed has an int32 for each of the {vocabulary} tokens; pass booleans, or a "
-            "bitmask with 32 tokens to a word"
-        )
-    # A serving engine's bitmask for one sequence has shape (1, words).
-    batch = logits.shape[:-1] or (1,)
-    check_broadcasts(mask, (*batch, mask.shape[-1]), "allowed", "the batch")
-    if packed:
-        return mask.view(np.int32) if mask.dtype.isnative else mask.astype(np.int32)
-    return mask
-
-
-def greedy(logits: ArrayLike, *, allowed: ArrayLike | None = None) -> PerRow:
+def greedy(logits: ArrayLike, *, allowed: Allowed = None) -> PerRow:
     """Return the best id of each row. Ties go to the lowest.
 
     Parameters
@@ -95,7 +64,7 @@ def sample(
     top_k: ArrayLike | None = 0,
     top_p: ArrayLike | None = 1.0,
     min_p: ArrayLike | None = 0.0,
-    allowed: ArrayLike | None = None,
+    allowed: Allowed = None,
     size: Size | None = None,
     rng: Seed = None,
     u: ArrayLike | None = None,
@@ -119,7 +88,7 @@ def sample(
         Keep the tokens that are at least this times as likely as the best.
     allowed : array_like, optional
         Booleans of shape (..., V), or an int32 bitmask in which token t is bit ``t % 32`` of word
-        ``t // 32``.
+        ``t // 32``. For (B, V), also a list of such masks, with None for a row that has none.
     size : int or tuple of int, optional
         The shape of the draws from each row.
     rng : optional
@@ -166,7 +135,7 @@ def sampling_probs(
     top_k: ArrayLike | None = 0,
     top_p: ArrayLike | None = 1.0,
     min_p: ArrayLike | None = 0.0,
-    allowed: ArrayLike | None = None,
+    allowed: Allowed = None,
 ) -> Array:
     """Return the distribution that `sample` draws from.
 

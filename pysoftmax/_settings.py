@@ -21,6 +21,8 @@ from pysoftmax._rules import (
     NOT_NEGATIVE,
     POSITIVE,
     biases,
+    id_sequences,
+    one_of,
     token_ids,
 )
 from pysoftmax._types import Array, ArrayLike, Integer, Real, Seed
@@ -43,6 +45,7 @@ _STAGES = {
     for place, name in enumerate(_NUMBERS)
     if lib.ps_is_stage(place)
 }
+_AS_NUMBERS = {None: math.inf, "cdf": 0, "gumbel": 1}
 _CUTOFFS = "epsilon_cutoff eta_cutoff xtc"
 _ORDERS = {
     "transformers": f"temperature top_n_sigma top_k top_p min_p typical_p {_CUTOFFS}",
@@ -131,6 +134,7 @@ _Number: TypeAlias = Setting[float, Real]
 _Count: TypeAlias = Setting[int, Integer]
 _Window: TypeAlias = Setting[int | None, Integer]
 _Ids: TypeAlias = Setting[tuple[int, ...], Iterable[Integer] | ArrayLike]
+_Sequences: TypeAlias = Setting[tuple[tuple[int, ...], ...], Iterable[ArrayLike]]
 _Biases: TypeAlias = Setting[Mapping[int, float] | None, Mapping[Any, Real]]
 
 
@@ -148,9 +152,15 @@ class Settings:
     dry_multiplier: _Number = Setting(0.0, NOT_NEGATIVE)
     dry_base: _Number = Setting(1.75, AT_LEAST_ONE)
     dry_allowed_length: _Count = Setting(2, COUNT)
+    dry_window: _Window = Setting(None, COUNT)
     dry_breakers: _Ids = Setting((), token_ids)
     no_repeat_ngram_size: _Count = Setting(0, COUNT)
+    min_tokens: _Count = Setting(0, COUNT)
+    stop_ids: _Ids = Setting((), token_ids)
+    banned_sequences: _Sequences = Setting((), id_sequences)
     temperature: _Number = Setting(1.0, NOT_NEGATIVE)
+    dynatemp_range: _Number = Setting(0.0, NOT_NEGATIVE)
+    dynatemp_exponent: _Number = Setting(1.0, NOT_NEGATIVE)
     top_k: _Count = Setting(0, COUNT_OR_OFF)
     top_p: _Number = Setting(1.0, FRACTION)
     min_p: _Number = Setting(0.0, FRACTION)
@@ -160,6 +170,9 @@ class Settings:
     top_n_sigma: _Number = Setting(0.0, NOT_NEGATIVE)
     xtc_probability: _Number = Setting(0.0, FRACTION)
     xtc_threshold: _Number = Setting(0.1, FRACTION)
+    mirostat_tau: _Number = Setting(0.0, NOT_NEGATIVE)
+    mirostat_eta: _Number = Setting(0.1, NOT_NEGATIVE)
+    draw: Setting[str, Literal["cdf", "gumbel"]] = Setting("cdf", one_of("cdf", "gumbel"))
 
 
 SETTINGS: dict[str, Setting[Any, Any]] = {
@@ -185,15 +198,24 @@ def for_c(arguments: dict[str, Any]) -> tuple[Array, ...]:
     """Return the fields of ps_sampler_settings."""
     order = arguments["order"]
     stages = _ORDERS[order].split() if isinstance(order, str) else order
-    for stage, place in _STAGES.items():
-        name = _NUMBERS[place]
+    drivers = [(stage, _NUMBERS[place]) for stage, place in _STAGES.items()]
+    for stage, name in (*drivers, ("temperature", "dynatemp_range")):
         if arguments[name] != DEFAULTS[name] and stage not in stages:
             raise ValueError(f"{name} is set, but order leaves out {stage!r}: {list(order)}")
     bias = arguments["logit_bias"] or {}
     return (
-        np.array([math.inf if arguments[n] is None else arguments[n] for n in _NUMBERS], FLOAT64),
+        np.array([_AS_NUMBERS.get(arguments[n], arguments[n]) for n in _NUMBERS], FLOAT64),
         np.array([_STAGES[stage] for stage in stages], INT64),
         np.array(list(bias), INT64),
         np.array(list(bias.values()), FLOAT64),
         np.array(arguments["dry_breakers"], INT64),
+        np.array(arguments["stop_ids"], INT64),
+        np.array([token for ids in arguments["banned_sequences"] for token in (*ids, -1)], INT64),
     )
+
+
+def largest_ids(arguments: dict[str, Any]) -> dict[str, int]:
+    """For each setting that names tokens, the largest that must be in the vocabulary."""
+    named = {name: arguments[name] or () for name in ("logit_bias", "dry_breakers", "stop_ids")}
+    named["banned_sequences"] = [ids[-1] for ids in arguments["banned_sequences"]]
+    return {name: max(ids, default=-1) for name, ids in named.items()}

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Container
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 def attributes_of(instance: object, own: Container[str]) -> dict[str, Any]:
@@ -31,3 +33,11 @@ def restore(instance: object, state: Any, newest: int, load: Callable[[Any], Non
         f"this {kind} was stored in state version {version}, but this pysoftmax reads only up to "
         f"version {newest}; upgrade it"
     )
+
+
+def twin_of(instance: _T, **own: Any) -> _T:
+    """A shallow copy with these attributes replaced, made without running __init__."""
+    twin = object.__new__(type(instance))
+    for name, value in (attributes_of(instance, own) | own).items():
+        object.__setattr__(twin, name, value)
+    return twin

@@ -42,6 +42,12 @@ class OwnStream:
     def after_failure(self) -> None:
         """The step has used nothing."""
 
+    def mark(self) -> None:
+        """`undo` needs none."""
+
+    def undo(self, steps: int, mark: Any) -> None:
+        lib.ps_sampler_rewind(self.core.pointer, steps, steps)
+
     def save(self, snapshot: Core) -> dict[str, Any]:
         used = lib.ps_sampler_count(snapshot.pointer).numbers_used
         return {"pcg64": self._bits_after(used).state, "seeded": self not in _unseeded}
@@ -73,6 +79,13 @@ class SharedStream:
         if not math.isnan(number := lib.ps_sampler_lend(self.core.pointer, math.nan)):
             put_back(self.generator, np.array([number]), self._mark)
 
+    def mark(self) -> Any:
+        return self.generator.bit_generator.state
+
+    def undo(self, steps: int, mark: Any) -> None:
+        lib.ps_sampler_rewind(self.core.pointer, steps, 0)
+        put_back(self.generator, steps, mark)
+
     def save(self, snapshot: Core) -> dict[str, Any]:
         number = lib.ps_sampler_lend(snapshot.pointer, math.nan)
         return {"generator": self.generator, "lent": None if math.isnan(number) else number}
@@ -97,6 +110,12 @@ def new_stream(core: Core, rng: Any) -> Stream:
     if is_stateful(rng):
         return SharedStream(core, generator)
     return OwnStream(core, generator.bit_generator.state, seeded=rng is not None)
+
+
+def forget_stream(core: Core) -> None:
+    """Ready a copy for a new stream."""
+    lib.ps_sampler_rewind(core.pointer, 0, lib.ps_sampler_count(core.pointer).numbers_used)
+    lib.ps_sampler_lend(core.pointer, math.nan)
 
 
 def restored_stream(core: Core, saved: dict[str, Any]) -> Stream:

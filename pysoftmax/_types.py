@@ -39,6 +39,7 @@ class NestedNumbers(Protocol):
 
 Tensor: TypeAlias = Array | SupportsDLPack
 ArrayLike: TypeAlias = Tensor | SupportsArray | SupportsBuffer | NestedNumbers | Real
+Allowed: TypeAlias = ArrayLike | Sequence[ArrayLike | None] | None
 # A scalar for one row and an array for a batch, which only the input's shape decides.
 PerRow: TypeAlias = Any
 

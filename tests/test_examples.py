@@ -1,4 +1,5 @@
 import importlib
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -60,3 +61,16 @@ def test_why_root_d_draws_its_picture(tmp_path):
     pytest.importorskip("matplotlib")
     subprocess.run([sys.executable, EXAMPLES / "why_root_d.py", tmp_path / "d.png"], check=True)
     assert (tmp_path / "d.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.models
+def test_served_answers_depend_on_neither_speculation_nor_chunks(example, monkeypatch):
+    serve, model, lengths = example("serve"), example("smollm2").SmolLM2(), []
+    plain = {r.text: text for r, text in serve.Server(model, 500, 0).serve(serve.REQUESTS)}
+    verify = ps.Sampler.verify
+    monkeypatch.setattr(
+        ps.Sampler, "verify", lambda *a, **k: lengths.append(verify(*a, **k)) or lengths[-1]
+    )
+    assert {r.text: text for r, text in serve.Server(model, 7).serve(serve.REQUESTS)} == plain
+    assert max(map(len, lengths)) > 2
+    assert json.loads(plain[serve.REQUESTS[2].text]).keys() == {"city", "coastal"}

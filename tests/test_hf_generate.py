@@ -319,3 +319,12 @@ def test_whisper_tiny_transcribes_as_it_does_without_us(repeats):
     assert "going home" in processor.decode(expected[0])
     model.set_attn_implementation("pysoftmax")
     assert torch.equal(hf.generate(model, **options), expected)
+
+
+def test_the_samplers_own_keywords_reach_it():
+    model, inputs = tiny("llama"), batch(6) | {"max_new_tokens": 8}
+    plain = model.generate(**inputs)[0, 6:].tolist()
+    bans = {"banned_sequences": [plain[:2]], "stop_ids": [plain[0]], "min_tokens": 0}
+    assert hf.generate(model, **inputs, **bans)[0, 6:8].tolist() != plain[:2]
+    steering = {"draw": "gumbel", "dynatemp_range": 0.5, "mirostat_tau": 1e-3, "mirostat_eta": 0}
+    assert hf.generate(model, **inputs, do_sample=True, **steering)[0, 6:].tolist() == plain

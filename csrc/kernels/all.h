@@ -64,6 +64,8 @@ const sampling_kernels ISA(sampling) = {
     .split_mass = split_mass,
     .keep_side = keep_side,
     .short_weights = short_weights,
+    .count_unbanned = count_unbanned,
+    .race_margins = race_margins,
     .finite_moments = ISA(finite_moments),
     .narrow_logits = ISA(narrow_logits),
 };

@@ -67,6 +67,29 @@ static void short_weights(float *x, size_t pitch, size_t rows, size_t n, const t
     }
 }
 
+/* Compilers vectorise these two. */
+static size_t count_unbanned(const float *x, size_t n) {
+    uint32_t count = 0;
+    for (size_t i = 0; i < n; i++)
+        count += x[i] > -INFINITY;
+    return count;
+}
+
+TEMPLATE float race_margin(float weight, uint32_t id, uint64_t key, float bound) {
+    return weight * bound - (float)(int32_t)(gumbel_uniform(key, id) >> 8) * 0x1p-24f;
+}
+
+static void race_margins(const token_arrays *from, size_t n, uint64_t key, float bound,
+                         float *restrict margins) {
+    const float *weights = from->weights;
+    const int32_t *ids = from->ids;
+    uint32_t id = (uint32_t)from->first_id;
+    for (size_t i = 0; ids && i < n; i++)
+        margins[i] = race_margin(weights[i], (uint32_t)ids[i], key, bound);
+    for (size_t i = 0; !ids && i < n; i++, id++)
+        margins[i] = race_margin(weights[i], id, key, bound);
+}
+
 static double sum_weights(const float *weights, size_t n) {
     exact_sum even = exact_zero(), odd = exact_zero();
     size_t i = 0;

@@ -132,6 +132,16 @@ typedef struct {
     size_t first_id;
 } token_arrays;
 
+/* A token's uniform number in a Gumbel draw, times 2^32: a counter-based hash of a step's key and
+ * the id. Seeded texts depend on it. The rounds are Wellons's triple32. */
+static inline uint32_t gumbel_uniform(uint64_t key, uint32_t id) {
+    uint32_t x = id + (uint32_t)key;
+    x = (x ^ x >> 17) * 0xed5ad4bbu;
+    x = (x ^ x >> 11 ^ (uint32_t)(key >> 32)) * 0xac4c1b51u;
+    x = (x ^ x >> 15) * 0x31848babu;
+    return x ^ x >> 14;
+}
+
 typedef struct {
     double above, equal;
 } mass_split;
@@ -160,6 +170,10 @@ typedef struct {
     /* For rows stored as columns: exp((x - max) / temperature) in place, as exp_sum finds it. */
     void (*short_weights)(float *columns, size_t pitch, size_t rows, size_t n,
                           const temperature *t);
+    size_t (*count_unbanned)(const float *x, size_t n);
+    /* For each token of `from`, weight * bound less a lower bound on its gumbel_uniform. */
+    void (*race_margins)(const token_arrays *from, size_t n, uint64_t key, float bound,
+                         float *margins);
     /* Of x - origin, over the finite x. */
     moments (*finite_moments)(const float *x, size_t n, double origin);
     /* (x - origin) * unit. What is finite stays so, and what is below the origin stays below 0. */

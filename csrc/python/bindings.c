@@ -162,6 +162,8 @@ int py_sampler_configure(uintptr_t tuple) {
     settings.bias_ids = next_array(&a);
     settings.biases = next_array(&a);
     settings.breakers = next_array(&a);
+    settings.stop_ids = next_array(&a);
+    settings.banned_sequences = next_array(&a);
     RETURN_WITHOUT_GIL(ps_sampler_configure(sampler, &settings));
 }
 
@@ -177,16 +179,16 @@ int py_sampler_accept(uintptr_t tuple) {
     arguments a;
     open_arguments(&a, tuple);
     ps_sampler *sampler = next_address(&a);
-    ps_array tokens = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_sampler_accept(sampler, tokens));
+    ps_array tokens = next_array(&a), mus = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_accept(sampler, tokens, mus));
 }
 
 int py_sampler_history(uintptr_t tuple) {
     arguments a;
     open_arguments(&a, tuple);
     ps_sampler *sampler = next_address(&a);
-    ps_array tokens = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_sampler_history(sampler, tokens));
+    ps_array tokens = next_array(&a), mus = next_array(&a);
+    RETURN_WITHOUT_GIL(ps_sampler_history(sampler, tokens, mus));
 }
 
 int py_sampler_supply(uintptr_t tuple) {
@@ -211,12 +213,15 @@ int py_sampler_steps(uintptr_t tuple) {
     open_arguments(&a, tuple);
     ps_array samplers = next_array(&a), logits = next_array(&a), allowed = next_array(&a),
              ids = next_array(&a);
-    RETURN_WITHOUT_GIL(ps_sampler_step(samplers.data, logits, allowed, (ps_array){0}, ids.data));
+    ps_array logprobs = next_array(&a);
+    RETURN_WITHOUT_GIL(
+        ps_sampler_step(samplers.data, logits, allowed, (ps_array){0}, ids.data, logprobs.data));
 }
 
-static int step_alone(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_array u) {
+static int step_alone(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_array u,
+                      double *logprob) {
     int64_t token;
-    int status = ps_sampler_step(&sampler, logits, allowed, u, &token);
+    int status = ps_sampler_step(&sampler, logits, allowed, u, &token, logprob);
     return status == PS_OK ? (int)token : status;
 }
 
@@ -224,8 +229,9 @@ int py_sampler_step(uintptr_t tuple) {
     arguments a;
     open_arguments(&a, tuple);
     ps_sampler *sampler = next_address(&a);
-    ps_array logits = next_array(&a), allowed = next_array(&a), u = next_array(&a);
-    RETURN_WITHOUT_GIL(step_alone(sampler, logits, allowed, u));
+    ps_array logits = next_array(&a), allowed = next_array(&a), u = next_array(&a),
+             logprob = next_array(&a);
+    RETURN_WITHOUT_GIL(step_alone(sampler, logits, allowed, u, logprob.data));
 }
 
 int py_all_fractions(uintptr_t address) {

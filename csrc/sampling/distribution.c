@@ -49,6 +49,18 @@ size_t distribution_cdf(const distribution *d, const real_kernels *f64, double *
     return last_with_weight(d, d->count);
 }
 
+void distribution_keep(distribution *d, const kernel_table *table, double probability,
+                       int32_t *ids) {
+    double weight = probability * distribution_total(d);
+    float least = weight < 2 ? fmaxf((float)weight, FLT_TRUE_MIN) : 2,
+          best = (float)table->f32->max(d->weights, d->count);
+    token_arrays from = {d->weights, NULL, (int32_t *)d->ids, 0}, to = {d->weights, NULL, ids, 0};
+    size_t kept = table->sampling->keep(d->weights, d->count, fminf(least, best), &from, &to);
+    d->count = least > best ? 1 : kept;
+    d->ids = ids;
+    distribution_sum(d, table->sampling);
+}
+
 void distribution_add(const distribution *d, double share, float *probs) {
     float factor = (float)(share / distribution_total(d));
     const float *weights = d->weights;

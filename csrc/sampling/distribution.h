@@ -36,6 +36,12 @@ static inline double log_probability_at(const distribution *d, size_t place) {
 void distribution_sum(const distribution *d, const sampling_kernels *kernels);
 /* The place of the first token whose cumulative probability is above u. */
 size_t distribution_draw(const distribution *d, double u);
+/* The place with the largest log(weight) + Gumbel noise, which depends only on u and the id. */
+size_t distribution_race(const distribution *d, const kernel_table *table, double u);
+/* Keeps the tokens of at least this probability, or else the likeliest. `ids` is room for theirs.
+ */
+void distribution_keep(distribution *d, const kernel_table *table, double probability,
+                       int32_t *ids);
 /* Fills a CDF over the places, on which a search gives what distribution_draw does. Returns the
  * last place that has any weight. */
 size_t distribution_cdf(const distribution *d, const real_kernels *f64, double *cdf);

@@ -1,34 +1,33 @@
 #include "sampling/history.h"
 
+static bool copy_with_room(history *to, const history *from, size_t capacity) {
+    double *mus =
+        capacity <= INT32_MAX ? malloc(capacity * (sizeof(double) + sizeof(int32_t)) + 1) : NULL;
+    if (!mus)
+        return false;
+    *to = (history){mus, (int32_t *)(mus + capacity), from->length, from->prompt_length, capacity};
+    if (from->length) {
+        memcpy(to->mus, from->mus, from->length * sizeof *to->mus);
+        memcpy(to->tokens, from->tokens, from->length * sizeof *to->tokens);
+    }
+    return true;
+}
+
 bool history_reserve(history *h, size_t length) {
+    history old = *h;
     if (length <= h->capacity)
         return true;
-    size_t capacity = max_size(2 * length, 256);
-    int32_t *tokens = length <= INT32_MAX / 2 ? malloc(capacity * sizeof *tokens) : NULL;
-    if (!tokens)
+    if (!copy_with_room(h, &old, max_size(2 * length, 256)))
         return false;
-    if (h->length)
-        memcpy(tokens, h->tokens, h->length * sizeof *tokens);
-    free(h->tokens);
-    h->tokens = tokens;
-    h->capacity = capacity;
+    history_free(&old);
     return true;
 }
 
 bool history_copy(history *to, const history *from) {
-    *to = *from;
-    to->capacity = 0;
-    if (!from->length) {
-        to->tokens = NULL;
-        return true;
-    }
-    to->tokens = malloc(from->length * sizeof *to->tokens);
-    if (to->tokens)
-        memcpy(to->tokens, from->tokens, from->length * sizeof *to->tokens);
-    return to->tokens != NULL;
+    return copy_with_room(to, from, from->length);
 }
 
-void history_free(history *h) { free(h->tokens); }
+void history_free(history *h) { free(h->mus); }
 
 /* The Z algorithm, run backwards. Earlier matches spare comparisons, so it is linear. */
 void history_matches(const history *h, size_t n, uint32_t *matches) {

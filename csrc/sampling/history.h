@@ -5,7 +5,8 @@
 #include "runtime/base.h"
 
 typedef struct {
-    int32_t *tokens;
+    double *mus;     /* mirostat's after each token, or NaN before its first draw */
+    int32_t *tokens; /* in the same allocation */
     size_t length, prompt_length, capacity;
 } history;
 
@@ -13,6 +14,14 @@ typedef struct {
 bool history_reserve(history *h, size_t length);
 bool history_copy(history *to, const history *from);
 void history_free(history *h);
+
+static inline double last_mu(const history *h) { return h->length ? h->mus[h->length - 1] : NAN; }
+
+static inline void history_push(history *h, int32_t token, double mu) {
+    assert(h->length < h->capacity);
+    h->tokens[h->length] = token;
+    h->mus[h->length++] = mu;
+}
 
 /* Where the last `window` tokens begin. */
 static inline size_t window_start(const history *h, double window) {

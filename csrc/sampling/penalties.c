@@ -68,6 +68,8 @@ static ps_status restart(penalties *p, size_t vocabulary, size_t capacity) {
     memset(p->bucket_heads, 0, head_bytes);
     p->first = p->end = p->count = 0;
     for (const named_token *named = s->named; named < s->named + s->named_count; named++) {
+        if (named->role == LEADING)
+            continue;
         if (!in_vocabulary(p, named->id))
             return PS_BAD_ID;
         tally *t = tally_of(p, named->id);
@@ -80,13 +82,13 @@ static ps_status restart(penalties *p, size_t vocabulary, size_t capacity) {
 static void ban_ngrams(penalties *p, const history *h, size_t n, uint32_t *matches) {
     double size = p->settings->recipe.settings[PS_NO_REPEAT_NGRAM_SIZE];
     for (size_t i = 0; i < p->count; i++)
-        p->tallies[i].banned = size == 1 && p->tallies[i].count;
+        p->tallies[i].repeats_ngram = size == 1 && p->tallies[i].count;
     if (!(size > 1))
         return;
     history_matches(h, n, matches);
     for (size_t i = 1; i < n; i++)
         if (matches[i] + 1.0 >= size && in_vocabulary(p, h->tokens[h->length - i]))
-            tally_of(p, h->tokens[h->length - i])->banned = true;
+            tally_of(p, h->tokens[h->length - i])->repeats_ngram = true;
 }
 
 static void find_dry_matches(penalties *p, const history *h, size_t n, uint32_t *matches) {
@@ -110,6 +112,35 @@ static void find_dry_matches(penalties *p, const history *h, size_t n, uint32_t 
     }
 }
 
+static bool ends_with(const history *h, const named_token *leading, size_t count) {
+    bool same = count <= h->length;
+    for (size_t i = 0; same && i < count; i++)
+        same = h->tokens[h->length - count + i] == leading[i].id;
+    return same;
+}
+
+static void ban_named_tokens(penalties *p, const history *h) {
+    const sampler_settings *s = p->settings;
+    const named_token *end = s->named + s->named_count, *first = end;
+    while (first > s->named && first[-1].role >= STOP)
+        if ((--first)->role != LEADING)
+            tally_of(p, first->id)->banned = false;
+    bool too_soon = (double)(h->length - h->prompt_length) < s->recipe.settings[PS_MIN_TOKENS];
+    for (const named_token *named = first; named < end; named++) {
+        if (named->role == LEADING)
+            continue;
+        if (named->role == STOP ? too_soon : ends_with(h, first, (size_t)(named - first)))
+            tally_of(p, named->id)->banned = true;
+        first = named + 1;
+    }
+}
+
+static size_t dry_length(const double *settings, const history *h) {
+    double window =
+        settings[settings[PS_DRY_WINDOW] < INFINITY ? PS_DRY_WINDOW : PS_PENALTY_WINDOW];
+    return settings[PS_DRY_MULTIPLIER] != 0 ? h->length - window_start(h, window) : 0;
+}
+
 static bool uses_history(const double *settings) {
     return settings[PS_REPETITION_PENALTY] != 1 || settings[PS_FREQUENCY_PENALTY] != 0 ||
            settings[PS_PRESENCE_PENALTY] != 0 || settings[PS_DRY_MULTIPLIER] != 0 ||
@@ -121,7 +152,8 @@ ps_status penalties_update(penalties *p, const sampler_settings *s, const histor
     const double *settings = s->recipe.settings;
     size_t first =
         uses_history(settings) ? window_start(h, settings[PS_PENALTY_WINDOW]) : h->length;
-    size_t n = h->length - first, most_new = s->named_count + n;
+    size_t n = h->length - first, dry = dry_length(settings, h);
+    size_t most_new = s->named_count + max_size(n, dry);
     p->settings = s;
     /* Tallies of tokens that have left the window stay, until they fill the room. */
     bool fits = min_size(p->count + most_new, vocabulary) <= p->capacity;
@@ -137,7 +169,8 @@ ps_status penalties_update(penalties *p, const sampler_settings *s, const histor
     if (settings[PS_NO_REPEAT_NGRAM_SIZE] != 0)
         ban_ngrams(p, h, n, matches);
     if (settings[PS_DRY_MULTIPLIER] != 0)
-        find_dry_matches(p, h, n, matches);
+        find_dry_matches(p, h, dry, matches);
+    ban_named_tokens(p, h);
     return PS_OK;
 }
 
@@ -152,7 +185,7 @@ bool penalties_can_reward(const penalties *p) {
 /* A penalty, however large, bans nothing and forces nothing, so results stop at `limit`. */
 TEMPLATE double penalised(const penalties *p, const tally *t, double logit, double limit) {
     const double *settings = p->settings->recipe.settings;
-    if (t->bias == -INFINITY || t->banned)
+    if (t->bias == -INFINITY || t->repeats_ngram || t->banned)
         return -INFINITY;
     if (!isfinite(logit))
         return logit;

@@ -2,7 +2,9 @@
 #include "sampling/stages.h"
 
 static bool is_on(const recipe *r, size_t place) {
-    return r->settings[r->order[place]] != default_recipe.settings[r->order[place]];
+    int which = r->order[place];
+    return r->settings[which] != default_recipe.settings[which] ||
+           (which == PS_TEMPERATURE && r->settings[PS_DYNATEMP_RANGE] > 0);
 }
 
 /* Top-k and top-n-sigma need no weights, so they may come before it. */
@@ -10,7 +12,7 @@ static double first_temperature(const recipe *r) {
     for (size_t i = 0; i < r->order_length && r->order[i] != PS_TEMPERATURE; i++)
         if (is_on(r, i) && r->order[i] != PS_TOP_K && r->order[i] != PS_TOP_N_SIGMA)
             return 1;
-    return r->settings[PS_TEMPERATURE];
+    return r->settings[PS_DYNATEMP_RANGE] > 0 ? 1 : r->settings[PS_TEMPERATURE];
 }
 
 /* Returns the chance that the stages run as they just did. */

@@ -46,19 +46,21 @@ int ps_sampler_configure(ps_sampler *s, const ps_sampler_settings *given) {
     return PS_OK;
 }
 
-static ps_status write_tokens(history *h, size_t first, const ps_array *array) {
-    row_view tokens = only_row(array);
+static ps_status write_tokens(history *h, size_t first, const ps_array *array,
+                              const ps_array *mus) {
+    row_view tokens = only_row(array), mu_row = only_row(mus);
     if (!history_reserve(h, first + tokens.length))
         return PS_NO_MEMORY;
+    h->length = first;
     for (size_t i = 0; i < tokens.length; i++)
-        h->tokens[first + i] = (int32_t)clamp(integer_at(&tokens, i), INT32_MIN, INT32_MAX);
-    h->length = first + tokens.length;
+        history_push(h, (int32_t)clamp(integer_at(&tokens, i), INT32_MIN, INT32_MAX),
+                     mus->dtype ? real_at(&mu_row, i) : last_mu(h));
     return PS_OK;
 }
 
 int ps_sampler_reset(ps_sampler *s, ps_array prompt) {
     guard_one(s);
-    ps_status status = write_tokens(&s->history, 0, &prompt);
+    ps_status status = write_tokens(&s->history, 0, &prompt, &(ps_array){0});
     if (status == PS_OK)
         s->history.prompt_length = s->history.length;
     penalties_forget(&s->penalties);
@@ -66,20 +68,21 @@ int ps_sampler_reset(ps_sampler *s, ps_array prompt) {
     return status;
 }
 
-int ps_sampler_accept(ps_sampler *s, ps_array tokens) {
+int ps_sampler_accept(ps_sampler *s, ps_array tokens, ps_array mus) {
     guard_one(s);
-    ps_status status = write_tokens(&s->history, s->history.length, &tokens);
+    ps_status status = write_tokens(&s->history, s->history.length, &tokens, &mus);
     unguard_one(s);
     return status;
 }
 
-int ps_sampler_rewind(ps_sampler *s, int64_t count) {
+int ps_sampler_rewind(ps_sampler *s, int64_t count, int64_t numbers) {
     history *h = &s->history;
     guard_one(s);
     bool possible = (uint64_t)count <= h->length - h->prompt_length;
     if (possible) {
         penalties_truncate(&s->penalties, h, h->length - (size_t)count);
         h->length -= (size_t)count;
+        s->numbers_used -= numbers;
     }
     unguard_one(s);
     return possible ? PS_OK : PS_BAD_COUNT;
@@ -93,11 +96,13 @@ ps_sampler_counts ps_sampler_count(ps_sampler *s) {
     return counts;
 }
 
-int ps_sampler_history(ps_sampler *s, ps_array tokens) {
+int ps_sampler_history(ps_sampler *s, ps_array tokens, ps_array mus) {
     guard_one(s);
     size_t count = min_size(s->history.length, axis_size(&tokens, -1));
-    if (count)
+    if (count) {
         memcpy(tokens.data, s->history.tokens, count * sizeof(int32_t));
+        memcpy(mus.data, s->history.mus, count * sizeof(double));
+    }
     unguard_one(s);
     return PS_OK;
 }

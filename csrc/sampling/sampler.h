@@ -10,6 +10,7 @@ struct ps_sampler {
     sampler_settings *settings;
     history history;
     penalties penalties;
+    double drawn_logprob; /* within a step */
     /* A step uses a number and adds a token as one act, so the two never disagree. */
     double lent; /* from a generator that others use too, or NaN */
     int64_t numbers_used, first_number, number_count;

@@ -26,8 +26,17 @@ static void name_tokens(sampler_settings *s, token_role role, const ps_array *id
                                                    biases ? real_at(&bias_row, i) : 0};
 }
 
+static void name_sequences(sampler_settings *s, const ps_array *sequences) {
+    row_view ids = only_row(sequences);
+    for (size_t i = 0; i + 1 < length_of(sequences); i++)
+        if (integer_at(&ids, i) >= 0)
+            s->named[s->named_count++] = (named_token){
+                (int32_t)integer_at(&ids, i), integer_at(&ids, i + 1) < 0 ? BANNED : LEADING, 0};
+}
+
 sampler_settings *settings_new(const ps_sampler_settings *given) {
-    size_t named = length_of(&given->bias_ids) + length_of(&given->breakers);
+    size_t named = length_of(&given->bias_ids) + length_of(&given->breakers) +
+                   length_of(&given->stop_ids) + length_of(&given->banned_sequences);
     size_t bytes = sizeof(sampler_settings) + size_product(named, sizeof(named_token));
     sampler_settings *s = malloc(bytes);
     if (!s)
@@ -41,6 +50,8 @@ sampler_settings *settings_new(const ps_sampler_settings *given) {
         s->recipe.order[i] = (int)clamp(integer_at(&order, i), 0, PS_STAGES - 1);
     name_tokens(s, BIASED, &given->bias_ids, &given->biases);
     name_tokens(s, BREAKER, &given->breakers, NULL);
+    name_tokens(s, STOP, &given->stop_ids, NULL);
+    name_sequences(s, &given->banned_sequences);
     return s;
 }
 

@@ -13,7 +13,8 @@ typedef struct {
 /* It has no stages. */
 extern const recipe default_recipe;
 
-typedef enum { BIASED, BREAKER } token_role;
+/* A banned sequence is its leading tokens, and then a BANNED one. */
+typedef enum { BIASED, BREAKER, STOP, LEADING, BANNED } token_role;
 
 typedef struct {
     int32_t id;

@@ -13,8 +13,19 @@ static void keep_weights_from(candidates *c, double weight) {
         candidates_keep_at_least(c, logit_of_weight(c, weight));
 }
 
+/* The flatter the candidates are, the higher it is. */
+static double dynamic_temperature(candidates *c, double middle, const double *settings) {
+    double mean = candidates_mean_log_weight(c), entropy = log(candidates_total(c)) - mean;
+    double count = (double)c->table->sampling->count_unbanned(candidates_logits(c), c->count);
+    double low = fmax(middle - settings[PS_DYNATEMP_RANGE], 0),
+           high = fmin(middle + settings[PS_DYNATEMP_RANGE], DBL_MAX);
+    double flatness = count > 1 ? fmin(fmax(entropy / log(count), 0), 1) : 0;
+    return low + (high - low) * pow(flatness, settings[PS_DYNATEMP_EXPONENT]);
+}
+
 static void set_temperature(candidates *c, double value, const double *settings) {
-    (void)settings;
+    if (settings[PS_DYNATEMP_RANGE] > 0)
+        value = dynamic_temperature(c, value, settings);
     if (value > 0)
         candidates_set_temperature(c, value);
     else

@@ -39,6 +39,24 @@ static void use_number(ps_sampler *s) {
     s->lent = NAN;
 }
 
+/* Mirostat 2 keeps the tokens whose surprise, in bits, is at most mu, and steers that toward tau.
+ */
+static bool has_mirostat(const ps_sampler *s) {
+    return s->settings->recipe.settings[PS_MIROSTAT_TAU] > 0;
+}
+
+static double current_mu(const ps_sampler *s) {
+    double mu = last_mu(&s->history);
+    return isnan(mu) ? 2 * s->settings->recipe.settings[PS_MIROSTAT_TAU] : mu;
+}
+
+static double mu_after_draw(const ps_sampler *s) {
+    const double *settings = s->settings->recipe.settings;
+    double excess = -s->drawn_logprob / log(2) - settings[PS_MIROSTAT_TAU];
+    return has_mirostat(s) ? current_mu(s) - settings[PS_MIROSTAT_ETA] * excess
+                           : last_mu(&s->history);
+}
+
 static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
     ps_sampler *s = job->samplers[row];
     size_t vocabulary = w->candidates.vocabulary;
@@ -52,12 +70,18 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
     distribution d;
     if ((status = run_pipeline(&w->candidates, &s->settings->recipe, &source, &d)) != PS_OK)
         return status;
+    if (has_mirostat(s))
+        distribution_keep(&d, job->table, exp2(-current_mu(s)), (int32_t *)w->candidates.spare);
     if (job->probs) {
         distribution_write(&d, vocabulary, job->probs);
         return PS_OK;
     }
     double u = job->u.dtype ? real_at(&job->u, row) : next_number(s);
-    return id_at(&d, distribution_draw(&d, u));
+    size_t place = s->settings->recipe.settings[PS_GUMBEL] != 0
+                       ? distribution_race(&d, job->table, u)
+                       : distribution_draw(&d, u);
+    s->drawn_logprob = log_probability_at(&d, place);
+    return id_at(&d, place);
 }
 
 static void choose_rows(const void *context, size_t first, size_t end, arena scratch) {
@@ -114,7 +138,7 @@ static ps_status make_room(const step_job *job) {
 }
 
 int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, ps_array u,
-                    int64_t *ids) {
+                    int64_t *ids, double *logprobs) {
     step_job job = make_job(samplers, logits, allowed);
     job.u = only_row(&u);
     job.ids = ids;
@@ -124,7 +148,9 @@ int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allow
         status = run(&job);
     for (size_t row = 0; status == PS_OK && row < job.batch.count; row++) {
         ps_sampler *s = samplers[row];
-        s->history.tokens[s->history.length++] = (int32_t)ids[row];
+        history_push(&s->history, (int32_t)ids[row], mu_after_draw(s));
+        if (logprobs)
+            logprobs[row] = s->drawn_logprob;
         if (!u.dtype)
             use_number(s);
     }

@@ -131,23 +131,28 @@ int sampling_case(void) {
     return PS_OK;
 }
 
+static bool gumbel;
+
 static int configure(ps_sampler *sampler, size_t n) {
     static const double off_and_on[PS_SETTINGS][2] = {
-        {1, 0.7},  {0, 20},       {1, 0.9}, {0, 0.1},    {1, 0.6}, {0, 0.01},
-        {0, 0.02}, {0, 1.5},      {0, 0.5}, {0.1, 0.01}, {1, 1.3}, {0, 0.1},
-        {0, 0.5},  {INFINITY, 9}, {0, 0.8}, {1.75, 1.1}, {2, 1},   {0, 3}};
+        {1, 0.7}, {0, 20},     {1, 0.9},    {0, 0.1}, {1, 0.6},       {0, 0.01}, {0, 0.02},
+        {0, 1.5}, {0, 0.5},    {0.1, 0.01}, {1, 1.3}, {0, 0.1},       {0, 0.5},  {INFINITY, 9},
+        {0, 0.8}, {1.75, 1.1}, {2, 1},      {0, 3},   {INFINITY, 20}, {0, 3},    {0, 0.5},
+        {1, 2},   {0, 3},      {0.1, 1},    {0, 1}};
     ps_array settings = any_array(PS_F64, SHAPE(PS_SETTINGS)),
              order = any_array(PS_I32, SHAPE(PS_STAGES));
     for (size_t i = 0; i < PS_SETTINGS; i++)
         set(&settings, i, pick(3) == 2 ? setting(off_and_on[i][1]) : off_and_on[i][0]);
+    gumbel = get(&settings, PS_GUMBEL) != 0;
     for (size_t i = 0, step = (size_t)ONE_OF(1, 2, 4, 8), first = pick(9); i < PS_STAGES; i++)
         set(&order, i, (double)((first + i * step) % PS_STAGES));
     size_t named = pick(3);
     ps_array ids = filled(any_array(PS_I64, SHAPE(named)), 0, (double)n);
     ps_array biases = filled(any_array(PS_F64, SHAPE(named)), -3, 3);
     ps_array breakers = filled(any_array(PS_I32, SHAPE(pick(2))), 0, (double)n);
-    return ps_sampler_configure(sampler,
-                                &(ps_sampler_settings){settings, order, ids, biases, breakers});
+    ps_array banned = filled(any_array(PS_I32, SHAPE(pick(9))), -1, 3);
+    return ps_sampler_configure(
+        sampler, &(ps_sampler_settings){settings, order, ids, biases, breakers, ids, banned});
 }
 
 static int sampler_step(ps_sampler *sampler, size_t n) {
@@ -156,15 +161,19 @@ static int sampler_step(ps_sampler *sampler, size_t n) {
     ps_array u = filled(plain_array(PS_F64, SHAPE(1)), 0, 1), ids = plain_array(PS_I64, SHAPE(1));
     int status = ps_sampler_probs(sampler, logits, allowed, probs);
     size_t source = pick(3);
+    double logprob;
     if (source == 1)
         ps_sampler_supply(sampler, ps_sampler_count(sampler).numbers_used, u);
     if (source == 2)
         ps_sampler_lend(sampler, get(&u, 0));
     status =
-        status ? status : ps_sampler_step(&sampler, logits, allowed, source ? none : u, ids.data);
+        status ? status
+               : ps_sampler_step(&sampler, logits, allowed, source ? none : u, ids.data, &logprob);
     if (!status)
         CHECK(get(&ids, 0) >= 0 && get(&ids, 0) < (double)n);
     if (!status && !wild)
+        CHECK(is_close(exp(logprob), get(&probs, (size_t)get(&ids, 0)), 1e-6, 0));
+    if (!status && !wild && !gumbel)
         check_draw(&probs, (size_t)get(&ids, 0), get(&u, 0));
     free_arrays();
     return status;
@@ -191,10 +200,10 @@ int sampler_case(void) {
             status = ps_sampler_reset(sampler, filled(any_array(PS_I64, SHAPE(any_size(500))), 0,
                                                       ONE_OF(3, (double)n / 2)));
         else if (action == 1)
-            status =
-                ps_sampler_accept(sampler, filled(any_array(PS_I32, SHAPE(1 + pick(3))), 0, 3));
+            status = ps_sampler_accept(sampler, filled(any_array(PS_I32, SHAPE(1 + pick(3))), 0, 3),
+                                       (ps_array){0});
         else if (action == 2)
-            ps_sampler_rewind(sampler, (int64_t)pick(5) - wild);
+            ps_sampler_rewind(sampler, (int64_t)pick(5) - wild, 0);
         else if (action == 3)
             status = pick(2) ? configure(sampler, n) : replace_by_copy(&sampler);
         else
