@@ -70,6 +70,8 @@ class BuildCore(build_ext):
         else:
             debugging = "-g" in os.environ.get("CFLAGS", "").split()
             ext.extra_compile_args = [*GCC_FLAGS.split(), "-g" if debugging else "-g0"]
+            if os.name == "nt":  # mingw's gcc spills vectors to a stack that it does not align
+                ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
             ext.libraries = [] if os.name == "nt" else ["m", "pthread"]
         super().build_extension(ext)
 

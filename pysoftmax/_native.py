@@ -1,13 +1,16 @@
 """Calls into C. csrc/python/bindings.h says what each function takes."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
+import _cffi_backend  # noqa: F401  (C imports it, where PyInstaller and its kin can't see)
+import numpy as np
 
 from pysoftmax._core import ffi, lib
 
-lib.py_use_numpy(id(_ARRAY_API))
+_NUMPY_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
+lib.py_use_numpy(id(sys.modules[f"{_NUMPY_CORE}._multiarray_umath"]._ARRAY_API))
 
 _NO_MEMORY = lib.PS_NO_MEMORY
 

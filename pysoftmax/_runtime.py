@@ -3,6 +3,7 @@
 import itertools
 import os
 import posixpath
+import sys
 
 from pysoftmax._checks import integer
 from pysoftmax._core import ffi, lib
@@ -102,6 +103,11 @@ def _read(path: str) -> str:
         return ""
 
 
+def _with_parents(path: str) -> list[str]:
+    parent = posixpath.dirname(path)
+    return [path] if parent == path else [path, *_with_parents(parent)]
+
+
 def _cpu_quotas(root: str) -> list[int]:
     """The quota, in CPUs, of each Linux control group that holds this process."""
     quotas = []
@@ -110,13 +116,13 @@ def _cpu_quotas(root: str) -> list[int]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        while True:
-            folder = f"{root}/sys/fs/cgroup/{controllers}/{group}"
-            fields = " ".join(_read(f"{folder}/{name}") for name in names).split()
+        # A mount's name may list the controllers in another order, and "cpu" usually links to it.
+        mounts = {controllers, ",".join(sorted(controllers.split(","))), controllers and "cpu"}
+        for mount, folder in itertools.product(mounts, _with_parents(group)):
+            files = (f"{root}/sys/fs/cgroup/{mount}/{folder}/{name}" for name in names)
+            fields = " ".join(map(_read, files)).split()
             if len(fields) == 2 and fields[0].isdecimal():
                 quotas.append(max(1, int(fields[0]) // int(fields[1])))
-            if group == (group := posixpath.dirname(group)):
-                break
     return quotas
 
 
@@ -135,5 +141,15 @@ def _default_threads() -> int:
     return (int(openmp) if openmp.isdecimal() else 0) or _usable_cpus()
 
 
-set_num_threads(min(_default_threads(), _MAX_THREADS))
-_set_isa(os.environ.get("PYSOFTMAX_ISA") or _ISAS[0], "PYSOFTMAX_ISA")
+def _is_our_command() -> bool:
+    as_module = sys.argv[:1] == ["-m"] and {"pysoftmax", "-mpysoftmax"} & set(sys.orig_argv)
+    return bool(as_module) or os.path.basename("".join(sys.argv[:1])).split(".")[0] == "pysoftmax"
+
+
+try:
+    set_num_threads(min(_default_threads(), _MAX_THREADS))
+    _set_isa(os.environ.get("PYSOFTMAX_ISA") or _ISAS[0], "PYSOFTMAX_ISA")
+except ValueError as error:
+    if _is_our_command():  # whose own handler is not imported yet
+        sys.exit(f"pysoftmax: error: {error}")
+    raise

@@ -207,9 +207,10 @@ class Sampler(Settings):
         [1, 0]
         """
         x, drafted = checked_logits(logits), id_vector(draft, "draft").tolist()
-        if x.shape[:-1] not in ((len(drafted) + 1,), (1, len(drafted) + 1)):
+        steps = len(drafted) + 1
+        if x.shape[:-1] not in ((steps,), (1, steps)):
             raise ValueError(
-                f"logits has shape {x.shape}; a draft of {len(drafted)} needs ({len(drafted) + 1}, V)"
+                f"logits has shape {x.shape}; a draft of {steps - 1} needs ({steps}, V)"
             )
         x = x[0] if x.ndim == 3 else x
         if (mask := checked_allowed(allowed, x)) is not None:

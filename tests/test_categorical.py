@@ -1,3 +1,7 @@
+import bisect
+import itertools
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -119,3 +123,65 @@ def test_draft_weights_need_not_sum_to_one(rng):
         np.broadcast_to(p, (n, 2, 4)), tokens, np.broadcast_to(q, (n, 1, 4)), rng=rng
     )
     assert_follows(result[:, 0], p / 10)
+
+
+@given(seeded_rngs, st.sampled_from([1, 2, 5, 64, 300]), layouts)
+def test_draws_without_replacement_are_exact_for_any_span_of_weights(rng, n, layout):
+    weights = 10.0 ** rng.uniform(-80, 0, (2, n)) * (rng.random((2, n)) < 0.8)
+    weights[:, 0] = 1e-80
+    u = rng.random((2, (weights > 0).sum(1).min()))
+    u[rng.random(u.shape) < 0.1] = rng.choice([0, 1])
+    ids = ps.categorical(layout(weights), replace=False, u=u)
+    for row, numbers, drawn in zip(weights, u, ids, strict=True):
+        left = {i: Fraction(weight) for i, weight in enumerate(row) if weight}
+        for number, token in list(zip(numbers, drawn, strict=True))[:40]:
+            sums = list(itertools.accumulate(left.values()))
+            place = bisect.bisect_right(sums, Fraction(number) * sums[-1])
+            assert token == list(left)[min(place, len(left) - 1)]
+            del left[token]
+        assert len(set(drawn)) == len(drawn)
+
+
+def test_frequencies_without_replacement(rng):
+    p = np.array([0.4, 0.3, 0, 0.2, 0.1])
+    pairs = ps.categorical(np.tile(p, (50_000, 1)), 2, replace=False, rng=rng)
+    expected = p[:, None] * p / (1 - p[:, None]) * (1 - np.eye(5))
+    assert_follows(pairs @ [5, 1], expected.ravel())
+    with pytest.raises(ValueError, match="row 1 has too few above 0 for 5 draws"):
+        ps.categorical([p + 1, p], 5, replace=False)
+
+
+@given(seeded_rngs, st.sampled_from([1, 3, 64, 65, 3000]), st.sampled_from("efd"), layouts)
+def test_batches_and_many_draws_give_what_single_calls_do(rng, n, dtype, layout):
+    x, allowed = rng.standard_normal((2, 9, n)).astype(dtype), rng.random((2, 9, n)) < 0.7
+    x[0, 0, -2:], allowed[..., -1] = inf, True
+    options, u = (
+        {"temperature": rng.choice([1, 0.7]), "allowed": layout(allowed)},
+        rng.random((2, 9, 30)),
+    )
+    u[..., 0, 0], u[..., 1, 0] = 0, 1
+    many, logprobs = ps.sample(layout(x), u=u, return_logprob=True, **options)
+    probs = np.take_along_axis(ps.sampling_probs(x, **options), many, -1)
+    assert_allclose(logprobs, np.log(probs), atol=1e-6)
+    first, first_logprobs = ps.sample(layout(x), u=u[..., 0], return_logprob=True, **options)
+    assert_array_equal(first, many[..., 0])
+    assert_allclose(first_logprobs, logprobs[..., 0], atol=1e-6)
+    for i in range(3):
+        assert (
+            ps.sample(x[0, i], u=u[0, i, 1], **options | {"allowed": allowed[0, i]})
+            == many[0, i, 1]
+        )
+    assert_array_equal(ps.greedy(layout(x), allowed=allowed), np.where(allowed, x, -inf).argmax(-1))
+    assert ps.sample(x, size=(4, 5)).shape == (2, 9, 4, 5)
+
+
+@pytest.mark.parametrize("function", [ps.sample, ps.greedy])
+@pytest.mark.parametrize(
+    ("bad", "message"), [([0, nan], "NaN"), ([nan, inf], "NaN"), ([-inf, -inf], "no cand")]
+)
+def test_a_bad_row_among_many_short_ones(function, bad, message):
+    x = np.zeros((300, 2), np.float32)
+    x[170] = bad
+    with pytest.raises(ValueError, match=message) as caught:
+        function(x)
+    assert caught.value.row == (170,)

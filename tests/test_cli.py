@@ -56,7 +56,19 @@ def test_demo(run):
 
 @pytest.mark.parametrize(
     "logits",
-    ["1 2 3", "[1, 2, 3]", "-3 -2 -1", "-1e0 0 1", "[-3, -2, -1]", "2 4 6 --temperature 2"],
+    [
+        "1 2 3",
+        "[1, 2, 3]",
+        "-3 -2 -1",
+        "-1e0 0 1",
+        "[-3, -2, -1]",
+        "2 4 6 --temperature 2",
+        "array([1., 2., 3.], dtype=float32)",
+        "tensor([[1., 2., 3.]], grad_fn=<Add0>)",
+        "1;2;3",
+        "1,2,3",
+        "[np.float64(1.0), np.float64(2.0), np.float64(3.0)]",
+    ],
 )
 def test_explain(run, logits):
     text = run("explain", *logits.split(), "--u", 0.2)
@@ -69,6 +81,9 @@ def test_explain(run, logits):
     [
         ("1 two", "'two' is not a number"),
         ("nan", "NaN"),
+        ("[[1, 2], [3, 4]]", "several rows"),
+        ("1,000 2,000", "comma"),
+        ("1,5;2,5", "comma"),
         ("[]", "must hold a number"),
         ("1 --temperature 0", "temperature"),
         ("1 --u 2", "u must be from 0 to 1"),
@@ -79,7 +94,9 @@ def test_explain_names_the_cause(refusal, words, cause):
 
 
 def test_bench_writes_a_table_json_and_a_chart(bench, run, tmp_path):
-    text = run("bench", "1 x 32", "9/3", "--json", tmp_path / "j", "--plot", tmp_path / "p.png")
+    text = run(
+        "bench", "softmax 1 x 32", "9/3", "--json", tmp_path / "j", "--plot", tmp_path / "p.png"
+    )
     rows = json.loads((tmp_path / "j").read_text())["rows"]
     assert [row["name"] for row in rows] == ["softmax 1 x 32", "decode 9/3 x 512 x 64"]
     for row in rows:
@@ -98,7 +115,39 @@ def test_bench_takes_logits(bench, run, rng, tmp_path):
     logits[..., ::7] = -np.inf
     logits[0, 0] = -60_000
     np.save(tmp_path / "x.npy", logits)
-    assert "log_softmax 6 x 500" in run("bench", "--logits", tmp_path / "x.npy")
+    assert "log_softmax 2 x 3 x 500, float16 " in run("bench", "--logits", tmp_path / "x.npy")
+
+
+def test_bench_times_the_array_as_it_is(bench, run, rng, tmp_path, monkeypatch):
+    x, seen, sample = np.asfortranarray(normal(rng, 90, 40)).astype("e"), [], ps.sample
+    np.savez(tmp_path / "x.npz", anything=x)
+    monkeypatch.setattr(ps, "sample", lambda x, **k: seen.append(x) or sample(x, **k))
+    text = run("bench", "--logits", tmp_path / "x.npz", "--axis", "-2")
+    assert "sample 90 x 40, float16, Fortran order, axis -2 top-k 50" in text
+    assert {(a.dtype.name, a.shape, a.strides) for a in seen} == {
+        ("float16", (40, 90), x.T.strides)
+    }
+    assert "softmax 9 x 5, float64" in run(
+        "bench", "--shape", "9,5", "--dtype", "float64", "softmax"
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_bench_times_a_cache(bench, run, dtype):
+    (row,) = json.loads(run("bench", "--shape", "4x2x1x90x32", "--dtype", dtype, "--json"))["rows"]
+    assert row["name"] == f"KVCache {dtype} 4/2 x 1 x 90 x 32, 256 layers"
+    assert 1e-5 < row["errors"]["pysoftmax"] < 0.03
+
+
+def test_a_closed_pipe_and_a_bad_variable_give_no_traceback(monkeypatch):
+    command = [sys.executable, "-m", "pysoftmax", "explain", *map(str, range(3000))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert sys.platform == "win32" or process.stderr.read() == b""
+    monkeypatch.setenv("PYSOFTMAX_ISA", "mmx")
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode
+    assert refused.stderr.startswith("pysoftmax: error: PYSOFTMAX_ISA must be")
 
 
 @pytest.mark.parametrize(

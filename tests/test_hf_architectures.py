@@ -23,13 +23,15 @@ FIXED |= dict.fromkeys(COMPUTES_ITS_OWN.split(), "right, with its own attention"
 FIXED |= {"deepseek_v32": "refused", "inkling2_text": "refused"}
 FIXED |= dict.fromkeys(["falcon", "git", "t5"])  # which kind of right depends on the release
 WITH_CACHE = dict.fromkeys(["gemma2", "gemma3_text", "gpt_oss", "llama", "phi3", "qwen2"], "right")
-WITH_CACHE |= dict.fromkeys(["bart", "bloom", "qwen3_next"], "refused")
+WITH_CACHE |= dict.fromkeys(["bart", "bloom", "moshi", "qwen3_next", "recurrent_gemma"], "refused")
 
 
 def pytest_generate_tests(metafunc):
     known = architectures.registry()
     everything = metafunc.config.getoption("--architectures")
-    metafunc.parametrize("model_type", sorted(known if everything else FIXED.keys() & known))
+    metafunc.parametrize(
+        "model_type", sorted(known if everything else (FIXED | WITH_CACHE).keys() & known)
+    )
 
 
 def verdict(model_type, calls):
@@ -80,7 +82,7 @@ def cache_verdict(model_type):
         model.set_attn_implementation("pysoftmax")
         ours = model.generate(**options, past_key_values=hf.Cache("float32"))
     except ValueError as error:
-        if not re.search("pysoftmax|not used by the model", str(error)):
+        if not re.search("pysoftmax|must be of type", str(error)):
             raise
         return "refused"
     size = float(expected.nan_to_num(0, 0, 0).square().mean().sqrt())

@@ -1,4 +1,5 @@
 import mmap
+import platform
 
 import numpy as np
 import pytest
@@ -41,6 +42,7 @@ assert sampler.sample(x) == ps.Sampler(rng=0).sample(x)
 
 
 @unsanitized
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs stacks of megabytes")
 def test_a_thread_that_cannot_start_is_done_without():
     run_python(
         LIMITED

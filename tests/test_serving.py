@@ -74,7 +74,7 @@ def test_gumbel_noise_is_the_same_everywhere(isa):
 
 
 def test_gumbel_draws_barely_move_under_noise(rng):
-    x = real_logits()[-1].astype(np.float32) / 2
+    x = real_logits().astype(np.float32) / 2
     noisy, u = x + 0.002 * normal(rng, len(x)), rng.random(1500)
     flips = {}
     for draw in ("cdf", "gumbel"):

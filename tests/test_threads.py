@@ -216,6 +216,11 @@ def test_a_bad_variable_is_named(name):
         ("0::/", {"cpu.max": "5000 100000"}, 1),
         ("0::/", {"cpu.max": "9900000 100000"}, 8),
         ("2:cpu:/x", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        (
+            "2:cpuacct,cpu:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "3", "cpu,cpuacct/cpu.cfs_period_us": "1"},
+            3,
+        ),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
     ],
 )

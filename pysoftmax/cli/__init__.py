@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -37,7 +38,13 @@ def _parser() -> argparse.ArgumentParser:
         type=_sizes,
         help="time your own shape: ROWSxLENGTH, or HEADSxKV_HEADSxQUERIESxKEYSxDIM for attention",
     )
-    bench.add_argument("--logits", metavar="FILE.npy", help="time your own logits, (..., V)")
+    bench.add_argument("--logits", metavar="FILE", help="time a .npy or .npz file as it is")
+    bench.add_argument("--axis", type=int, default=-1, help="of your shape or logits (default: -1)")
+    bench.add_argument(
+        "--dtype",
+        choices=["float16", "float32", "float64", "int16", "int8"],
+        help="of your shape or logits; the integers are KVCache's",
+    )
     bench.add_argument("--threads", type=int, default=1, help="for every contender (default: 1)")
     bench.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: to stdout)"
@@ -64,6 +71,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             _info()
         else:
             importlib.import_module(f"pysoftmax.cli.{command}").run(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has had enough, and Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, TypeError, OSError, MemoryError) as error:
         parser.exit(2, f"pysoftmax {command}: error: {error}\n")
     except ModuleNotFoundError as error:

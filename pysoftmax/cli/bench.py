@@ -2,6 +2,8 @@
 
 import time
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from rich.console import Console
@@ -16,25 +18,33 @@ from pysoftmax.cli.cases import OURS, Race
 from pysoftmax.cli.peers import Call
 
 TURN_SECONDS, CASE_SECONDS, LEAST_ROUNDS = 0.01, 1.0, 3
-WRONG = 0.01  # far above any contender's rounding
 
 
-def _load_logits(path: str) -> Array:
+def _read_array(path: str) -> Array:
     try:
-        with open(path, "rb") as file:
-            stored = np.lib.format.read_array(file)  # type: ignore[no-untyped-call, unused-ignore]
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is not a .npy file of numbers: {error}") from None
-    logits = floats(stored, path)
+        stored: Any = np.load(path)
+        arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
+    except (ValueError, EOFError, BadZipFile) as error:
+        raise ValueError(f"{path} is not a .npy file of numbers, or an .npz: {error}") from None
+    if len(arrays) != 1:
+        raise ValueError(f"{path} must hold one array, but holds {list(stored)}")
+    return floats(arrays[0], path)
+
+
+def _load_logits(path: str, axis: int, dtype: str | None) -> Array:
+    if dtype in cases.CACHE_TYPES[1:]:
+        raise ValueError(f"{dtype} is a type of KVCache, and not of logits")
+    logits = _read_array(path)
     if not logits.ndim or not logits.size:
         raise ValueError(f"{path} has shape {logits.shape}; it must hold logits, (..., V)")
-    logits = np.ascontiguousarray(logits, np.promote_types(logits.dtype, np.float32))
-    logits = logits.reshape(-1, logits.shape[-1])
-    if (bad := np.flatnonzero(~(abs(logits.max(-1)) <= np.finfo(np.float32).max))).size:
+    with np.errstate(over="ignore"):
+        logits = logits.astype(dtype or logits.dtype, copy=False)
+    limit = np.finfo(np.float16 if logits.itemsize == 2 else np.float32)
+    if (bad := np.flatnonzero(~(abs(logits.max(axis)) <= limit.max))).size:
         raise ValueError(
-            f"row {bad[0]} of {path} holds NaN, or its maximum is not a finite float32"
+            f"row {bad[0]} of {path} holds NaN, or its maximum is not a finite {limit.dtype}"
         )
-    return logits
+    return logits if logits.ndim > 1 or axis == 0 else logits[None]
 
 
 def _check_output(path: str, row_names: list[str]) -> None:
@@ -68,9 +78,10 @@ def _best_times(calls: dict[str, Call]) -> dict[str, float]:
 def _measure(name: str, race: Race) -> report.Row:
     errors = {contender: race.error(contender) for contender in race.contenders}
     for contender, error in errors.items():
-        if not error < WRONG:
+        if not error < race.tolerance:
             raise ValueError(f"{name}: the result of {contender} is off by {error:.2g}")
     seconds = _best_times({**race.contenders, "limit": race.limit})
+    seconds = {contender: time / race.layers for contender, time in seconds.items()}
     limit = seconds.pop("limit") * race.limit_repeats / ps.get_num_threads()
     peer = min(seconds.keys() - {OURS}, key=seconds.__getitem__)
     return {
@@ -88,14 +99,18 @@ def run(
     words: list[str],
     shape: tuple[int, ...] | None,
     logits: str | None,
+    axis: int,
+    dtype: str | None,
     threads: int,
     json: str | None,
     plot: str | None,
 ) -> None:
     ps.set_num_threads(threads)
 
-    table = cases.shape_cases(shape) if shape else {}
-    table |= cases.logits_cases(_load_logits(logits)) if logits else {}
+    if not shape and not logits and (dtype or axis != -1):
+        raise ValueError("--axis and --dtype need --shape or --logits")
+    table = cases.shape_cases(shape, axis, dtype) if shape else {}
+    table |= cases.logits_cases(_load_logits(logits, axis, dtype), axis) if logits else {}
     table = table or cases.standard_cases()
     names = [name for name in table if any(word in name for word in words or [""])]
     if not names:

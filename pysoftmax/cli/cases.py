@@ -15,6 +15,7 @@ from pysoftmax.cli.demo import next_token_row
 from pysoftmax.cli.peers import Call
 
 OURS = "pysoftmax"
+CACHE_TYPES = ("float32", "int16", "int8")
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Race:
     limit_repeats: float = 1
     # What to compare with `exact`, for contenders whose own result is random.
     results: dict[str, Call] = field(default_factory=dict)
+    tolerance: float = 0.01  # far above any contender's rounding
+    layers: int = 1  # that one call goes through
 
     def error(self, contender: str) -> float:
         """The largest difference from float64, relative to the largest value."""
@@ -48,7 +51,7 @@ def _buffer_like(x: Array) -> Array:
     """Half a page out of step with x. Some CPUs copy many times slower between pages in step."""
     spare = np.empty(x.nbytes + 4096, np.uint8)
     start = (x.ctypes.data + 2048 - spare.ctypes.data) % 4096
-    return spare[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    return np.ndarray(x.shape, x.dtype, spare, start, order="F" if x.flags.fnc else "C")
 
 
 def _softmax(make_input: Callable[[], Array], name: str = "softmax", axis: int = -1) -> Race:
@@ -60,8 +63,60 @@ def _softmax(make_input: Callable[[], Array], name: str = "softmax", axis: int =
     contenders: dict[str, Call] = {OURS: ours, **peers.softmax_family(name, x, axis, reuse)}
     exact = getattr(plain_numpy, name)(x.astype(np.float64), axis)
     if name == "logsumexp":
-        return Race(contenders, exact, "one read", x.argmax)
-    return Race(contenders, exact, "a copy", partial(np.copyto, buffer, x))
+        return Race(contenders, exact, "one read", x.ravel("K").argmax)
+    race = Race(contenders, exact, "a copy", partial(np.copyto, buffer, x))
+    for engine, (call, output) in peers.softmax_engines(name, x, axis).items():
+        race.contenders[engine], race.results[engine] = call, output.copy
+    return race
+
+
+def _in_turn(calls: list[Call]) -> Call:
+    return lambda: [call() for call in calls]
+
+
+def _cache_layers(kv_heads: int, queries: int, keys: int, dim: int) -> int:
+    """A model's decode step reads more than the CPU's caches hold, so this one does too."""
+    return 1 if queries > 16 else min(-(-(64 << 20) // (2 * kv_heads * keys * dim)), 256)
+
+
+def _cache(heads: int, kv_heads: int, queries: int, keys: int, dim: int, dtype: Any) -> Race:
+    q, (k, v) = _normal(heads, queries, dim), _normal(2, kv_heads, keys, dim, seed=1)
+    layers, new = _cache_layers(kv_heads, queries, keys, dim), (k[:, -queries:], v[:, -queries:])
+
+    def step(cache: ps.KVCache) -> Array:
+        output = cache.attend(q, *new)
+        cache.rewind(queries)
+        return output
+
+    caches = [ps.KVCache(dtype) for _ in range(layers)]
+    for cache in caches:
+        cache.append(k[:, :-queries], v[:, :-queries])
+    made: dict[str, tuple[list[Call], Array]] = {
+        OURS: ([partial(step, c) for c in caches], step(caches[0]))
+    }
+    made |= peers.cache_engines(q, k, v, dtype, layers)
+    if len(made) == 1:  # without an engine, the array libraries stand in
+        each = [peers.attention(q, k.copy(), v.copy(), True) for _ in range(layers)]
+        made |= {f"{n} float32": ([layer[n] for layer in each], each[0][n]()) for n in each[0]}
+
+    exact = plain_numpy.attention(q.astype(float), k.astype(float), v.astype(float))
+    words = np.ones(layers * k.size * np.dtype(dtype).itemsize // 2, np.float32)
+    race = Race(
+        {n: _in_turn(calls) for n, (calls, _) in made.items()}, exact, "one read", words.argmax
+    )
+    race.results = {name: partial(np.asarray, output) for name, (_, output) in made.items()}
+    race.tolerance, race.layers = 0.05, layers
+    if queries > 16:
+        race.limit_name, race.limit, race.limit_repeats = _fma_peak(heads, queries, keys, dim, True)
+    return race
+
+
+def _fma_peak(
+    heads: int, queries: int, keys: int, dim: int, causal: bool
+) -> tuple[str, Call, float]:
+    visible = queries * keys - causal * queries * (queries - 1) // 2
+    peak = partial(lib.ps_peak_flops, 100_000)
+    return "FMA peak", peak, 4 * heads * visible * dim / peak()
 
 
 def _attention(
@@ -81,16 +136,40 @@ def _attention(
     if queries * heads <= 8 * kv_heads:
         words = kv.ravel()[: kv.size // 2 * 2].view(np.float32)
         return Race(contenders, exact, "one read", words.argmax)
-    visible = queries * keys - causal * queries * (queries - 1) // 2
-    peak = partial(lib.ps_peak_flops, 100_000)
-    return Race(contenders, exact, "FMA peak", peak, 4 * heads * visible * dim / peak())
+    return Race(contenders, exact, *_fma_peak(heads, queries, keys, dim, causal))
+
+
+def _at_least_float32(x: Array) -> Array:
+    return x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+
+
+def _batch_sampling(x: Array, **settings: Any) -> Race:
+    rng = np.random.default_rng(0)
+
+    def weights(logits: Array) -> Array:
+        return plain_numpy.batch_weights(_at_least_float32(logits), **settings)
+
+    def mean_of_the_best(weights: Array) -> Array:
+        """The mean probability of a row's likeliest token. A tie at a cut barely moves it."""
+        return np.atleast_1d((weights.max(-1) / weights.sum(-1, np.float64)).mean())
+
+    contenders: dict[str, Call] = {
+        OURS: partial(ps.sample, x, rng=rng, **settings),
+        "NumPy": lambda: plain_numpy.batch_draw(weights(x), rng),
+    }
+    results: dict[str, Call] = {
+        OURS: lambda: mean_of_the_best(ps.sampling_probs(x, **settings)),
+        "NumPy": lambda: mean_of_the_best(weights(x)),
+    }
+    exact = mean_of_the_best(weights(x.astype(np.float64)))
+    return Race(contenders, exact, "one read", x.ravel("K").argmax, results=results, tolerance=0.1)
 
 
 def _sampling(x: Array, **settings: Any) -> Race:
     rng, sampler = np.random.default_rng(0), ps.Sampler(rng=0, **settings)
 
     def candidates(logits: Array) -> tuple["Array | None", Array]:
-        return plain_numpy.candidates(logits, **settings)
+        return plain_numpy.candidates(_at_least_float32(logits), **settings)
 
     def mass_of_the_best(weights: Array) -> Array:
         """Of the best n tokens, for each n. Rounding at a cut barely moves it."""
@@ -110,8 +189,14 @@ def _sampling(x: Array, **settings: Any) -> Race:
     return Race(contenders, exact, "one read", x.argmax, results=results)
 
 
-def _sampling_cases(row: Array) -> Cases:
-    race, name = partial(partial, _sampling, row), f"sample {len(row)}"
+def _sampling_cases(rows: Array, label: str) -> Cases:
+    """One row is a `Sampler`'s step, and more are one call of `sample`."""
+    race, name = partial(partial, _batch_sampling, rows), f"sample {label}"
+    if rows.size == rows.shape[-1]:
+        race, name = (
+            partial(partial, _sampling, rows.reshape(-1)),
+            f"sample {label.removeprefix('1 x ')}",
+        )
     return {
         f"{name} temperature": race(temperature=0.8),
         f"{name} top-k 50": race(temperature=0.8, top_k=50),
@@ -121,22 +206,48 @@ def _sampling_cases(row: Array) -> Cases:
     }
 
 
-def logits_cases(logits: Array) -> Cases:
-    """The softmax family on (rows, V) logits, and sampling on their last row."""
-    size = f"{len(logits)} x {logits.shape[1]}"
+def logits_cases(x: Array, axis: int = -1) -> Cases:
+    """The softmax family and sampling, on the array as it is."""
+    rows = np.moveaxis(x, axis, -1)
+    notes = {
+        str(x.dtype): x.dtype != np.float32,
+        "Fortran order": x.flags.fnc,
+        f"axis {axis}": axis % x.ndim != x.ndim - 1,
+    }
+    label = ", ".join([" x ".join(map(str, x.shape)), *(note for note in notes if notes[note])])
     names = ("softmax", "log_softmax", "logsumexp")
-    family: Cases = {f"{name} {size}": partial(_softmax, lambda: logits, name) for name in names}
-    return family | _sampling_cases(logits[-1].astype(np.float32))
+    family: Cases = {f"{name} {label}": partial(_softmax, lambda: x, name, axis) for name in names}
+    return family | _sampling_cases(rows, label)
 
 
-def shape_cases(shape: tuple[int, ...]) -> Cases:
+def _cache_cases(stage: str, shape: tuple[int, ...], *dtypes: str) -> Cases:
+    heads, kv_heads, queries, keys, dim = shape
+    layers = _cache_layers(*shape[1:])
+    size = f"{heads}/{kv_heads} x {queries} x {keys} x {dim}" + f", {layers} layers" * (layers > 1)
+    return {
+        f"KVCache {t} {stage}{size}": partial(_cache, heads, kv_heads, queries, keys, dim, t)
+        for t in dtypes
+    }
+
+
+def shape_cases(shape: tuple[int, ...], axis: int, dtype: str | None) -> Cases:
     if len(shape) < 5:
-        return logits_cases(_normal(*shape).reshape(-1, shape[-1]))
+        if dtype in CACHE_TYPES[1:]:
+            raise ValueError(f"{dtype} is a type of KVCache, so it needs a shape of five sizes")
+        return logits_cases(np.atleast_2d(_normal(*shape)).astype(dtype or np.float32), axis)
     heads, kv_heads, queries, keys, dim = shape
     if heads % kv_heads or queries > keys:
         raise ValueError("HEADS must be a multiple of KV_HEADS, and QUERIES at most KEYS")
-    name = f"attention {heads}/{kv_heads} x {queries} x {keys} x {dim}, causal"
-    return {name: partial(_attention, heads, kv_heads, queries, keys, dim)}
+    if axis != -1:
+        raise ValueError("attention has no axis to choose")
+    cases = _cache_cases("", shape, dtype) if dtype in CACHE_TYPES else {}
+    if dtype not in CACHE_TYPES[1:]:
+        name = f"attention {heads}/{kv_heads} x {queries} x {keys} x {dim}, causal"
+        name += f", {dtype} K and V" if dtype else ""
+        cases[name] = partial(
+            _attention, heads, kv_heads, queries, keys, dim, True, dtype or "float32"
+        )
+    return cases
 
 
 def standard_cases() -> Cases:
@@ -158,4 +269,7 @@ def standard_cases() -> Cases:
         "decode 9/3 x 512 x 64": attention(9, 3, 1, 512, 64),
         "decode 32/8 x 4096 x 128": attention(32, 8, 1, 4096, 128),
         "decode 32/8 x 4096 x 128, float16": attention(32, 8, 1, 4096, 128, cache="float16"),
+        **_cache_cases("prefill ", (32, 8, 1024, 1024, 128), *CACHE_TYPES),
+        **_cache_cases("decode ", (32, 8, 1, 4096, 128), *CACHE_TYPES),
+        **_cache_cases("decode ", (12, 12, 1, 1024, 64), "int16"),
     }

@@ -8,9 +8,24 @@ import numpy as np
 import pysoftmax as ps
 
 
+def _bare_list(words: list[str]) -> str:
+    """Take off what NumPy and PyTorch print around numbers, and refuse what is ambiguous."""
+    text = " ".join(words).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r",\s*(dtype|device|grad_fn|requires_grad|shape)=.*", "", text, flags=re.S)
+    text = re.sub(r"(\w+\.)*(array|tensor|float\d+|int\d+)\s*(?=\()", "", text, flags=re.I)
+    if re.search(r"\][\s,;]*\[", text):
+        raise ValueError("these are several rows, but explain takes one row of logits")
+    other_separators = re.search(r"\d[\s;]+[-+.\d]", text)
+    if joined := re.search(r"\d+,\d+" if other_separators else r"\d+,0\d\d\b", text):
+        raise ValueError(
+            f"the comma in {joined[0]!r} may be part of a number; write numbers without commas"
+        )
+    return text
+
+
 def _numbers(words: list[str]) -> list[float]:
     numbers = []
-    for word in re.findall(r"[^\s,\[\]()]+", " ".join(words).replace("\N{MINUS SIGN}", "-")):
+    for word in re.findall(r"[^\s,;\[\]()]+", _bare_list(words)):
         try:
             numbers.append(float(word))
         except ValueError:

@@ -1,5 +1,6 @@
 """The calls of the other libraries in a benchmark. Each library takes part if it is installed."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -46,7 +47,9 @@ def _onnx_call(operator: str, inputs: list[Array], **attributes: int) -> Call:
 
 def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> dict[str, Call]:
     calls: dict[str, Call] = {"NumPy": partial(getattr(plain_numpy, name), x, axis)}
-    if find_spec("scipy"):
+    if x.itemsize == 2:  # NumPy is slow and imprecise in float16
+        calls["NumPy"] = lambda: getattr(plain_numpy, name)(x.astype(np.float32), axis)
+    elif find_spec("scipy"):
         import scipy.special
 
         calls["SciPy"] = partial(getattr(scipy.special, name), x, axis)
@@ -79,3 +82,34 @@ def attention(q: Array, k: Array, v: Array, causal: bool) -> dict[str, Call]:
     if _has_onnx():
         calls["ONNX Runtime"] = _onnx_call("Attention", arrays, is_causal=int(square))
     return calls
+
+
+def softmax_engines(name: str, x: Array, axis: int) -> dict[str, tuple[Call, Array]]:
+    """XNNPACK is handed no array, so it would be flattered on a tiny one."""
+    suits = name == "softmax" and axis in (-1, x.ndim - 1) and x.dtype == np.float32
+    if not (suits and x.flags.c_contiguous and x.size > 1000 and find_spec("ai_edge_litert")):
+        return {}
+    from pysoftmax.cli.engines import xnnpack
+
+    return {"XNNPACK": xnnpack.softmax(x)}
+
+
+def cache_engines(
+    q: Array, k: Array, v: Array, dtype: str, layers: int
+) -> dict[str, tuple[list[Call], Array]]:
+    """Each with its cache type of the same width."""
+    made = {}
+    if find_spec("llama_cpp") and (dtype != "int8" or q.shape[-1] % 32 == 0):
+        from pysoftmax.cli.engines import ggml
+
+        kind = {"float32": "f32", "int16": "f16", "int8": "q8_0"}[dtype]
+        made[f"llama.cpp {kind}"] = ggml.attention(q, k, v, layers, kind, False)
+        made[f"llama.cpp flash {kind}"] = ggml.attention(q, k, v, layers, kind, True)
+    if find_spec("openvino") and q.shape[-1] % 16 == 0:
+        # Its converter, which comes with the import, would report to Intel.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+        from pysoftmax.cli.engines import openvino
+
+        kind = {"float32": "f32", "int16": "f16", "int8": "u8"}[dtype]
+        made[f"OpenVINO {kind}"] = openvino.attention(q, k, v, layers, kind)
+    return made

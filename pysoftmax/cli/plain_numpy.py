@@ -71,3 +71,27 @@ def draw(ids: "Array | None", weights: Array, rng: np.random.Generator) -> int:
     mass = weights.cumsum(dtype=np.float64)
     place = mass.searchsorted(rng.random() * mass[-1], "right")
     return int(place if ids is None else ids[place])
+
+
+def batch_weights(
+    logits: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0
+) -> Array:
+    """For many rows at once, with 0 for the tokens that are not kept."""
+    weights: Array = np.exp((logits - logits.max(-1, keepdims=True)) / temperature)
+    if 0 < top_k < logits.shape[-1]:
+        weights *= weights >= np.partition(weights, -top_k)[..., -top_k, None]
+    if top_p < 1:
+        falling = np.sort(weights)[..., ::-1]
+        mass = falling.cumsum(-1, np.float64)
+        weights *= weights >= np.take_along_axis(
+            falling, (mass < top_p * mass[..., -1:]).sum(-1, keepdims=True), -1
+        )
+    if min_p:
+        weights *= weights >= min_p
+    return weights
+
+
+def batch_draw(weights: Array, rng: np.random.Generator) -> Array:
+    mass = weights.cumsum(-1, np.float64)
+    ids: Array = (mass <= rng.random((*mass.shape[:-1], 1)) * mass[..., -1:]).sum(-1)
+    return ids

@@ -42,7 +42,7 @@ def print_table(rows: list[Row]) -> None:
             f"{row['share_of_limit']:.0%} of {row['limit']}",
         )
     console = Console()
-    console.width = console.width if console.is_terminal else 120
+    console.width = console.width if console.is_terminal else 150
     console.print(table)
 
 
@@ -63,19 +63,24 @@ def check_can_plot(path: str) -> None:
         raise ValueError(f"can't draw {path}: its suffix must be one of {', '.join(formats)}")
 
 
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 999e-6 else f"{seconds * 1e3:.3g} ms"
+
+
 def plot(rows: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.2 + 0.27 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(11, 1.2 + 0.27 * len(rows)), layout="constrained")
     axes, ratios = figure.subplots(), [row["ratio"] for row in rows]
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
     axes.barh([row["name"] for row in rows], [r - 1 for r in ratios], left=1, color=colours)
     for place, row in enumerate(rows):
-        label = f" {row['ratio']:.2f}x {row['fastest_peer']}"
+        ours, theirs = (_duration(row["seconds"][name]) for name in (OURS, row["fastest_peer"]))
+        label = f" {row['ratio']:.2f}x: {ours}, {row['fastest_peer']} {theirs}"
         axes.text(max(row["ratio"], 1), place, label, size=8, va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set(title=_setup(), xlabel="speed relative to the fastest peer")
-    axes.set(xlim=(min(1, *ratios) / 1.2, max(1, *ratios) * 2.6), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xlim=(min(1, *ratios) / 1.2, max(1, *ratios) * 8), ylim=(len(rows) - 0.4, -0.6))
     figure.savefig(path, dpi=110)

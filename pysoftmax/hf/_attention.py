@@ -60,6 +60,8 @@ def _attention(
 ) -> tuple[Any, Any]:
     sinks = extra.get("s_aux", extra.get("sinks"))
     _check(module, dropout, sinks, extra)
+    if stored := isinstance(key, _cache.Stored) or isinstance(value, _cache.Stored):
+        _cache.check(module, query, key, value, attention_mask)
     config = getattr(module, "config", None)
     causal = attention_mask is None and _models.follows_sdpa(config)
     causal = causal and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
@@ -75,7 +77,7 @@ def _attention(
         inputs = query, key, value, mask, sinks
         if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor in inputs):
             raise TypeError(_operators.NO_GRADIENTS)
-    if isinstance(key, _cache.Stored) or isinstance(value, _cache.Stored):
+    if stored:
         keywords, with_weights = _operators.keywords(*options), bool(extra.get("output_attentions"))
         result: tuple[Any, Any] = _cache.attend(query, key, value, keywords, with_weights)
         return result

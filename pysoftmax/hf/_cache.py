@@ -53,12 +53,28 @@ class Stored:
         _unreadable()
 
 
+def _window_of(module: Any) -> int | None:
+    """The tokens that transformers' own cache would keep for this layer."""
+    config = getattr(module, "config", None)
+    kinds, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    slides = not kinds or (layer is not None and kinds[layer % len(kinds)] == "sliding_attention")
+    return getattr(config, "sliding_window", None) if slides else None
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def attend(q: Any, k: Any, v: Any, options: dict[str, Any], with_weights: bool) -> tuple[Any, Any]:
+def check(module: Any, q: Any, k: Any, v: Any, mask: Any) -> None:
     if not isinstance(k, Stored) or not isinstance(v, Stored) or k.caches is not v.caches:
         _unreadable()
     if k.new_tokens != q.shape[2]:
         _refuse("stores keys that are not its queries' own, as cross-attention does")
+    if (window := _window_of(module)) and (forgotten := k.shape[2] - k.new_tokens - window) >= 0:
+        shown = torch.tensor(True) if mask is None else mask[..., -1, forgotten]
+        if (shown if shown.dtype == torch.bool else shown > -1e4).any():
+            _refuse("leaves its sliding window to the cache, and not to its mask")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend(q: Any, k: Any, v: Any, options: dict[str, Any], with_weights: bool) -> tuple[Any, Any]:
     dtype = torch.float32 if q.dtype == torch.float64 else q.dtype
     output = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3], dtype=dtype)
     ps.attend_batch(k.caches, detached(q), out=output.transpose(1, 2), **options)
@@ -156,6 +172,13 @@ class Cache(transformers.Cache):  # type: ignore[misc]
     def __init__(self, dtype: CacheType = "int16") -> None:
         ps.KVCache(dtype)  # Refuse a bad type before the model runs.
         super().__init__(layer_class_to_replicate=functools.partial(_Layer, dtype))
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if layer_idx and not (self.layers and self.layers[0].caches):  # which gives the length
+            self._other_state()
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def _other_state(self, *_: Any, **__: Any) -> NoReturn:
         _refuse("has layers with a state other than keys and values")

@@ -5,6 +5,7 @@
 #   neon         cross-compiled, under qemu
 #   avx512       through SIMDe
 #   windows      only cross-compiles and links, with mingw
+#   wine         and runs that
 #   fuzz         libFuzzer, for FUZZ_SECONDS
 
 ROOT := ../..
@@ -22,20 +23,23 @@ sanitize_CC := clang $(SANITIZE)
 neon_CC := aarch64-linux-gnu-gcc -O3
 neon_RUN := qemu-aarch64 -L /usr/aarch64-linux-gnu
 avx512_CC := gcc -O2 -Wno-psabi
-windows_CC := x86_64-w64-mingw32-gcc -O2
+windows_CC := x86_64-w64-mingw32-gcc -O2 -Wa,-muse-unaligned-vector-move
 fuzz_CC := clang $(SANITIZE) -fsanitize=fuzzer
 
 LIBRARY := $(filter-out csrc/python/%,$(patsubst $(ROOT)/%.c,%.o,$(wildcard $(ROOT)/csrc/*/*.c)))
 CASE_FILES := $(addprefix tests/c/,arrays.o attention_case.o cache_case.o sampling_case.o softmax_case.o)
 CHECKED := gcc clang sanitize neon avx512
 
-.PHONY: $(CHECKED) windows fuzz
+.PHONY: $(CHECKED) windows wine fuzz
 
 $(CHECKED): %: $(BUILD)/%/check
 	$($@_RUN) $< $(CASES)
 
-windows: $(addprefix $(BUILD)/windows/,$(LIBRARY))
-	$(windows_CC) -shared $^ -o $(BUILD)/windows/pysoftmax.dll
+windows: $(addprefix $(BUILD)/windows/,$(LIBRARY) $(CASE_FILES) tests/c/check.o)
+	@$(windows_CC) $^ -Wl,--wrap=malloc -o $(BUILD)/windows/check.exe
+
+wine: windows
+	WINEDEBUG=-all WINEPREFIX=$(abspath $(BUILD))/wine wine $(BUILD)/windows/check.exe $(CASES)
 
 fuzz: $(addprefix $(BUILD)/fuzz/,$(LIBRARY) $(CASE_FILES) tests/c/fuzz.o)
 	$(fuzz_CC) $^ -lm -o $(BUILD)/fuzz/fuzz

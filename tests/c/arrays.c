@@ -1,6 +1,11 @@
 #define _DEFAULT_SOURCE
+#ifdef _WIN32
+#include <windows.h>
+#undef small
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include "cases.h"
 
@@ -13,11 +18,33 @@ static struct {
 } arrays[MAX_ARRAYS];
 static int array_count;
 
-static char *guarded(size_t bytes, bool guard_after) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), room = round_up(bytes, page);
+/* Maps `room` usable bytes between two pages that are not. */
+#ifdef _WIN32
+static size_t page_size(void) { return 4096; }
+static void unmap(char *mapping, size_t bytes) {
+    CHECK(bytes && VirtualFree(mapping, 0, MEM_RELEASE));
+}
+
+static char *map(size_t room, size_t page) {
+    char *mapping = VirtualAlloc(NULL, room + 2 * page, MEM_RESERVE, PAGE_NOACCESS);
+    CHECK(mapping && (!room || VirtualAlloc(mapping + page, room, MEM_COMMIT, PAGE_READWRITE)));
+    return mapping;
+}
+#else
+static size_t page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+static void unmap(char *mapping, size_t bytes) { munmap(mapping, bytes); }
+
+static char *map(size_t room, size_t page) {
     char *mapping = mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(mapping != MAP_FAILED &&
           (!room || !mprotect(mapping + page, room, PROT_READ | PROT_WRITE)));
+    return mapping;
+}
+#endif
+
+static char *guarded(size_t bytes, bool guard_after) {
+    size_t page = page_size(), room = round_up(bytes, page);
+    char *mapping = map(room, page);
     arrays[array_count].mapping = mapping;
     arrays[array_count].bytes = room + 2 * page;
     return mapping + page + (guard_after ? room - bytes : 0);
@@ -56,7 +83,7 @@ ps_array any_array(ps_dtype dtype, int ndim, const size_t *shape) {
 
 void free_arrays(void) {
     for (; array_count; array_count--)
-        munmap(arrays[array_count - 1].mapping, arrays[array_count - 1].bytes);
+        unmap(arrays[array_count - 1].mapping, arrays[array_count - 1].bytes);
 }
 
 static char *address(const ps_array *a, size_t index) {

@@ -123,6 +123,8 @@ static inline __m256i truncated(__m512i a) {
     return _mm256_loadu_si256((const void *)narrow);
 }
 
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_fmadd_ps
 #undef _mm512_fmadd_pd
 #undef _mm512_shuffle_f32x4

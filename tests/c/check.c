@@ -1,7 +1,5 @@
 /* Runs seeded cases on each instruction set, then with failing allocations and threads.
  * Usage: check [CASES]. Linked with --wrap, so that the library's calls come here first. */
-#include <pthread.h>
-
 #include "cases.h"
 
 bool wild;
@@ -16,17 +14,26 @@ static int allocations_left = -1, threads_refused;
 static bool refuse_threads;
 
 void *__real_malloc(size_t bytes);
-int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 
 void *__wrap_malloc(size_t bytes) {
     return allocations_left >= 0 && allocations_left-- == 0 ? NULL : __real_malloc(bytes);
 }
+
+#ifdef _WIN32
+enum { CAN_REFUSE_THREADS = false }; /* The call goes straight to a DLL. */
+#else
+#include <pthread.h>
+
+enum { CAN_REFUSE_THREADS = true };
+
+int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
                           void *(*body)(void *), void *argument) {
     threads_refused += refuse_threads;
     return refuse_threads ? 1 : __real_pthread_create(thread, attributes, body, argument);
 }
+#endif
 
 static int run_case(int seed) {
     state = (uint64_t)seed * 0x9e3779b97f4a7c15u;
@@ -79,7 +86,7 @@ int main(int argc, char **argv) {
     ps_set_num_threads(3);
     refuse_threads = true;
     check_long_row();
-    CHECK(threads_refused > 0);
+    CHECK(threads_refused > 0 || !CAN_REFUSE_THREADS);
     refuse_threads = false;
     check_long_row();
 
