@@ -82,7 +82,7 @@ def cache_verdict(model_type):
         model.set_attn_implementation("pysoftmax")
         ours = model.generate(**options, past_key_values=hf.Cache("float32"))
     except ValueError as error:
-        if not re.search("pysoftmax|must be of type", str(error)):
+        if not re.search("pysoftmax|must be of type|not used by the model", str(error)):
             raise
         return "refused"
     size = float(expected.nan_to_num(0, 0, 0).square().mean().sqrt())

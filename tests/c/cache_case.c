@@ -116,7 +116,7 @@ static int store_and_read(model *m) {
         return status;
     m->cache = loaded;
     ps_array k = any_array(PS_F32, SHAPE(kv_heads, held, dim)),
-             v = any_array(PS_F32, SHAPE(kv_heads, held, value_dim));
+             v = any_array(PS_F32, SHAPE(kv_heads, held, (size_t)counts.value_dim));
     status = ps_cache_read(loaded, k, v);
     if (held && !wild && !status) {
         size_t head = pick(kv_heads), t = pick(held), token = m->length - held + t, i = pick(dim),
