@@ -23,6 +23,8 @@ def checked_allowed(allowed: Any, logits: Array) -> Array | None:
     if allowed is None:
         return None
     by_row = isinstance(allowed, list | tuple) and logits.ndim == 2
+    if by_row and not len(allowed) and not len(logits):
+        return None
     by_row = by_row and any(
         row is None or getattr(row, "ndim", 0) for row in allowed[: len(logits)]
     )

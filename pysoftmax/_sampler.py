@@ -4,7 +4,7 @@ from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 
-from pysoftmax._arrays import FLOAT32, FLOAT64, INT64
+from pysoftmax._arrays import FLOAT32, FLOAT64, INT64, as_array
 from pysoftmax._checks import count, logits_error, row_error, row_name
 from pysoftmax._core import lib
 from pysoftmax._logits import checked_allowed, checked_logits
@@ -213,6 +213,8 @@ class Sampler(Settings):
                 f"logits has shape {x.shape}; a draft of {steps - 1} needs ({steps}, V)"
             )
         x = x[0] if x.ndim == 3 else x
+        if getattr(allowed, "ndim", 0) == 3 and len(whole := as_array(allowed, "allowed")) == 1:
+            allowed = whole[0]
         if (mask := checked_allowed(allowed, x)) is not None:
             mask = np.broadcast_to(mask, (len(x), mask.shape[-1]))
         tokens: list[int] = []

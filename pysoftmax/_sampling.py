@@ -20,6 +20,8 @@ _OFF = tuple(setting.default for setting in _ROW_SETTINGS)
 def _row_settings(batch: Shape, *values: Any) -> list[Any]:
     checked = list(_OFF)
     for i, value in enumerate(values):
+        if type(value) is list:
+            value = [_OFF[i] if entry is None else entry for entry in value]
         if value is not None and not (type(value) is type(_OFF[i]) and value == _OFF[i]):
             checked[i] = _ROW_SETTINGS[i].check.per_row(value, _ROW_SETTINGS[i].name, batch)
     return checked

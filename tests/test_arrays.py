@@ -295,6 +295,7 @@ def test_only_the_named_pages_of_an_integer_pool_are_converted(rng):
     pool = rng.integers(-3, 3, (1000, 2, 16, 32), np.int8)
     q, options = normal(rng, 1, 2, 1, 32), {"block_table": [[900, 3, 3, -1]], "kv_lengths": 40}
     expected = ps.attention(q, np.float32(pool), np.float32(pool), **options)
+    ps.attention(q, pool, pool, **options)  # NumPy imports some of itself at first use
     tracemalloc.start()
     result = ps.attention(q, pool, pool, **options)
     peak = tracemalloc.get_traced_memory()[1]

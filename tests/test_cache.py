@@ -203,8 +203,14 @@ def test_a_bad_token_spoils_only_the_queries_that_see_it(isa, rng, dtype, bad, w
     spoiled[2:, 140:241] = True
     assert_same_bits(output[~spoiled], expected[~spoiled])
     assert not np.isfinite(cache.read()[which - 1][1, 140, 3])
-    if dtype != "float32":  # where a score of -inf only hides the key
-        assert np.isnan(output[spoiled]).any(-1).all()
+    assert not np.isfinite(output[spoiled]).all(-1).any()
+
+
+@pytest.mark.parametrize("sink", [8, 9, 10, 11, 12])
+def test_a_flat_tail_beside_a_sink_keeps_its_weight(isa, sink):
+    ones, k = np.ones((1, 128, 1)), np.zeros((1, 128, 1))
+    k[0, 0] = sink
+    assert abs(ps.KVCache().attend(ones[:, :1], k, ones) - 1) < BOUNDS["int16"]
 
 
 @all_types

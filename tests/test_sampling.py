@@ -95,6 +95,7 @@ def test_real_logits(rng, name, temperature):
 
 
 @given(seeded_rngs, st.integers(1, 3000), layouts, st.sampled_from("efd"), st.booleans())
+@pytest.mark.filterwarnings("ignore:allowed is a bitmask")
 def test_each_row_has_its_own_settings_and_grammar(rng, n, layout, dtype, packed):
     x, u = (normal(rng, 2, 3, n) * 2).astype(dtype), rng.random((2, 3))
     settings = {

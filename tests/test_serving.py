@@ -165,7 +165,7 @@ def test_settings_as_requests_carry_them(rng):
     x, nothing = normal(rng, 50), dict.fromkeys(ps.Sampler.__init__.__kwdefaults__)
     assert repr(ps.Sampler(**nothing | {"top_k": -1})) == "Sampler()"
     assert ps.Sampler(logit_bias={"7": -100}).logit_bias == {7: -100}
-    probs = ps.sampling_probs([x, x], temperature=None, top_k=[-1, 0], top_p=None, min_p=None)
+    probs = ps.sampling_probs([x, x], temperature=None, top_k=[-1, 0], top_p=[None, 1], min_p=None)
     assert_same_bits(probs, ps.sampling_probs([x, x]))
 
 
@@ -190,6 +190,8 @@ def test_each_row_has_its_own_kind_of_mask():
     with pytest.raises(ValueError, match="no candidate") as caught:
         ps.sample_batch(samplers, x, allowed=[None, None, np.zeros(40, bool)])
     assert caught.value.row == (2,)
+    assert ps.sample_batch([], x[:0], allowed=[]).shape == (0,)
+    assert samplers[0].verify(x[None], [[0, 0]], allowed=x[None] < 9) == [8]
     with pytest.warns(UserWarning, match="list of ids"):
         ps.sample(np.zeros(1000), allowed=np.int32([5, 17]))
 

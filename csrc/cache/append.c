@@ -40,7 +40,9 @@ static void write_group(const append_job *job, size_t sequence, size_t item, flo
     for (size_t slot = first % PAGE_TOKENS; count--;
          slot++, keys += job->key_pitch, values += job->value_pitch) {
         if (holds_floats(c)) {
-            memcpy((float *)head + slot * f->key_dim, keys, f->key_dim * sizeof(float));
+            /* An infinite key might only hide its token, or be capped, and so go unnoticed. */
+            for (size_t i = 0; i < f->key_dim; i++)
+                ((float *)head)[slot * f->key_dim + i] = fabsf(keys[i]) < INFINITY ? keys[i] : NAN;
             memcpy((float *)(head + f->values) + slot * f->value_dim, values,
                    f->value_dim * sizeof(float));
         } else {

@@ -181,6 +181,11 @@ TEMPLATE vec scaled_weight(bool hides, const integer_block *b, const float *scal
     return hides ? vzero_where(vequal(vload(b->scores + i), vminus_inf()), weight) : weight;
 }
 
+/* Beside a sink, many small weights are alike. These offsets keep them from all rounding one way.
+ */
+#define DITHER(n) (n - 7.5f) / 16, (n + 8 - 7.5f) / 16, (n + 4 - 7.5f) / 16, (n + 12 - 7.5f) / 16
+static const float dither[GROUP] = {DITHER(0), DITHER(2), DITHER(1), DITHER(3)};
+
 /* Folds the values' scales into the weights, and rounds those. Gives each row's scale. */
 TEMPLATE void round_weights(bool hides, integer_block b, const float *scales, size_t first,
                             size_t end, per_row *scale) {
@@ -212,8 +217,9 @@ TEMPLATE void round_weights(bool hides, integer_block b, const float *scales, si
     for (size_t row = 0; row < b.rows; row++) {
         vec own = vsplat(factor.of[row]);
         for (size_t key = first; key < end; key += LANES)
-            vstore_i16(b.rounded_weights + row * PAGE_TOKENS + key,
-                       vmul(scaled_weight(hides, &b, scales, row, key), own));
+            vstore_i16(
+                b.rounded_weights + row * PAGE_TOKENS + key,
+                vfma(scaled_weight(hides, &b, scales, row, key), own, vload(dither + key % GROUP)));
     }
 }
 

@@ -7,7 +7,7 @@
 
 /* No int32 sum can overflow. By Cauchy and Schwarz, a run's dot product is at most the product of
  * two 2-norms, to each of which rounding adds under 6. A sum of values is at most the largest of
- * them times the sum of the weights, to which rounding adds under 64. */
+ * them times the sum of the weights, to which rounding adds under 128. */
 #define LARGEST_INT16 32767.0f
 #define LARGEST_INT8 127.0f
 #define LARGEST_NORM 46300.0f
