@@ -214,11 +214,11 @@ static bool decode_can_read(const panel *p, const matrix *m, size_t dim) {
 }
 
 /* Makes a packed copy stand in for a tile's K or V. There is nothing to fetch ahead in it. */
-static void use_packed(matrix packed, ptrdiff_t offsets[KEY_TILE], matrix *rows,
+static void use_packed(matrix packed, size_t end, ptrdiff_t offsets[KEY_TILE], matrix *rows,
                        const ptrdiff_t **ahead) {
     static const ptrdiff_t nothing[KEY_TILE + 1];
-    for (int i = 0; i < KEY_TILE; i++)
-        offsets[i] = i * packed.row_stride;
+    for (size_t i = 0; i < round_up(end, 4); i++)
+        offsets[i] = (ptrdiff_t)i * packed.row_stride;
     *rows = packed;
     rows->row_offsets = offsets;
     *ahead = nothing;
@@ -227,8 +227,8 @@ static void use_packed(matrix packed, ptrdiff_t offsets[KEY_TILE], matrix *rows,
 static void ready_keys(const panel *p, key_tile *tile, ptrdiff_t offsets[KEY_TILE]) {
     size_t dim = p->job->source->key_dim;
     if (!decode_can_read(p, &tile->keys, dim))
-        use_packed(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys), offsets,
-                   &tile->keys, &tile->keys_ahead);
+        use_packed(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys), tile->end,
+                   offsets, &tile->keys, &tile->keys_ahead);
 }
 
 static float *decode_entry(const panel *p, size_t row, size_t dim) {
@@ -243,7 +243,7 @@ static void decode_attend(panel *p, size_t origin, size_t first, size_t end, siz
     ready_keys(p, &tile, offsets[0]);
     if (hides || !decode_can_read(p, &tile.values, dim))
         use_packed(pack_rows(p, &p->v, &tile.values, &tile, dim, p->buffers.packed_values),
-                   offsets[1], &tile.values, &tile.values_ahead);
+                   tile.end, offsets[1], &tile.values, &tile.values_ahead);
     bool cleared = hides && clear_non_finite(p, &tile);
     score_rule rule;
     make_rule(p, 0, origin, &tile.first, &tile.end, &rule);

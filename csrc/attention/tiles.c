@@ -47,7 +47,7 @@ key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end, size_t l
     bool shares = p->together > 1;
     /* Without pages, whole tiles differ only in where they start. */
     bool whole = !k->pages.dtype && end - first == KEY_TILE;
-    size_t count = shares ? TILE_OFFSETS : KEY_TILE + LOOKAHEAD + TILE_OVERSHOOT;
+    size_t count = shares ? TILE_OFFSETS : end - origin + LOOKAHEAD + TILE_OVERSHOOT;
     ptrdiff_t *offsets[2] = {p->key_offsets, alike ? p->key_offsets : p->value_offsets};
     ptrdiff_t *ahead[2] = {p->keys_ahead, alike ? p->keys_ahead : p->values_ahead};
     for (int i = 0; !(whole && p->offsets_regular) && i < 2 - (alike || !v->rows.dtype); i++) {

@@ -106,7 +106,9 @@ static NOINLINE void prefill_dots(const query_block *block, const key_tile *tile
     } while ((done += run) < dim);
 }
 
-static void prefill_apply_rule(float *scores, size_t first, size_t end, const score_rule *rule) {
+TEMPLATE void apply_rule_as(bool only_bias, float *scores, size_t first, size_t end,
+                            const score_rule *rule) {
+    const float *bias = rule->bias;
     for (size_t lane = 0; lane < PREFILL_BLOCK; lane += LANES) {
         row_rule rows = {vload(rule->first + lane), vload(rule->end + lane),
                          vload(rule->left + lane), vload(rule->right + lane),
@@ -114,9 +116,19 @@ static void prefill_apply_rule(float *scores, size_t first, size_t end, const sc
         vec key = vsplat((float)first);
         for (size_t j = first; j < end; j++, key = vadd(key, vsplat(1))) {
             size_t index = j * PREFILL_BLOCK + lane;
-            vstore(scores + index, apply_rule(vload(scores + index), rule, &rows, key, index));
+            vec score = vload(scores + index);
+            vstore(scores + index, only_bias
+                                       ? within_span(with_bias(score, bias + index), &rows, key)
+                                       : apply_rule(score, rule, &rows, key, index));
         }
     }
+}
+
+static void prefill_apply_rule(float *scores, size_t first, size_t end, const score_rule *rule) {
+    if (rule->bias && rule->softcap == 0 && !rule->alibi)
+        apply_rule_as(true, scores, first, end, rule);
+    else
+        apply_rule_as(false, scores, first, end, rule);
 }
 
 /* Turns scores into weights, and gives the factor by which the accumulator must shrink. */

@@ -34,6 +34,15 @@ TEMPLATE row_rule rule_of_row(const score_rule *rule, size_t row) {
     return own;
 }
 
+TEMPLATE vec with_bias(vec score, const float *bias) {
+    return vselect(vequal(vload(bias), vminus_inf()), vminus_inf(), vadd(score, vload(bias)));
+}
+
+TEMPLATE vec within_span(vec score, const row_rule *row, vec key) {
+    score = vselect(vless(key, row->first), vminus_inf(), score);
+    return vselect(vless(key, row->end), score, vminus_inf());
+}
+
 /* `index` is where the vector lies among the scores. */
 TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, vec key,
                         size_t index) {
@@ -41,12 +50,7 @@ TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, 
         score = soft_capped(score, rule);
     if (rule->alibi)
         score = vsub(score, vmul(row->slope, vmax(vsub(row->left, key), vsub(key, row->right))));
-    if (rule->bias) {
-        vec bias = vload(rule->bias + index);
-        score = vselect(vequal(bias, vminus_inf()), bias, vadd(score, bias));
-    }
-    score = vselect(vless(key, row->first), vminus_inf(), score);
-    return vselect(vless(key, row->end), score, vminus_inf());
+    return within_span(rule->bias ? with_bias(score, rule->bias + index) : score, row, key);
 }
 
 /* For scores that lie row by row. The keys that fill up the first and last vectors get -inf. */
