@@ -185,6 +185,8 @@ def _sampling(x: Array, **settings: Any) -> Race:
         OURS: lambda: mass_of_the_best(sampler.probs(x)),
         "NumPy": lambda: mass_of_the_best(candidates(x)[1]),
     }
+    for engine, (call, probs) in peers.sampling_engines(x, **settings).items():
+        contenders[engine], results[engine] = call, partial(mass_of_the_best, probs)
     exact = mass_of_the_best(candidates(x.astype(np.float64))[1])
     return Race(contenders, exact, "one read", x.argmax, results=results)
 
@@ -261,6 +263,9 @@ def standard_cases() -> Cases:
         "softmax 262144 x 10": softmax(lambda: _normal(262_144, 10)),
         "softmax 1024 x 4096, axis 0": softmax(lambda: _normal(1024, 4096), axis=0),
         **logits_cases(row[None]),
+        "sample 49152 top-k 40, top-p 0.95, min-p 0.05": partial(
+            _sampling, row, temperature=0.8, top_k=40, top_p=0.95, min_p=0.05
+        ),
         "prefill 12 x 128 x 64, causal": attention(12, 12, 128, 128, 64),
         "prefill 12 x 1024 x 64, causal": attention(12, 12, 1024, 1024, 64),
         "prefill 16/4 x 1024 x 128, causal": attention(16, 4, 1024, 1024, 128),

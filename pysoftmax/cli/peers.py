@@ -94,6 +94,14 @@ def softmax_engines(name: str, x: Array, axis: int) -> dict[str, tuple[Call, Arr
     return {"XNNPACK": xnnpack.softmax(x)}
 
 
+def sampling_engines(x: Array, **settings: Any) -> dict[str, tuple[Call, Array]]:
+    if not find_spec("llama_cpp"):
+        return {}
+    from pysoftmax.cli.engines import llama_sampler
+
+    return {"llama.cpp": llama_sampler.sampling(x, **settings)}
+
+
 def cache_engines(
     q: Array, k: Array, v: Array, dtype: str, layers: int
 ) -> dict[str, tuple[list[Call], Array]]:

@@ -64,6 +64,8 @@ def candidates(
         last = int(mass.searchsorted(top_p * mass[-1]))
         nucleus = _best(weights, last + 1, falling[last])
         ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
+    if min_p and top_k:
+        weights *= weights >= min_p
     return ids, weights
 
 
