@@ -13,7 +13,7 @@ from pysoftmax.cli.peers import Call
 def sampling(
     x: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0
 ) -> tuple[Call, Array]:
-    """Return a draw, and the probabilities that it keeps. A draw first refills the list of tokens."""
+    """Return a draw, which first refills the list of tokens, and the probabilities it keeps."""
     chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     for stage in (
         llama.llama_sampler_init_top_k(top_k),  # first, where it is quickest
