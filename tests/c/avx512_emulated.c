@@ -54,7 +54,7 @@ static zmm fused(zmm a, zmm b, zmm c) {
     return x.whole;
 }
 
-static element largest(zmm a) {
+static element largest_lane(zmm a) {
     opened v = {a};
     for (int i = 1; i < COUNT; i++)
         v.at[0] = v.at[0] > v.at[i] ? v.at[0] : v.at[i];
@@ -137,8 +137,8 @@ static inline __m256i truncated(__m512i a) {
 #define _mm512_maskz_loadu_pd masked_load
 #define _mm512_mask_storeu_ps masked_store
 #define _mm512_mask_storeu_pd masked_store
-#define _mm512_reduce_max_ps largest
-#define _mm512_reduce_max_pd largest
+#define _mm512_reduce_max_ps largest_lane
+#define _mm512_reduce_max_pd largest_lane
 #define _mm512_reduce_add_pd total
 #define _mm512_cvtps_pd doubles_of_floats
 #define _mm512_cvtph_ps floats_of_halves
