@@ -21,9 +21,11 @@ COMPUTES_ITS_OWN = "bloom mpt longformer mpnet xglm"
 FIXED = dict.fromkeys(USES_OURS.split(), "right")
 FIXED |= dict.fromkeys(COMPUTES_ITS_OWN.split(), "right, with its own attention")
 FIXED |= {"deepseek_v32": "refused", "inkling2_text": "refused"}
-FIXED |= dict.fromkeys(["falcon", "git", "t5"])  # which kind of right depends on the release
+FIXED |= dict.fromkeys(
+    ["falcon", "git", "recurrent_gemma", "t5"]
+)  # which kind of right depends on the release
 WITH_CACHE = dict.fromkeys(["gemma2", "gemma3_text", "gpt_oss", "llama", "phi3", "qwen2"], "right")
-WITH_CACHE |= dict.fromkeys(["bart", "bloom", "moshi", "qwen3_next", "recurrent_gemma"], "refused")
+WITH_CACHE |= dict.fromkeys(["bart", "bloom", "moshi", "qwen3_next"], "refused")
 
 
 def pytest_generate_tests(metafunc):

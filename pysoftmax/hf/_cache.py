@@ -18,8 +18,12 @@ from pysoftmax._cache import CacheType
 from pysoftmax.hf._operators import detached
 
 
-def _refuse(need: str) -> NoReturn:
-    raise ValueError(
+class _Missing(ValueError, AttributeError):
+    """A refusal that `hasattr` understands."""
+
+
+def _refuse(need: str, error: type[ValueError] = ValueError) -> NoReturn:
+    raise error(
         f"this model can't use pysoftmax.hf.Cache, since it {need}; use transformers' own cache"
     )
 
@@ -92,6 +96,9 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
     def __init__(self, dtype: CacheType) -> None:
         self._dtype = dtype
         self.caches: list[ps.KVCache] = []  # one for each row of the batch
+
+    def __getattr__(self, name: str) -> Any:
+        _refuse(f"needs a cache layer with {name}", _Missing)
 
     @property
     def is_initialized(self) -> bool:
