@@ -40,11 +40,11 @@ static const char *next_head(const panel *p, size_t origin) {
     return more ? head_at(p, p->reach.first) + p->k.format->head_bytes : head_at(p, origin);
 }
 
-static void attend_tile(panel *p, size_t origin, size_t first, size_t end, size_t limit) {
+static void attend_tile(panel *p, size_t count, size_t origin, size_t first, size_t end) {
     const attention_job *job = p->job;
     const char *head = head_at(p, origin);
     const char *next = next_head(p, origin);
-    (void)limit;
+    (void)count;
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         integer_tile tile = {head, next, first - origin, end - origin};
         score_rule rule;

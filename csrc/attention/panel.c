@@ -54,7 +54,25 @@ static void clear_state(panel *p) {
         memset(p->state.accumulator, 0, bytes);
 }
 
-static void attend_tiles(panel *panels, size_t count, size_t first, size_t end, size_t limit) {
+static key_span seen_of(const panel *p, size_t first, size_t end) {
+    return (key_span){max_size(first, p->span.first), min_size(end, p->span.end), false};
+}
+
+/* Neighbours that see the same keys take them together. */
+static void attend_tile(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
+    for (size_t i = 0, alike; i < count; i += alike) {
+        key_span seen = seen_of(&panels[i], first, end);
+        for (alike = 1; i + alike < count; alike++) {
+            key_span next = seen_of(&panels[i + alike], first, end);
+            if (next.first != seen.first || next.end != seen.end)
+                break;
+        }
+        if (seen.first < seen.end)
+            panels->plan->path->attend_tile(&panels[i], alike, origin, seen.first, seen.end);
+    }
+}
+
+static void attend_tiles(panel *panels, size_t count, size_t first, size_t end) {
     const attention_path *path = panels->plan->path;
     for (panel *p = panels; p < panels + count; p++)
         clear_state(p);
@@ -63,11 +81,9 @@ static void attend_tiles(panel *panels, size_t count, size_t first, size_t end, 
         size_t tile_end = min_size(origin + path->tile_keys, end);
         for (panel *p = panels; p < panels + count; p++) {
             view_tile(p, first, tile_end);
-            size_t from = max_size(first, p->span.first), to = min_size(tile_end, p->span.end);
-            if (from < to)
-                path->attend_tile(p, origin, from, to, limit);
             resume = min_size(resume, p->resume);
         }
+        attend_tile(panels, count, origin, first, tile_end);
         first = resume;
     }
     for (panel *p = panels; path->store && p < panels + count; p++)
@@ -84,14 +100,11 @@ void panels_attend(panel *panels, size_t count, size_t first, size_t end) {
     const attention_path *path = panels->plan->path;
     end = min_size(end, panels->reach.end);
     size_t start = first = min_size(max_size(first, panels->reach.first), end);
-    for (panel *p = panels; p < panels + count; p++) {
-        p->rank = (size_t)(p - panels);
-        p->together = count;
+    for (panel *p = panels; p < panels + count; p++)
         path->load_queries(p);
-    }
     do {
         size_t stop = first + min_size(path->fold_keys - first % path->fold_keys, end - first);
-        attend_tiles(panels, count, first, stop, end);
+        attend_tiles(panels, count, first, stop);
         for (panel *p = panels; p < panels + count; p++) {
             if (first > start)
                 fold_state(p, &p->earlier, &p->state);

@@ -47,18 +47,19 @@ typedef struct {
     float *max, *sum, *accumulator;
 } online_softmax;
 
-enum { TILE_OFFSETS = 2 * KEY_TILE + TILE_OVERSHOOT };
+/* Decode fetches this many keys ahead. */
+enum { LOOKAHEAD = 32, TILE_OFFSETS = KEY_TILE + LOOKAHEAD + 1 };
 
-/* Buffers that hold nothing between tiles, so all panels of a task share them. */
+/* Buffers that hold nothing between tiles. */
 typedef struct {
     float *scores, *bias, *packed_keys, *packed_values, *weights;
+    ptrdiff_t *key_offsets, *value_offsets; /* of the packed rows */
 } tile_buffers;
 
 typedef struct {
     const attention_job *job;
     const sequence_plan *plan;
     size_t kv_head, first_row, rows;
-    size_t rank, together; /* its place among the panels of its task, and their number */
     matrix q, out, lse, mask;
     kv_rows k, v;
 
@@ -72,7 +73,7 @@ typedef struct {
     joint_span *block_spans;
     size_t *column_changes;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
-    ptrdiff_t *keys_ahead, *values_ahead;
+    head_tile *head;                  /* Those of a task's panels are adjacent. */
     float *queries, *own_accumulator; /* in the path's own layout */
     online_softmax state, earlier;
     tile_buffers buffers;
@@ -86,8 +87,8 @@ struct attention_path {
     /* Sets panel_rows, block_rows and split_keys. */
     void (*cut)(const attention_job *job, sequence_plan *plan);
     void (*load_queries)(panel *p);
-    /* Folds in keys [first, end), of the tile at `origin`. Those up to `limit` may follow. */
-    void (*attend_tile)(panel *p, size_t origin, size_t first, size_t end, size_t limit);
+    /* Folds in keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
+    void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
     /* Moves own_accumulator to the state's. Null if the path works in the state's. */
     void (*store)(panel *p);
     /* Takes a row of the final accumulator to the caller's axes. May be null. */
@@ -135,12 +136,6 @@ size_t first_above(const panel *p, size_t row, double floor, size_t first, size_
 
 /* faint.c: whether keys [first, end) are sure to get a weight of exactly 0 under this bias. */
 bool provably_weightless(panel *p, double bias, size_t first, size_t end);
-
-/* tiles.c */
-key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end, size_t limit);
-/* Copies a tile's rows to a buffer as floats, padded_pitch(dim + TILE_OVERSHOOT) apart. */
-matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
-                 size_t dim, float *buffer);
 
 /* finish.c */
 void fold_state(const panel *p, const online_softmax *into, const online_softmax *part);

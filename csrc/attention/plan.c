@@ -1,5 +1,5 @@
 /* Chooses each sequence's path, and cuts its work into tasks. */
-#include "attention/panel.h"
+#include "attention/float_paths.h"
 
 int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
     return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
@@ -23,6 +23,16 @@ void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows
     plan->panel_rows = round_up(ceil_div(plan->rows, ceil_div(plan->rows, most)), plan->block_rows);
 }
 
+/* With one panel to a head there may be too few tasks, so a long sequence is split. */
+size_t split_keys(const sequence_plan *plan) {
+    enum { MOST_SPLITS = 32, LEAST_KEYS = 1024, KEYS_PER_ROW = 32 };
+    size_t splits =
+        min_size(plan->keys / max_size(LEAST_KEYS, KEYS_PER_ROW * plan->rows), MOST_SPLITS);
+    if (plan->rows > plan->panel_rows || splits < 2)
+        return SIZE_MAX;
+    return round_up(ceil_div(plan->keys, splits), KEY_TILE);
+}
+
 /* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */
 static double estimate_time(const attention_job *job, const sequence_plan *plan) {
     const kv_source *source = job->source;
@@ -38,12 +48,12 @@ static double estimate_time(const attention_job *job, const sequence_plan *plan)
 /* Where memory is the limit and heads share its pages, a task takes several heads through each
  * tile, so that it reads in address order. */
 static size_t heads_together(const attention_job *job, const sequence_plan *plan) {
-    enum { MOST = 16, TILE_BYTES = 256 << 10 };
+    enum { TOKEN_BYTES = 2 * MEMORY_PAGE }; /* a page of K and one of V */
     size_t kv_heads = job->source->kv_heads, threads = (size_t)ps_get_num_threads();
     if (!job->source->interleaved || plan->path != &decode_path)
         return 1;
-    size_t most =
-        (size_t)clamp((int64_t)(TILE_BYTES / KEY_TILE / (job->source->head_bytes + 1)), 1, MOST);
+    size_t most = (size_t)clamp((int64_t)(TOKEN_BYTES / max_size(job->source->head_bytes, 1)), 1,
+                                MAX_HEADS_TOGETHER);
     size_t groups = ceil_div(threads, job->batch.count * plan->splits);
     return ceil_div(kv_heads, max_size(groups, ceil_div(kv_heads, most)));
 }

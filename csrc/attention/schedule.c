@@ -30,6 +30,8 @@ static tile_buffers lay_out_buffers(const schedule *s, arena *a) {
     b.packed_keys = arena_take(a, job->key_pitch, column);
     b.packed_values = arena_take(a, job->value_pitch, column);
     b.weights = arena_take(a, weights, s->panel_rows * sizeof(float));
+    b.key_offsets = arena_take(a, KEY_TILE, sizeof(ptrdiff_t));
+    b.value_offsets = arena_take(a, KEY_TILE, sizeof(ptrdiff_t));
     return b;
 }
 
@@ -47,21 +49,20 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     p->mask_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     p->key_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->value_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
-    p->keys_ahead = arena_take(a, KEY_TILE + 1, sizeof(ptrdiff_t));
-    p->values_ahead = arena_take(a, KEY_TILE + 1, sizeof(ptrdiff_t));
     p->queries = arena_take(a, job->key_pitch, rows * sizeof(float));
     p->own_accumulator = arena_take(a, job->value_pitch, rows * sizeof(float));
     p->state = lay_out_state(job, rows, a);
     p->earlier = lay_out_state(job, rows, a);
+    p->buffers = lay_out_buffers(s, a);
 }
 
 static panel *lay_out(const schedule *s, arena *a) {
     panel *panels = arena_take(a, s->heads_together, sizeof *panels), measured;
-    tile_buffers buffers = lay_out_buffers(s, a);
+    head_tile *heads = arena_take(a, s->heads_together, sizeof *heads);
     for (size_t i = 0; i < s->heads_together; i++) {
         panel *p = panels ? &panels[i] : &measured;
         lay_out_panel(s, p, a);
-        p->buffers = buffers;
+        p->head = heads ? &heads[i] : NULL;
     }
     return panels;
 }

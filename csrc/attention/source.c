@@ -55,11 +55,14 @@ static bool heads_within_tokens(const ps_array *a) {
 }
 
 array_source source_of_arrays(ps_array k, ps_array v, const ps_attention_options *options) {
+    bool small_pages =
+        options->block_table.dtype && axis_stride(&k, -3) > 0 && axis_stride(&k, -3) <= MEMORY_PAGE;
     kv_source source = {.kv_heads = axis_size(&k, -3),
                         .key_dim = axis_size(&k, -1),
                         .value_dim = v.dtype ? axis_size(&v, -1) : 0,
                         .most_keys = axis_size(&k, -2) * axis_size(&options->block_table, -1),
-                        .interleaved = heads_within_tokens(&k) || heads_within_tokens(&v),
+                        .interleaved =
+                            heads_within_tokens(&k) || heads_within_tokens(&v) || small_pages,
                         .head_bytes = axis_size(&k, -1) * (size_t)dtype_size(k.dtype) +
                                       axis_size(&v, -1) * (size_t)dtype_size(v.dtype),
                         .measure = measure,

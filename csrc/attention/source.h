@@ -19,7 +19,7 @@ struct kv_source {
     size_t kv_heads, key_dim, value_dim;
     size_t most_keys;  /* that a sequence can have */
     size_t head_bytes; /* of one token's K and V */
-    bool interleaved;  /* a token's heads lie side by side */
+    bool interleaved;  /* the heads of a token, or of a small page, lie side by side */
     /* Sets the plan's keys, and may set its first_key, left and path. `before` is the plan of the
      * sequence before, or zeros. */
     ps_status (*measure)(const attention_job *job, const sequence_plan *before,

@@ -1,67 +1,75 @@
 /* Finds a tile of float keys and values, and copies it where a kernel can't read it in place. */
-#include "attention/panel.h"
+#include "attention/float_paths.h"
 
-/* Offsets of keys [first, limit), counted from the tile's start. The rest repeat the nearest. */
-static void find_offsets(const kv_rows *r, size_t origin, size_t first, size_t limit, size_t count,
+/* The offsets of keys [first, end), plus `shift`. */
+static void find_offsets(const kv_rows *r, size_t first, size_t end, ptrdiff_t shift,
                          ptrdiff_t *offsets) {
     bool paged = r->pages.dtype;
     size_t page_size = paged ? r->page_size : SIZE_MAX, page = paged ? first / page_size : 0;
-    size_t start = first - origin, stop = min_size(limit - origin, count);
     ptrdiff_t stride = r->rows.row_stride;
-    for (size_t i = start, slot = paged ? first % page_size : start; i < stop; page++, slot = 0) {
-        ptrdiff_t offset = (ptrdiff_t)slot * stride + (paged ? page_offset(r, page) : 0);
-        for (size_t page_end = i + min_size(stop - i, page_size - slot); i < page_end; i++) {
-            offsets[i] = offset;
-            offset += stride;
-        }
+    for (size_t slot = paged ? first % page_size : first; first < end; page++, slot = 0) {
+        ptrdiff_t offset = shift + (ptrdiff_t)slot * stride + (paged ? page_offset(r, page) : 0);
+        size_t count = min_size(end - first, page_size - slot);
+        for (size_t i = 0; i < count; i++, offset += stride)
+            *offsets++ = offset;
+        first += count;
     }
-    for (size_t i = 0; i < start; i++)
-        offsets[i] = offsets[start];
-    for (size_t i = stop; i < count; i++)
-        offsets[i] = offsets[stop - 1];
+}
+
+static ptrdiff_t tile_start(const kv_rows *r, size_t origin) {
+    return r->pages.dtype ? 0 : (ptrdiff_t)origin * r->rows.row_stride;
+}
+
+static size_t lookahead(const panel *p) {
+    return min_size(LOOKAHEAD, round_up(p->reach.end - p->reach.first, 4));
+}
+
+/* Lists the rows of keys [first, end) and those that will be read next, which after the last key
+ * are the first of the next task's heads. Groups of four are filled up with the nearest key. */
+static void list_rows(const panel *p, const kv_rows *r, size_t origin, size_t first, size_t end,
+                      ptrdiff_t offsets[TILE_OFFSETS]) {
+    size_t count = round_up(end - origin, 4) + lookahead(p), start = first - origin;
+    size_t i = min_size(count, p->reach.end - origin), step = p->plan->heads_together;
+    ptrdiff_t shift = -tile_start(r, origin);
+    find_offsets(r, first, origin + i, shift, offsets + start);
+    for (size_t before = start / 4 * 4; before < start; before++)
+        offsets[before] = offsets[start];
+    for (; i % 4; i++)
+        offsets[i] = offsets[i - 1];
+    if (i < count && (!r->pages.dtype || p->kv_head + step < p->job->source->kv_heads)) {
+        size_t more = min_size(count - i, p->reach.end - p->reach.first);
+        find_offsets(r, p->reach.first, p->reach.first + more,
+                     shift + (ptrdiff_t)step * r->head_stride, offsets + i);
+        i += more;
+    }
+    for (; i <= count; i++)
+        offsets[i] = offsets[i - 1];
 }
 
 static matrix at_offsets(const kv_rows *r, size_t origin, const ptrdiff_t *offsets) {
-    char *start = r->pages.dtype || !r->rows.dtype ? r->rows.data : matrix_row(&r->rows, origin);
+    char *start = r->rows.dtype ? r->rows.data + tile_start(r, origin) : NULL;
     return (matrix){start, r->rows.dtype, 0, r->rows.column_stride, offsets};
 }
 
-/* The panels of a task share out the next tile in address order, which is token by token. */
-static void share_next_tile(const panel *p, const kv_rows *r, const ptrdiff_t *offsets,
-                            ptrdiff_t *ahead) {
-    size_t key = p->rank * KEY_TILE / p->together, rank = p->rank * KEY_TILE % p->together;
-    for (size_t i = 0; i <= KEY_TILE; i++) {
-        ahead[i] =
-            offsets[KEY_TILE + key] + ((ptrdiff_t)rank - (ptrdiff_t)p->rank) * r->head_stride;
-        if (++rank == p->together) {
-            rank = 0;
-            key++;
-        }
-    }
-}
-
-key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end, size_t limit) {
+key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end) {
     const kv_rows *k = &p->k, *v = &p->v;
     bool alike = v->rows.row_stride == k->rows.row_stride && v->page_stride == k->page_stride &&
                  v->head_stride == k->head_stride;
-    bool shares = p->together > 1;
+    ptrdiff_t *of_keys = p->key_offsets, *of_values = alike ? of_keys : p->value_offsets;
     /* Without pages, whole tiles differ only in where they start. */
-    bool whole = !k->pages.dtype && end - first == KEY_TILE;
-    size_t count = shares ? TILE_OFFSETS : end - origin + LOOKAHEAD + TILE_OVERSHOOT;
-    ptrdiff_t *offsets[2] = {p->key_offsets, alike ? p->key_offsets : p->value_offsets};
-    ptrdiff_t *ahead[2] = {p->keys_ahead, alike ? p->keys_ahead : p->values_ahead};
-    for (int i = 0; !(whole && p->offsets_regular) && i < 2 - (alike || !v->rows.dtype); i++) {
-        find_offsets(i ? v : k, origin, first, limit, count, offsets[i]);
-        if (shares)
-            share_next_tile(p, i ? v : k, offsets[i], ahead[i]);
+    bool regular = !k->pages.dtype && end - first == KEY_TILE && end + LOOKAHEAD <= p->reach.end;
+    if (!(regular && p->offsets_regular)) {
+        list_rows(p, k, origin, first, end, of_keys);
+        if (!alike && v->rows.dtype)
+            list_rows(p, v, origin, first, end, of_values);
     }
-    p->offsets_regular = whole;
-    return (key_tile){.keys = at_offsets(k, origin, offsets[0]),
-                      .values = at_offsets(v, origin, offsets[1]),
+    p->offsets_regular = regular;
+    return (key_tile){.keys = at_offsets(k, origin, of_keys),
+                      .values = at_offsets(v, origin, of_values),
                       .first = first - origin,
                       .end = end - origin,
-                      .keys_ahead = shares ? ahead[0] : offsets[0] + LOOKAHEAD,
-                      .values_ahead = shares ? ahead[1] : offsets[1] + LOOKAHEAD};
+                      .keys_ahead = of_keys + lookahead(p),
+                      .values_ahead = of_values + lookahead(p)};
 }
 
 matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,

@@ -30,6 +30,7 @@ static kv_rows rows_at(const ps_cache *c, size_t kv_head, size_t offset, size_t 
                      .first_page = c->first_page,
                      .page_origin = (intptr_t)c->pages[0],
                      .page_stride = 1,
+                     .head_stride = (ptrdiff_t)c->format.head_bytes,
                      .format = &c->format};
 }
 

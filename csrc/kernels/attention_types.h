@@ -5,7 +5,8 @@
 #include "runtime/layout.h"
 
 /* Keys are taken a tile at a time, and tiles start at multiples of KEY_TILE. */
-enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, LOOKAHEAD = 32 };
+enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, MAX_HEADS_TOGETHER = 32 };
+enum { TRANSPOSED_VECTORS = 3 };
 
 /* How q . k becomes a score, for one block of rows and one tile. Keys count from the tile's start.
  * A score is hidden by replacing it with -inf, never by adding, so a hidden NaN is dropped. */
@@ -37,9 +38,10 @@ typedef struct {
 } prefetcher;
 
 /* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A prefill block needs floats at
- * an even stride, with TILE_OVERSHOOT readable rows and columns after them. A decode block needs at
- * least a vector of float, float16 or bfloat16, and readable row offsets up to a multiple of four.
- */
+ * an even stride, with TILE_OVERSHOOT readable rows and columns after them. A decode block needs
+ * rows of at least a vector of float, float16 or bfloat16, at offsets that are readable in whole
+ * groups of four. Its K may also be transposed, if rows 0 to end - 1 fill TRANSPOSED_VECTORS
+ * vectors. */
 typedef struct {
     matrix keys, values;
     size_t first, end;
@@ -51,12 +53,20 @@ typedef struct {
 } key_tile;
 
 typedef struct {
+    query_block block;
+    key_tile tile;
+    score_rule rule;
+} head_tile;
+
+typedef struct {
     size_t lanes, prefill_rows;
     /* Fold a tile into a block's running softmax. */
     void (*prefill_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
-    void (*decode_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
+    /* This takes several KV heads through the same keys, token by token. They must be alike in
+     * their sizes, types and layout. */
+    void (*decode_tile)(const head_tile *heads, size_t count);
     /* Only the scores, with -inf for the keys of the last vector that are not in the tile. */
-    void (*decode_scores)(const query_block *block, const key_tile *tile, const score_rule *rule);
+    void (*decode_scores)(const head_tile *heads, size_t count);
     /* The largest magnitude, or inf if there is a NaN. Reads whole vectors. */
     float (*largest)(const float *rows, size_t count, size_t length, size_t pitch);
     void (*scale_rows)(float *rows, size_t count, size_t length, size_t pitch,

@@ -129,6 +129,7 @@ TEMPLATE void vstore_f16(char *to, vec a) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define SUM_FOUR_DISTANCES {2, 1, 4}
 TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
     vec low = vadd(_mm256_unpacklo_ps(a[0], a[1]), _mm256_unpackhi_ps(a[0], a[1]));
     vec high = vadd(_mm256_unpacklo_ps(a[2], a[3]), _mm256_unpackhi_ps(a[2], a[3]));

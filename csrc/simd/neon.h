@@ -127,6 +127,7 @@ TEMPLATE void vstore_f16(char *to, vec a) {
     vst1_u8((uint8_t *)to, vreinterpret_u8_f16(vcvt_f16_f32(a)));
 }
 
+#define SUM_FOUR_DISTANCES {1, 2}
 TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
     vstore(sums, vpaddq_f32(vpaddq_f32(a[0], a[1]), vpaddq_f32(a[2], a[3])));
 }

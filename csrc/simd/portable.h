@@ -120,6 +120,8 @@ TEMPLATE void vstore_f16(char *to, vec a) {
 }
 
 /* sums[i] = the sum of the lanes of a[i]. */
+/* Its stages add lanes that lie this far apart. */
+#define SUM_FOUR_DISTANCES {2, 1}
 TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
     for (int i = 0; i < 4; i++)
         sums[i] = (a[i].lane[0] + a[i].lane[2]) + (a[i].lane[1] + a[i].lane[3]);

@@ -1,0 +1,131 @@
+/* The path for few rows of float keys and values, and the one that stops at their weights. */
+#include "attention/float_paths.h"
+
+static void decode_cut(const attention_job *job, sequence_plan *plan) {
+    (void)job;
+    plan->block_rows = plan->panel_rows = plan->rows;
+    plan->split_keys = split_keys(plan);
+}
+
+static void decode_load(panel *p) {
+    const attention_job *job = p->job;
+    size_t dim = job->source->key_dim;
+    job->table->f32->read(&p->q, p->rows, dim, p->queries, job->key_pitch);
+    for (size_t row = 0; row < p->rows; row++)
+        job->table->f32->scale(p->queries + row * job->key_pitch, dim, job->options->scale);
+}
+
+static bool can_read_rows(const panel *p, const matrix *m, size_t dim) {
+    return m->dtype != PS_F64 && m->column_stride == dtype_size(m->dtype) &&
+           dim >= p->job->table->attention->lanes;
+}
+
+static bool can_read_transposed(const panel *p, const key_tile *tile) {
+    const matrix *k = &p->k.rows;
+    return k->dtype != PS_F64 && !p->k.pages.dtype && k->row_stride == dtype_size(k->dtype) &&
+           k->column_stride != k->row_stride &&
+           tile->end >= TRANSPOSED_VECTORS * p->job->table->attention->lanes;
+}
+
+/* Makes a packed copy stand in for a tile's K or V. There is nothing to fetch ahead in it. */
+static void use_packed(matrix packed, size_t end, ptrdiff_t offsets[KEY_TILE], matrix *rows,
+                       const ptrdiff_t **ahead) {
+    static const ptrdiff_t nothing[KEY_TILE + 1];
+    for (size_t i = 0; i < round_up(end, 4); i++)
+        offsets[i] = (ptrdiff_t)i * packed.row_stride;
+    *rows = packed;
+    rows->row_offsets = offsets;
+    *ahead = nothing;
+}
+
+/* The same keys of a later head. */
+static key_tile tile_of_head(key_tile tile, const panel *p, size_t heads_on) {
+    tile.keys.data += (ptrdiff_t)heads_on * p->k.head_stride;
+    tile.values.data += (ptrdiff_t)heads_on * p->v.head_stride;
+    return tile;
+}
+
+/* Leaves the panel's head ready for its scores. */
+static void prepare_keys(const panel *p, size_t origin) {
+    size_t dim = p->job->source->key_dim;
+    key_tile *tile = &p->head->tile;
+    if (can_read_transposed(p, tile))
+        tile->keys = submatrix(&p->k.rows, origin, 0);
+    else if (!can_read_rows(p, &tile->keys, dim))
+        use_packed(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys), tile->end,
+                   p->buffers.key_offsets, &tile->keys, &tile->keys_ahead);
+    p->head->block = block_at(p, 0, p->state.accumulator);
+    make_rule(p, 0, origin, &tile->first, &tile->end, &p->head->rule);
+}
+
+static float *decode_entry(const panel *p, size_t row, size_t dim) {
+    return p->state.accumulator + row * p->job->value_pitch + dim;
+}
+
+static void decode_attend(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
+    size_t dim = panels->job->source->value_dim;
+    key_tile located = locate_tile(panels, origin, first, end);
+    bool hides = false, cleared[MAX_HEADS_TOGETHER];
+    for (size_t i = 0; i < count; i++)
+        hides |= hides_keys(&panels[i], first, end);
+    for (size_t i = 0; i < count; i++) {
+        panel *p = &panels[i];
+        key_tile *tile = &p->head->tile;
+        *tile = tile_of_head(located, p, i);
+        prepare_keys(p, origin);
+        if (hides || !can_read_rows(p, &tile->values, dim))
+            use_packed(pack_rows(p, &p->v, &tile->values, tile, dim, p->buffers.packed_values),
+                       tile->end, p->buffers.value_offsets, &tile->values, &tile->values_ahead);
+        cleared[i] = hides && clear_non_finite(p, tile);
+    }
+    panels->job->table->attention->decode_tile(panels->head, count);
+    for (size_t i = 0; i < count; i++) {
+        if (cleared[i]) {
+            key_tile own = tile_of_head(located, panels, i);
+            add_non_finite(&panels[i], origin, &own, decode_entry);
+        }
+    }
+}
+
+const attention_path decode_path = {.tile_keys = KEY_TILE,
+                                    .fold_keys = FOLD_KEYS,
+                                    .cut = decode_cut,
+                                    .load_queries = decode_load,
+                                    .attend_tile = decode_attend,
+                                    .bound_keys = bound_float_keys,
+                                    .rows_for_bound = ROWS_FOR_BOUND};
+
+static void weights_cut(const attention_job *job, sequence_plan *plan) {
+    enum { MOST_ROWS = 12 };
+    (void)job;
+    plan->block_rows = plan->panel_rows = min_size(plan->rows, MOST_ROWS);
+    plan->split_keys = SIZE_MAX;
+}
+
+static float *scores_of(const panel *p, size_t row) {
+    return p->buffers.weights + row * padded_pitch(p->job->source->most_keys);
+}
+
+static void weights_load(panel *p) {
+    decode_load(p);
+    for (size_t row = 0; p->mask.dtype && row < p->rows; row++) /* for the tiles that it skips */
+        for (size_t key = p->reach.first; key < p->reach.end; key++)
+            scores_of(p, row)[key] = -INFINITY;
+}
+
+static void weights_attend(panel *p, size_t count, size_t origin, size_t first, size_t end) {
+    p->head->tile = locate_tile(p, origin, first, end);
+    prepare_keys(p, origin);
+    p->job->table->attention->decode_scores(p->head, count);
+    for (size_t row = 0; row < p->rows; row++)
+        memcpy(scores_of(p, row) + first, p->buffers.scores + row * KEY_TILE + (first - origin),
+               (end - first) * sizeof(float));
+}
+
+/* It leaves the scores in the weights buffer, for write_weights. */
+const attention_path weights_path = {.tile_keys = KEY_TILE,
+                                     .fold_keys = SIZE_MAX,
+                                     .cut = weights_cut,
+                                     .load_queries = weights_load,
+                                     .attend_tile = weights_attend,
+                                     .rows_for_bound = SIZE_MAX};

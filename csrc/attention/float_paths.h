@@ -1,0 +1,48 @@
+/* What the paths for float keys and values have in common. */
+#ifndef PS_ATTENTION_FLOAT_PATHS_H
+#define PS_ATTENTION_FLOAT_PATHS_H
+
+#include "attention/panel.h"
+
+enum { FOLD_KEYS = 64 * KEY_TILE };
+/* With fewer rows, reading K and V for a bound takes as long as attending to them. */
+enum { ROWS_FOR_BOUND = 8 };
+
+static inline query_block block_at(const panel *p, size_t row, float *accumulator) {
+    const attention_job *job = p->job;
+    return (query_block){.rows = rows_of_block(p, row),
+                         .key_dim = job->source->key_dim,
+                         .value_dim = job->source->value_dim,
+                         .query_pitch = job->key_pitch,
+                         .accumulator_pitch = job->value_pitch,
+                         .queries = p->queries + row * job->key_pitch,
+                         .scores = p->buffers.scores,
+                         .max = p->state.max + row,
+                         .sum = p->state.sum + row,
+                         .accumulator = accumulator + row * job->value_pitch,
+                         .tile_accumulator = p->own_accumulator};
+}
+
+static inline bool hides_keys(const panel *p, size_t first, size_t end) {
+    return p->span.masked || first < p->span.plain_first || end > p->span.plain_end;
+}
+
+/* plan.c */
+size_t split_keys(const sequence_plan *plan);
+
+/* tiles.c */
+key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end);
+/* Copies a tile's rows to a buffer as floats, padded_pitch(dim + TILE_OVERSHOOT) apart. */
+matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
+                 size_t dim, float *buffer);
+
+/* non_finite.c. A hidden key has weight 0, but 0 * NaN is NaN. So where a tile hides keys, values
+ * that are not finite are cleared from the packed copy, and later added to only the rows that see
+ * them. */
+bool clear_non_finite(const panel *p, const key_tile *tile);
+typedef float *accumulator_entry(const panel *p, size_t row, size_t dim);
+void add_non_finite(const panel *p, size_t origin, const key_tile *located,
+                    accumulator_entry *entry);
+float bound_float_keys(panel *p, size_t origin, size_t first, size_t end);
+
+#endif

@@ -1,0 +1,112 @@
+/* The path for many rows of float keys and values. */
+#include "attention/float_paths.h"
+
+static void prefill_cut(const attention_job *job, sequence_plan *plan) {
+    cut_panels(job, plan, job->table->attention->prefill_rows);
+    plan->split_keys = split_keys(plan);
+}
+
+/* A small head is over before the CPU sees a pattern, so this fetches the same rows of the next. */
+static void fetch_next_head(const panel *p, const matrix *rows, const ps_array *a) {
+    enum { MOST_BYTES = 16 << 10 };
+    size_t bytes = axis_size(a, -1) * (size_t)dtype_size(a->dtype);
+    uintptr_t head = (uintptr_t)(axis_stride(a, -3) * (ptrdiff_t)p->job->group);
+    for (size_t row = 0; p->rows * bytes <= MOST_BYTES && row < p->rows; row++)
+        for (size_t byte = 0; byte < bytes; byte += CACHE_LINE)
+            PREFETCH_TO_L2((uintptr_t)matrix_row(rows, row) + head + byte);
+}
+
+static void prefill_load(panel *p) {
+    fetch_next_head(p, &p->q, &p->job->q);
+    const attention_job *job = p->job;
+    size_t block_rows = p->plan->block_rows, dim = job->source->key_dim;
+    for (size_t row = 0; row < p->rows; row += block_rows) {
+        matrix q = submatrix(&p->q, row, 0);
+        float *queries = p->queries + row * job->key_pitch;
+        job->table->f32->read_transposed(&q, rows_of_block(p, row), dim, queries, block_rows);
+        job->table->f32->scale(queries, dim * block_rows, job->options->scale);
+    }
+}
+
+static float *prefill_entry(const panel *p, size_t row, size_t dim) {
+    size_t lane = row % p->plan->block_rows;
+    return p->own_accumulator + (row - lane) * p->job->value_pitch + dim * p->plan->block_rows +
+           lane;
+}
+
+static bool is_dense(const kv_rows *r, size_t dim) {
+    ptrdiff_t size = dtype_size(r->rows.dtype);
+    return !r->pages.dtype && r->rows.column_stride == size &&
+           r->rows.row_stride == (ptrdiff_t)dim * size;
+}
+
+/* Packing pays only if several blocks share it. The kernel reads a little past its rows and
+ * columns, which later keys must cover. */
+static matrix prefill_rows(const panel *p, const kv_rows *r, const matrix *located,
+                           const key_tile *tile, size_t origin, size_t dim, float *buffer,
+                           bool must_pack) {
+    bool in_place = !must_pack && p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
+                    origin + tile->end + TILE_OVERSHOOT <= p->plan->keys &&
+                    is_plain(&r->rows, 0, PS_F32);
+    return in_place ? submatrix(&r->rows, origin, 0) : pack_rows(p, r, located, tile, dim, buffer);
+}
+
+/* The next tile, or else the next head's first. The step is the size of an element. */
+static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t end) {
+    enum { MOST_ROWS = 64 };
+    if (p->rows > MOST_ROWS || !is_dense(r, dim))
+        return (prefetcher){0, 0};
+    uintptr_t start = end < p->reach.end ? (uintptr_t)matrix_row(&r->rows, end)
+                                         : (uintptr_t)r->rows.data + (uintptr_t)r->head_stride;
+    return (prefetcher){start, (uintptr_t)dtype_size(r->rows.dtype)};
+}
+
+static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, size_t end) {
+    (void)count;
+    size_t key_dim = p->job->source->key_dim, value_dim = p->job->source->value_dim;
+    key_tile located = p->k.pages.dtype ? locate_tile(p, origin, first, end)
+                                        : (key_tile){submatrix(&p->k.rows, origin, 0),
+                                                     submatrix(&p->v.rows, origin, 0),
+                                                     .first = first - origin, .end = end - origin};
+    key_tile tile = located;
+    bool hides = hides_keys(p, first, end);
+    tile.keys =
+        prefill_rows(p, &p->k, &tile.keys, &tile, origin, key_dim, p->buffers.packed_keys, false);
+    tile.values = prefill_rows(p, &p->v, &tile.values, &tile, origin, value_dim,
+                               p->buffers.packed_values, hides);
+    tile.next_keys = next_rows(p, &p->k, key_dim, end);
+    tile.next_values = next_rows(p, &p->v, value_dim, end);
+    bool cleared = hides && clear_non_finite(p, &tile);
+    for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
+        key_tile seen = tile;
+        score_rule rule;
+        if (make_rule(p, row, origin, &seen.first, &seen.end, &rule)) {
+            query_block block = block_at(p, row, p->own_accumulator);
+            p->job->table->attention->prefill_tile(&block, &seen, &rule);
+            tile.next_keys = tile.next_values = (prefetcher){0, 0};
+        }
+    }
+    if (cleared)
+        add_non_finite(p, origin, &located, prefill_entry);
+}
+
+static void prefill_store(panel *p) {
+    fetch_next_head(p, &p->out, &p->job->out);
+    size_t block_rows = p->plan->block_rows, pitch = p->job->value_pitch;
+    for (size_t row = 0; row < p->rows; row += block_rows) {
+        matrix to = {(char *)(p->state.accumulator + row * pitch), PS_F32,
+                     (ptrdiff_t)(pitch * sizeof(float)), sizeof(float), NULL};
+        p->job->table->f32->write_transposed(&to, block_rows, p->job->source->value_dim,
+                                             p->own_accumulator + row * pitch, block_rows);
+    }
+}
+
+const attention_path prefill_path = {.tile_keys = KEY_TILE,
+                                     .fold_keys = FOLD_KEYS,
+                                     .rows_in_lanes = true,
+                                     .cut = prefill_cut,
+                                     .load_queries = prefill_load,
+                                     .attend_tile = prefill_attend,
+                                     .store = prefill_store,
+                                     .bound_keys = bound_float_keys,
+                                     .rows_for_bound = ROWS_FOR_BOUND};
