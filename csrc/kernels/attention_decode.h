@@ -102,9 +102,9 @@ static void decode_values(const head_tile *heads, size_t count) {
     const key_tile *last = &heads[count - 1].tile;
     for (size_t key = last->first, end; key < last->end; key = end) {
         end = end_of_run(key, last->end);
+        fetch_row_ends(&last->values, last->values_ahead, key, end, heads->block.value_dim);
         for (size_t i = 0; i < count; i++)
             add_run(&heads[i], key, end);
-        fetch_row_ends(&last->values, last->values_ahead, key, end, heads->block.value_dim);
     }
 }
 

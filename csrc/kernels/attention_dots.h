@@ -138,9 +138,9 @@ static void dots_by_rows(const head_tile *heads, size_t count) {
     assert(last->keys.row_offsets);
     for (size_t key = last->first / 4 * 4, end; key < last->end; key = end) {
         end = end_of_run(key, last->end);
+        fetch_row_ends(&last->keys, last->keys_ahead, key, end, heads->block.key_dim);
         for (size_t i = 0; i < count; i++)
             dot_run(&heads[i], key, end);
-        fetch_row_ends(&last->keys, last->keys_ahead, key, end, heads->block.key_dim);
     }
 }
 
