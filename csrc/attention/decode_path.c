@@ -10,6 +10,7 @@ static void decode_cut(const attention_job *job, sequence_plan *plan) {
 static void decode_load(panel *p) {
     const attention_job *job = p->job;
     size_t dim = job->source->key_dim;
+    memset(p->tile_accumulator, 0, p->rows * job->value_pitch * sizeof(float));
     job->table->f32->read(&p->q, p->rows, dim, p->queries, job->key_pitch);
     for (size_t row = 0; row < p->rows; row++)
         job->table->f32->scale(p->queries + row * job->key_pitch, dim, job->options->scale);
@@ -54,12 +55,8 @@ static void prepare_keys(const panel *p, size_t origin) {
     else if (!can_read_rows(p, &tile->keys, dim))
         use_packed(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys), tile->end,
                    p->buffers.key_offsets, &tile->keys, &tile->keys_ahead);
-    p->head->block = block_at(p, 0, p->state.accumulator);
+    p->head->block = block_at(p, 0);
     make_rule(p, 0, origin, &tile->first, &tile->end, &p->head->rule);
-}
-
-static float *decode_entry(const panel *p, size_t row, size_t dim) {
-    return p->state.accumulator + row * p->job->value_pitch + dim;
 }
 
 static void decode_attend(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
@@ -82,7 +79,7 @@ static void decode_attend(panel *panels, size_t count, size_t origin, size_t fir
     for (size_t i = 0; i < count; i++) {
         if (cleared[i]) {
             key_tile own = tile_of_head(located, panels, i);
-            add_non_finite(&panels[i], origin, &own, decode_entry);
+            add_non_finite(&panels[i], origin, &own);
         }
     }
 }

@@ -1,18 +1,33 @@
 /* Folds online softmaxes, and turns them into outputs. */
 #include "attention/panel.h"
 
+/* to = to * keep + from * add, with factors for each row of the block. */
+static void fold_block(const panel *p, size_t rows, float *restrict to, const float *keep,
+                       const float *from, const float *add) {
+    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch, width = p->plan->block_rows;
+    if (p->plan->path->rows_in_lanes) {
+        for (size_t i = 0; i < dim; i++, to += width, from += width)
+            for (size_t row = 0; row < rows; row++)
+                to[row] = to[row] * keep[row] + from[row] * add[row];
+    } else {
+        for (size_t row = 0; row < rows; row++, to += pitch, from += pitch)
+            for (size_t i = 0; i < dim; i++)
+                to[i] = to[i] * keep[row] + from[i] * add[row];
+    }
+}
+
 void fold_state(const panel *p, const online_softmax *into, const online_softmax *part) {
-    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
-    for (size_t row = 0; row < p->rows; row++) {
-        float max = part->max[row] > into->max[row] ? part->max[row] : into->max[row];
-        float keep = (float)weight_of(into->max[row], max),
-              add = (float)weight_of(part->max[row], max);
-        into->max[row] = max;
-        into->sum[row] = into->sum[row] * keep + part->sum[row] * add;
-        float *accumulator = into->accumulator + row * pitch;
-        const float *more = part->accumulator + row * pitch;
-        for (size_t i = 0; i < dim; i++)
-            accumulator[i] = accumulator[i] * keep + more[i] * add;
+    for (size_t first = 0; first < p->rows; first += p->plan->block_rows) {
+        size_t rows = rows_of_block(p, first), start = first * p->job->value_pitch;
+        float keep[MAX_BLOCK_ROWS], add[MAX_BLOCK_ROWS];
+        for (size_t i = 0, row = first; i < rows; i++, row++) {
+            float max = part->max[row] > into->max[row] ? part->max[row] : into->max[row];
+            keep[i] = (float)weight_of(into->max[row], max);
+            add[i] = (float)weight_of(part->max[row], max);
+            into->max[row] = max;
+            into->sum[row] = into->sum[row] * keep[i] + part->sum[row] * add[i];
+        }
+        fold_block(p, rows, into->accumulator + start, keep, part->accumulator + start, add);
     }
 }
 
@@ -24,7 +39,7 @@ TEMPLATE double normaliser(const panel *p, size_t row, double max, double sum, d
     max -= r->nearest && max > -INFINITY ? r->slope * (double)r->nearest : 0;
     if (all_sinks->dtype) {
         row_view sinks = batch_row(&p->job->batch, p->plan->sequence, all_sinks);
-        double sink = real_at(&sinks, r->head), top = sink > max ? sink : max;
+        double sink = real_at(&sinks, head_of_row(p, row)), top = sink > max ? sink : max;
         share = weight_of(max, top);
         sum = sum * share + weight_of(sink, top);
         max = top;
@@ -34,24 +49,44 @@ TEMPLATE double normaliser(const panel *p, size_t row, double max, double sum, d
     return sum == 0 ? 0 : share / sum;
 }
 
-void write_output(const panel *p) {
-    const real_kernels *real = p->job->table->f32;
-    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
-    float *factors = p->state.max;
+/* Writes the log-sum-exps, and leaves the rows' normalisers in place of their maxima. */
+static const float *find_normalisers(const panel *p) {
+    float *max = p->state.max;
+    const float *sum = p->state.sum;
+    if (!p->lse.dtype && !p->job->options->sinks.dtype) {
+        for (size_t row = 0; row < p->rows; row++) /* Compilers vectorise this. */
+            max[row] = 1 / (sum[row] + (float)(sum[row] == 0));
+        return max;
+    }
     for (size_t row = 0; row < p->rows; row++) {
-        float *accumulator = p->state.accumulator + row * pitch;
         double lse;
-        factors[row] = (float)normaliser(p, row, p->state.max[row], p->state.sum[row],
-                                         p->lse.dtype ? &lse : NULL);
-        if (p->plan->path->restore)
-            p->plan->path->restore(p, accumulator);
-        if (p->state.sum[row] == 0)
-            memset(accumulator, 0, dim * sizeof(float));
+        max[row] = (float)normaliser(p, row, max[row], sum[row], p->lse.dtype ? &lse : NULL);
         if (p->lse.dtype)
             write_real(PS_F32, matrix_row(&p->lse, row), lse);
     }
-    p->job->table->attention->scale_rows(p->state.accumulator, p->rows, dim, pitch, factors);
-    real->write(&p->out, p->rows, dim, p->state.accumulator, pitch);
+    return max;
+}
+
+void write_output(const panel *p) {
+    const kernel_table *table = p->job->table;
+    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch, width = p->plan->block_rows;
+    float *accumulator = p->state.accumulator;
+    const float *factors = find_normalisers(p);
+    for (size_t row = 0; p->plan->path->restore && row < p->rows; row++)
+        p->plan->path->restore(p, accumulator + row * pitch);
+    for (size_t row = 0; row < p->rows; row++)
+        for (size_t i = 0; p->state.sum[row] == 0 && i < dim; i++)
+            accumulator[accumulator_index(p, row, i)] = 0;
+    if (!p->plan->path->rows_in_lanes) {
+        table->attention->scale_rows(accumulator, p->rows, dim, pitch, factors);
+        table->f32->write(&p->out, p->rows, dim, accumulator, pitch);
+        return;
+    }
+    for (size_t row = 0; row < p->rows; row += width, accumulator += width * pitch) {
+        matrix to = submatrix(&p->out, row, 0);
+        table->attention->scale_lanes(accumulator, dim, factors + row);
+        table->f32->write_transposed(&to, rows_of_block(p, row), dim, accumulator, width);
+    }
 }
 
 void write_weights(const panel *p) {

@@ -8,7 +8,7 @@ enum { FOLD_KEYS = 64 * KEY_TILE };
 /* With fewer rows, reading K and V for a bound takes as long as attending to them. */
 enum { ROWS_FOR_BOUND = 8 };
 
-static inline query_block block_at(const panel *p, size_t row, float *accumulator) {
+static inline query_block block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
     return (query_block){.rows = rows_of_block(p, row),
                          .key_dim = job->source->key_dim,
@@ -19,8 +19,8 @@ static inline query_block block_at(const panel *p, size_t row, float *accumulato
                          .scores = p->buffers.scores,
                          .max = p->state.max + row,
                          .sum = p->state.sum + row,
-                         .accumulator = accumulator + row * job->value_pitch,
-                         .tile_accumulator = p->own_accumulator};
+                         .accumulator = p->state.accumulator + row * job->value_pitch,
+                         .tile_accumulator = p->tile_accumulator};
 }
 
 static inline bool hides_keys(const panel *p, size_t first, size_t end) {
@@ -40,9 +40,7 @@ matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, c
  * that are not finite are cleared from the packed copy, and later added to only the rows that see
  * them. */
 bool clear_non_finite(const panel *p, const key_tile *tile);
-typedef float *accumulator_entry(const panel *p, size_t row, size_t dim);
-void add_non_finite(const panel *p, size_t origin, const key_tile *located,
-                    accumulator_entry *entry);
+void add_non_finite(const panel *p, size_t origin, const key_tile *located);
 float bound_float_keys(panel *p, size_t origin, size_t first, size_t end);
 
 #endif

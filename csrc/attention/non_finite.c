@@ -14,8 +14,7 @@ bool clear_non_finite(const panel *p, const key_tile *tile) {
     return true;
 }
 
-void add_non_finite(const panel *p, size_t origin, const key_tile *located,
-                    accumulator_entry *entry) {
+void add_non_finite(const panel *p, size_t origin, const key_tile *located) {
     const kernel_table *table = p->job->table;
     size_t dim = p->job->source->value_dim;
     float *value = p->buffers.packed_values;
@@ -28,7 +27,7 @@ void add_non_finite(const panel *p, size_t origin, const key_tile *located,
             bool seen = row_sees(p, row, origin + key);
             for (size_t i = 0; seen && i < dim; i++)
                 if (!isfinite(value[i])) /* No weight would change it. */
-                    *entry(p, row, i) += value[i];
+                    p->state.accumulator[accumulator_index(p, row, i)] += value[i];
         }
     }
 }

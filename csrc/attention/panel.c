@@ -28,6 +28,7 @@ static matrix rows_in(const panel *p, const ps_array *a, int tail, ptrdiff_t *of
 
 void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
                 size_t index) {
+    bool same_queries = p->plan == plan && p->first_row == index * plan->panel_rows;
     p->job = job;
     p->plan = plan;
     p->kv_head = kv_head;
@@ -39,7 +40,9 @@ void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, s
     p->mask = rows_in(p, &job->options->mask, 1, p->mask_offsets);
     p->offsets_regular = false;
     job->source->find(job, plan, kv_head, &p->k, &p->v);
-    find_reach(p);
+    if (!same_queries || p->mask.dtype) /* A mask has narrowed the last head's spans. */
+ find_reach(p);
+ start_viewing(p);
 }
 
 static void clear_state(panel *p) {
@@ -48,10 +51,7 @@ static void clear_state(panel *p) {
         p->state.max[row] = -INFINITY;
         p->state.sum[row] = 0;
     }
-    size_t bytes = rows * p->job->value_pitch * sizeof(float);
-    memset(p->own_accumulator, 0, bytes);
-    if (!p->plan->path->store)
-        memset(p->state.accumulator, 0, bytes);
+    memset(p->state.accumulator, 0, rows * p->job->value_pitch * sizeof(float));
 }
 
 static key_span seen_of(const panel *p, size_t first, size_t end) {
@@ -86,8 +86,6 @@ static void attend_tiles(panel *panels, size_t count, size_t first, size_t end) 
         attend_tile(panels, count, origin, first, tile_end);
         first = resume;
     }
-    for (panel *p = panels; path->store && p < panels + count; p++)
-        path->store(p);
 }
 
 static void swap_states(panel *p) {

@@ -24,7 +24,7 @@ typedef struct {
 } mask_cursor;
 
 typedef struct {
-    size_t head;
+    size_t member; /* of its group of heads */
     int64_t position;
     key_span reach; /* what the position, window and length let it see */
     key_span span;  /* what the mask leaves of that in the tile at hand */
@@ -42,7 +42,7 @@ typedef struct {
     double query_norm, largest_key, alibi_range;
 } score_bound;
 
-/* Where a softmax over some keys stands, for each row. The accumulator is [row][value_pitch]. */
+/* Where a softmax over some keys stands, for each row. The accumulator is laid out as in a query_block. */
 typedef struct {
     float *max, *sum, *accumulator;
 } online_softmax;
@@ -74,7 +74,8 @@ typedef struct {
     size_t *column_changes;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
     head_tile *head;                  /* Those of a task's panels are adjacent. */
-    float *queries, *own_accumulator; /* in the path's own layout */
+    float *queries; /* in the path's own layout */
+ float *tile_accumulator;
     online_softmax state, earlier;
     tile_buffers buffers;
 } panel;
@@ -83,14 +84,12 @@ struct attention_path {
     size_t tile_keys;
     /* Sums restart at each multiple of this and are then folded, which bounds their rounding. */
     size_t fold_keys;
-    bool rows_in_lanes; /* scores are [key][row], not [row][key] */
+    bool rows_in_lanes; /* a block's scores are [key][row], and its accumulator [dim][row] */
     /* Sets panel_rows, block_rows and split_keys. */
     void (*cut)(const attention_job *job, sequence_plan *plan);
     void (*load_queries)(panel *p);
     /* Folds in keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
     void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
-    /* Moves own_accumulator to the state's. Null if the path works in the state's. */
-    void (*store)(panel *p);
     /* Takes a row of the final accumulator to the caller's axes. May be null. */
     void (*restore)(const panel *p, float *row);
     /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are
@@ -105,6 +104,15 @@ static inline size_t rows_of_block(const panel *p, size_t first_row) {
     return min_size(p->plan->block_rows, p->rows - first_row);
 }
 
+static inline size_t head_of_row(const panel *p, size_t row) {
+    return p->kv_head * p->job->group + p->row[row].member;
+}
+
+static inline size_t accumulator_index(const panel *p, size_t row, size_t i) {
+    size_t width = p->plan->path->rows_in_lanes ? p->plan->block_rows : 1;
+    return row / width * width * p->job->value_pitch + i * width + row % width;
+}
+
 /* plan.c: cuts the rows into equal panels of whole blocks. */
 void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows);
 
@@ -117,7 +125,9 @@ void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, s
 void panels_attend(panel *panels, size_t count, size_t first, size_t end);
 
 /* visibility.c */
+/* What positions, the window and the length allow, which is the same for all heads. */
 void find_reach(panel *p);
+void start_viewing(panel *p);
 /* Sets the spans and `resume` for keys [first, end), which lie in one tile. */
 void view_tile(panel *p, size_t first, size_t end);
 /* Narrows keys [*first, *end) of a tile to those that a block sees. False if there are none. */

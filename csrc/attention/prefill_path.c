@@ -18,6 +18,7 @@ static void fetch_next_head(const panel *p, const matrix *rows, const ps_array *
 
 static void prefill_load(panel *p) {
     fetch_next_head(p, &p->q, &p->job->q);
+    fetch_next_head(p, &p->out, &p->job->out);
     const attention_job *job = p->job;
     size_t block_rows = p->plan->block_rows, dim = job->source->key_dim;
     for (size_t row = 0; row < p->rows; row += block_rows) {
@@ -28,26 +29,21 @@ static void prefill_load(panel *p) {
     }
 }
 
-static float *prefill_entry(const panel *p, size_t row, size_t dim) {
-    size_t lane = row % p->plan->block_rows;
-    return p->own_accumulator + (row - lane) * p->job->value_pitch + dim * p->plan->block_rows +
-           lane;
-}
-
 static bool is_dense(const kv_rows *r, size_t dim) {
     ptrdiff_t size = dtype_size(r->rows.dtype);
     return !r->pages.dtype && r->rows.column_stride == size &&
            r->rows.row_stride == (ptrdiff_t)dim * size;
 }
 
-/* Packing pays only if several blocks share it. The kernel reads a little past its rows and
- * columns, which later keys must cover. */
+/* Packing pays only if several blocks share it. The kernel may read a little past the tile's keys
+ * or a row's values, up to a multiple of TILE_OVERSHOOT, which later keys must cover. */
 static matrix prefill_rows(const panel *p, const kv_rows *r, const matrix *located,
                            const key_tile *tile, size_t origin, size_t dim, float *buffer,
                            bool must_pack) {
+    size_t in_kernel = r == &p->k ? tile->end - tile->first : dim;
+    size_t beyond = in_kernel % TILE_OVERSHOOT ? TILE_OVERSHOOT : 0;
     bool in_place = !must_pack && p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
-                    origin + tile->end + TILE_OVERSHOOT <= p->plan->keys &&
-                    is_plain(&r->rows, 0, PS_F32);
+                    origin + tile->end + beyond <= p->plan->keys && is_plain(&r->rows, 0, PS_F32);
     return in_place ? submatrix(&r->rows, origin, 0) : pack_rows(p, r, located, tile, dim, buffer);
 }
 
@@ -81,24 +77,13 @@ static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, 
         key_tile seen = tile;
         score_rule rule;
         if (make_rule(p, row, origin, &seen.first, &seen.end, &rule)) {
-            query_block block = block_at(p, row, p->own_accumulator);
+            query_block block = block_at(p, row);
             p->job->table->attention->prefill_tile(&block, &seen, &rule);
             tile.next_keys = tile.next_values = (prefetcher){0, 0};
         }
     }
     if (cleared)
-        add_non_finite(p, origin, &located, prefill_entry);
-}
-
-static void prefill_store(panel *p) {
-    fetch_next_head(p, &p->out, &p->job->out);
-    size_t block_rows = p->plan->block_rows, pitch = p->job->value_pitch;
-    for (size_t row = 0; row < p->rows; row += block_rows) {
-        matrix to = {(char *)(p->state.accumulator + row * pitch), PS_F32,
-                     (ptrdiff_t)(pitch * sizeof(float)), sizeof(float), NULL};
-        p->job->table->f32->write_transposed(&to, block_rows, p->job->source->value_dim,
-                                             p->own_accumulator + row * pitch, block_rows);
-    }
+        add_non_finite(p, origin, &located);
 }
 
 const attention_path prefill_path = {.tile_keys = KEY_TILE,
@@ -107,6 +92,6 @@ const attention_path prefill_path = {.tile_keys = KEY_TILE,
                                      .cut = prefill_cut,
                                      .load_queries = prefill_load,
                                      .attend_tile = prefill_attend,
-                                     .store = prefill_store,
+                                     
                                      .bound_keys = bound_float_keys,
                                      .rows_for_bound = ROWS_FOR_BOUND};

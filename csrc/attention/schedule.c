@@ -40,6 +40,7 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     const ps_array *mask = &job->options->mask;
     size_t rows = s->panel_rows;
     bool strided_mask = mask->dtype && axis_stride(mask, -1) != dtype_size(mask->dtype);
+    p->plan = NULL;
     p->row = arena_take(a, rows, sizeof *p->row);
     p->block_spans = arena_take(a, s->blocks, sizeof *p->block_spans);
     p->column_changes = arena_take(a, strided_mask ? s->keys + 1 : 0, sizeof *p->column_changes);
@@ -50,7 +51,7 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     p->key_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->value_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->queries = arena_take(a, job->key_pitch, rows * sizeof(float));
-    p->own_accumulator = arena_take(a, job->value_pitch, rows * sizeof(float));
+    p->tile_accumulator = arena_take(a, job->value_pitch, s->block_rows * sizeof(float));
     p->state = lay_out_state(job, rows, a);
     p->earlier = lay_out_state(job, rows, a);
     p->buffers = lay_out_buffers(s, a);
@@ -83,7 +84,8 @@ static online_softmax partial_state(const schedule *s, const panel *p, size_t sp
 static void copy_state(const panel *p, const online_softmax *to, const online_softmax *from) {
     memcpy(to->max, from->max, p->rows * sizeof(float));
     memcpy(to->sum, from->sum, p->rows * sizeof(float));
-    memcpy(to->accumulator, from->accumulator, p->rows * p->job->value_pitch * sizeof(float));
+    size_t rows = round_up(p->rows, p->plan->block_rows);
+    memcpy(to->accumulator, from->accumulator, rows * p->job->value_pitch * sizeof(float));
 }
 
 /* Opens the panels of a sequence's task, and counts them. */

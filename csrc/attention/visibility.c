@@ -52,7 +52,7 @@ void find_reach(panel *p) {
             key_span reach = {(size_t)clamp(position - before, 0, length),
                               (size_t)clamp(position + after, 0, length), false};
             p->row[row] =
-                (query_row){p->kv_head * job->group + member, position, reach, reach, {0, 0}, 0, 0};
+                (query_row){member, position, reach, reach, {0, 0}, 0, 0};
             joint = join(joint, joint_of(reach));
             if (++member == job->group) {
                 member = 0;
@@ -62,13 +62,17 @@ void find_reach(panel *p) {
         *block = joint;
         p->reach = join(p->reach, joint);
     }
+}
+
+void start_viewing(panel *p) {
+    const ps_array *all_slopes = &p->job->options->alibi_slopes;
     p->span = p->reach;
     if (p->mask.dtype)
         prepare_mask(p);
-    if (options->alibi_slopes.dtype) {
-        row_view slopes = batch_row(&job->batch, p->plan->sequence, &options->alibi_slopes);
-        for (row = 0; row < p->rows; row++) {
-            p->row[row].slope = real_at(&slopes, p->row[row].head);
+    if (all_slopes->dtype) {
+        row_view slopes = batch_row(&p->job->batch, p->plan->sequence, all_slopes);
+        for (size_t row = 0; row < p->rows; row++) {
+            p->row[row].slope = real_at(&slopes, head_of_row(p, row));
             p->row[row].nearest = distance_to_nearest_key(p, row);
         }
     }
@@ -142,7 +146,9 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
     rule->plain_end = max_size(within(joint->plain_end, origin, from, to), rule->plain_first);
     if (rule->softcap != 0 || rule->alibi || rule->bias || rule->plain_first == rule->plain_end)
         rule->plain_first = rule->plain_end = from;
-    if (rule->plain_first == 0 && rule->plain_end == p->plan->path->tile_keys)
+    /* Where keys lie across the lanes, the rule also hides those that fill up a vector. */
+    bool whole_vectors = p->plan->path->rows_in_lanes || (from | to) % MAX_LANES == 0;
+    if (rule->plain_first == from && rule->plain_end == to && whole_vectors)
         return true;
 
     if (rule->bias)

@@ -52,6 +52,7 @@ const attention_kernels ISA(attention) = {
     .decode_tile = decode_tile,
     .decode_scores = decode_scores,
     .scale_rows = scale_rows,
+.scale_lanes = scale_lanes,
     .largest = largest,
 };
 

@@ -71,6 +71,8 @@ typedef struct {
     float (*largest)(const float *rows, size_t count, size_t length, size_t pitch);
     void (*scale_rows)(float *rows, size_t count, size_t length, size_t pitch,
                        const float *factors);
+    /* The same for the accumulator of a prefill block. */
+    void (*scale_lanes)(float *accumulator, size_t dim, const float *factors);
 } attention_kernels;
 
 #endif
