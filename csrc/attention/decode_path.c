@@ -59,28 +59,45 @@ static void prepare_keys(const panel *p, size_t origin) {
     make_rule(p, 0, origin, &tile->first, &tile->end, &p->head->rule);
 }
 
+static void pack_values(const panel *p, key_tile *tile) {
+    size_t dim = p->job->source->value_dim;
+    use_packed(pack_rows(p, &p->v, &tile->values, tile, dim, p->buffers.packed_values), tile->end,
+               p->buffers.value_offsets, &tile->values, &tile->values_ahead);
+}
+
+/* Sums the values again if a hidden one may have spoilt the sum. True if some were left out. */
+static bool sum_finite_values(const panel *p, const key_tile *located) {
+    const attention_kernels *kernels = p->job->table->attention;
+    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
+    if (kernels->largest(p->tile_accumulator, p->rows, dim, pitch) < INFINITY)
+        return false;
+    p->head->tile = *located;
+    pack_values(p, &p->head->tile);
+    bool cleared = clear_non_finite(p, &p->head->tile);
+    memset(p->tile_accumulator, 0, p->rows * pitch * sizeof(float));
+    kernels->decode_values(p->head, 1);
+    return cleared;
+}
+
 static void decode_attend(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
-    size_t dim = panels->job->source->value_dim;
+    const attention_kernels *kernels = panels->job->table->attention;
     key_tile located = locate_tile(panels, origin, first, end);
-    bool hides = false, cleared[MAX_HEADS_TOGETHER];
-    for (size_t i = 0; i < count; i++)
-        hides |= hides_keys(&panels[i], first, end);
     for (size_t i = 0; i < count; i++) {
         panel *p = &panels[i];
-        key_tile *tile = &p->head->tile;
-        *tile = tile_of_head(located, p, i);
+        p->head->tile = tile_of_head(located, p, i);
         prepare_keys(p, origin);
-        if (hides || !can_read_rows(p, &tile->values, dim))
-            use_packed(pack_rows(p, &p->v, &tile->values, tile, dim, p->buffers.packed_values),
-                       tile->end, p->buffers.value_offsets, &tile->values, &tile->values_ahead);
-        cleared[i] = hides && clear_non_finite(p, tile);
+        if (!can_read_rows(p, &located.values, p->job->source->value_dim))
+            pack_values(p, &p->head->tile);
     }
-    panels->job->table->attention->decode_tile(panels->head, count);
+    kernels->decode_weights(panels->head, count);
+    kernels->decode_values(panels->head, count);
     for (size_t i = 0; i < count; i++) {
-        if (cleared[i]) {
-            key_tile own = tile_of_head(located, panels, i);
-            add_non_finite(&panels[i], origin, &own);
-        }
+        panel *p = &panels[i];
+        key_tile own = tile_of_head(located, p, i);
+        bool cleared = hides_keys(p, first, end) && sum_finite_values(p, &own);
+        kernels->decode_fold(p->head);
+        if (cleared)
+            add_non_finite(p, origin, &own);
     }
 }
 

@@ -4,7 +4,8 @@
 /* to = to * keep + from * add, with factors for each row of the block. */
 static void fold_block(const panel *p, size_t rows, float *restrict to, const float *keep,
                        const float *from, const float *add) {
-    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch, width = p->plan->block_rows;
+    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch,
+           width = p->plan->block_rows;
     if (p->plan->path->rows_in_lanes) {
         for (size_t i = 0; i < dim; i++, to += width, from += width)
             for (size_t row = 0; row < rows; row++)
@@ -69,7 +70,8 @@ static const float *find_normalisers(const panel *p) {
 
 void write_output(const panel *p) {
     const kernel_table *table = p->job->table;
-    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch, width = p->plan->block_rows;
+    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch,
+           width = p->plan->block_rows;
     float *accumulator = p->state.accumulator;
     const float *factors = find_normalisers(p);
     for (size_t row = 0; p->plan->path->restore && row < p->rows; row++)

@@ -41,8 +41,8 @@ void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, s
     p->offsets_regular = false;
     job->source->find(job, plan, kv_head, &p->k, &p->v);
     if (!same_queries || p->mask.dtype) /* A mask has narrowed the last head's spans. */
- find_reach(p);
- start_viewing(p);
+        find_reach(p);
+    start_viewing(p);
 }
 
 static void clear_state(panel *p) {

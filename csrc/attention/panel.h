@@ -42,7 +42,8 @@ typedef struct {
     double query_norm, largest_key, alibi_range;
 } score_bound;
 
-/* Where a softmax over some keys stands, for each row. The accumulator is laid out as in a query_block. */
+/* Where a softmax over some keys stands, for each row. The accumulator is laid out as in a
+ * query_block. */
 typedef struct {
     float *max, *sum, *accumulator;
 } online_softmax;
@@ -73,9 +74,9 @@ typedef struct {
     joint_span *block_spans;
     size_t *column_changes;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
-    head_tile *head;                  /* Those of a task's panels are adjacent. */
-    float *queries; /* in the path's own layout */
- float *tile_accumulator;
+    head_tile *head; /* Those of a task's panels are adjacent. */
+    float *queries;  /* in the path's own layout */
+    float *tile_accumulator;
     online_softmax state, earlier;
     tile_buffers buffers;
 } panel;

@@ -5,13 +5,21 @@ int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequenc
     return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
 }
 
+/* Prefill is the faster for each row, but pays for packing and for whole blocks, of which a half
+ * empty one costs two thirds. Decode pays for whole vectors, and for a sum across their lanes. */
+static bool prefill_is_faster(const attention_job *job, size_t rows) {
+    size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
+    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
+    size_t paid = round_up(rows, block), packing = 3;
+    paid -= paid - rows >= block / 2 ? block / 3 : 0;
+    size_t decode = rows * (round_up(key_dim, lanes) + round_up(value_dim, lanes) + lanes);
+    return 3 * (paid + packing) * (key_dim + value_dim) < 4 * decode;
+}
+
 static const attention_path *choose_path(const attention_job *job, size_t rows) {
     if (job->weights_only)
         return &weights_path;
-    /* Prefill is the faster for each row, but pays for whole blocks. */
-    size_t paid = round_up(rows, job->table->attention->prefill_rows);
-    bool fills_blocks = rows >= 12 && (rows > MAX_BLOCK_ROWS || 4 * rows >= 3 * paid);
-    return fills_blocks ? &prefill_path : &decode_path;
+    return rows > MAX_BLOCK_ROWS || prefill_is_faster(job, rows) ? &prefill_path : &decode_path;
 }
 
 void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows) {

@@ -51,8 +51,7 @@ void find_reach(panel *p) {
         for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
             key_span reach = {(size_t)clamp(position - before, 0, length),
                               (size_t)clamp(position + after, 0, length), false};
-            p->row[row] =
-                (query_row){member, position, reach, reach, {0, 0}, 0, 0};
+            p->row[row] = (query_row){member, position, reach, reach, {0, 0}, 0, 0};
             joint = join(joint, joint_of(reach));
             if (++member == job->group) {
                 member = 0;

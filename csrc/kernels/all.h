@@ -49,10 +49,12 @@ const attention_kernels ISA(attention) = {
     .lanes = LANES,
     .prefill_rows = PREFILL_BLOCK,
     .prefill_tile = prefill_tile,
-    .decode_tile = decode_tile,
     .decode_scores = decode_scores,
+    .decode_weights = decode_weights,
+    .decode_values = decode_values,
+    .decode_fold = decode_fold,
     .scale_rows = scale_rows,
-.scale_lanes = scale_lanes,
+    .scale_lanes = scale_lanes,
     .largest = largest,
 };
 

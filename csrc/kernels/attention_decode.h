@@ -19,7 +19,7 @@ static void decode_scores(const head_tile *heads, size_t count) {
 
 /* Turns one row's scores into weights, and gives the factor by which the accumulator must shrink.
  */
-static float decode_weights(const query_block *block, size_t row, size_t first, size_t end) {
+TEMPLATE float weigh_row(const query_block *block, size_t row, size_t first, size_t end) {
     float *scores = block->scores + row * KEY_TILE, old_max = block->max[row];
     vec max = vsplat(old_max), sum = vzero();
     for (size_t key = first; key < end; key += LANES)
@@ -36,6 +36,13 @@ static float decode_weights(const query_block *block, size_t row, size_t first, 
         carry = vmax_across(vexp(vsub(vsplat(old_max), shift)));
     block->sum[row] = (float)((double)block->sum[row] * carry + vsum_across(sum));
     return carry;
+}
+
+static void decode_weights(head_tile *heads, size_t count) {
+    decode_scores(heads, count);
+    for (head_tile *h = heads; h < heads + count; h++)
+        for (size_t row = 0; row < h->block.rows; row++)
+            h->carry[row] = weigh_row(&h->block, row, h->tile.first / LANES * LANES, h->tile.end);
 }
 
 /* Adds the weighted values of keys [first, end) to `vectors` vectors of `rows` rows of the tile's
@@ -100,6 +107,8 @@ static NOINLINE void add_run(const head_tile *h, size_t first, size_t end) {
 
 static void decode_values(const head_tile *heads, size_t count) {
     const key_tile *last = &heads[count - 1].tile;
+    assert(last->values.row_offsets && last->values.dtype != PS_F64);
+    assert(heads->block.accumulator_pitch >= round_up(heads->block.value_dim, LANES));
     for (size_t key = last->first, end; key < last->end; key = end) {
         end = end_of_run(key, last->end);
         fetch_row_ends(&last->values, last->values_ahead, key, end, heads->block.value_dim);
@@ -109,30 +118,16 @@ static void decode_values(const head_tile *heads, size_t count) {
 }
 
 /* A tile is summed apart, because repeated keys would round a long sum the same way each time. */
-TEMPLATE void fold_tile(const query_block *block, size_t row, float carry) {
-    float *accumulator = block->accumulator + row * block->accumulator_pitch;
-    float *of_tile = block->tile_accumulator + row * block->accumulator_pitch;
-    for (size_t i = 0, dim = block->value_dim; i < dim; i += LANES) {
-        vstore(accumulator + i, vfma(vload(accumulator + i), vsplat(carry), vload(of_tile + i)));
-        vstore(of_tile + i, vzero());
+static void decode_fold(const head_tile *h) {
+    size_t rows = h->block.rows, dim = h->block.value_dim, pitch = h->block.accumulator_pitch;
+    float *total = h->block.accumulator, *of_tile = h->block.tile_accumulator;
+    for (size_t row = 0; row < rows; row++, total += pitch, of_tile += pitch) {
+        vec carry = vsplat(h->carry[row]);
+        for (size_t i = 0; i < dim; i += LANES) {
+            vstore(total + i, vfma(vload(total + i), carry, vload(of_tile + i)));
+            vstore(of_tile + i, vzero());
+        }
     }
-}
-
-static void decode_tile(const head_tile *heads, size_t count) {
-    const key_tile *tile = &heads->tile;
-    assert(count <= MAX_HEADS_TOGETHER && tile->values.row_offsets);
-    assert(heads->block.accumulator_pitch >= round_up(heads->block.value_dim, LANES));
-    size_t rows = heads->block.rows;
-    float carry[MAX_HEADS_TOGETHER][MAX_BLOCK_ROWS];
-    decode_scores(heads, count);
-    for (size_t i = 0; i < count; i++)
-        for (size_t row = 0; row < rows; row++)
-            carry[i][row] =
-                decode_weights(&heads[i].block, row, tile->first / LANES * LANES, tile->end);
-    decode_values(heads, count);
-    for (size_t i = 0; i < count; i++)
-        for (size_t row = 0; row < rows; row++)
-            fold_tile(&heads[i].block, row, carry[i][row]);
 }
 
 #endif
