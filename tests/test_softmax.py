@@ -12,7 +12,7 @@ from helpers import assert_same_bits, layouts, normal, real_logits, seeded_rngs
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
-LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 240, 241, 2048, 2049, 5000, 8192]
+LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 240, 241, 4096, 4097, 5000, 8192]
 
 
 def assert_within_bounds(x, axis=-1, temperature=1.0, where=None):

@@ -2,8 +2,10 @@
  * defined. Each instruction set is compiled twice: as is, and with PS_DOUBLE. */
 #include "kernels/move.h"
 #include "kernels/softmax.h"
+#include "kernels/softmax_lanes.h"
 #include "kernels/softmax_medium.h"
 #include "kernels/softmax_short.h"
+#include "kernels/sort.h"
 
 #ifdef PS_DOUBLE
 #define REAL_KERNELS ISA(f64)
@@ -25,10 +27,10 @@ const real_kernels REAL_KERNELS = {
     .scale = scale,
     .log_probs = log_probs,
     .divide = divide,
-    .rank = rank,
+    .sort_best = sort_best,
     .find_above = find_above,
     .short_argmax = short_argmax,
-    .short_rows = short_rows,
+    .rows_in_lanes = rows_in_lanes,
     .short_row = short_row,
     .medium_rows = medium_rows,
 };

@@ -31,27 +31,42 @@ static const real exp_coefficients[] = {0.9999997f, 0.4999915f, 0.16667637f, 0.0
 
 /* exp(x) for x <= 0. It is exactly 1 at 0, 0 below 0.7 of the least normal number, NaN for NaN.
  * The relative error is under (4 + |x| / 16) * 2^-24 in float, and 4 * 2^-53 in double. */
-TEMPLATE vec vexp(vec x) {
-    /* At the floor the exponent field of 2^n is zero, and so is the result. */
-    x = vmax(vsplat(EXP_FLOOR), x);
-
-    /* Adding the rounder leaves n = round(x / ln 2), plus the exponent bias, in the lowest bits. */
-    vec rounded = vfma(x, vsplat((real)1.4426950408889634), vsplat(EXP_ROUNDER));
-    vec n = vsub(rounded, vsplat(EXP_ROUNDER));
-
-    /* r = x - n ln 2. LN2_HIGH is short enough for its product with n to be exact. */
-#if FUSED_FMA && !defined(PS_DOUBLE)
-    vec r = vfma(n, vsplat(-(LN2_HIGH + LN2_LOW)), x);
-#else
-    vec r = vfma(n, vsplat(-LN2_LOW), vfma(n, vsplat(-LN2_HIGH), x));
+TEMPLATE void vexp_each(int count, vec x[]) {
+    vec rounded[ABREAST], n[ABREAST], r[ABREAST], exp_r[ABREAST];
+    EACH(j, count) {
+#ifndef HAS_LDEXP
+        /* At the floor the exponent field of 2^n is zero, and so is the result. */
+        x[j] = vmax(vsplat(EXP_FLOOR), x[j]);
 #endif
-
+        /* Adding the rounder leaves n = round(x / ln 2), plus the exponent bias, in the lowest
+         * bits. */
+        rounded[j] = vfma(x[j], vsplat((real)1.4426950408889634), vsplat(EXP_ROUNDER));
+        n[j] = vsub(rounded[j], vsplat(EXP_ROUNDER));
+    }
+    /* r = x - n ln 2. LN2_HIGH is short enough for its product with n to be exact. */
+    EACH(j, count) {
+#if FUSED_FMA && !defined(PS_DOUBLE)
+        r[j] = vfma(n[j], vsplat(-(LN2_HIGH + LN2_LOW)), x[j]);
+#else
+        r[j] = vfma(n[j], vsplat(-LN2_LOW), vfma(n[j], vsplat(-LN2_HIGH), x[j]));
+#endif
+    }
     enum { DEGREE = sizeof exp_coefficients / sizeof(real) };
-    vec exp_r = vsplat(exp_coefficients[DEGREE - 1]);
+    EACH(j, count) exp_r[j] = vsplat(exp_coefficients[DEGREE - 1]);
     UNROLL
     for (int i = DEGREE - 2; i >= 0; i--)
-        exp_r = vfma(exp_r, r, vsplat(exp_coefficients[i]));
-    return vmul(vfma(exp_r, r, vsplat(1)), vshift_to_exponent(rounded));
+        EACH(j, count) exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(exp_coefficients[i])));
+    EACH(j, count) exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(1)));
+#ifdef HAS_LDEXP
+    EACH(j, count) x[j] = vldexp(exp_r[j], n[j]);
+#else
+    EACH(j, count) x[j] = vmul(exp_r[j], vshift_to_exponent(rounded[j]));
+#endif
+}
+
+TEMPLATE vec vexp(vec x) {
+    vexp_each(1, &x);
+    return x;
 }
 
 #endif

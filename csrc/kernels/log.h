@@ -6,28 +6,42 @@
 
 /* log(high + low) for a sum from 1 to 360, within 4 units of the last place also near 1. It is 0
  * for a sum of 0, as log_of_sum is. */
-TEMPLATE vec vlog_of_sum(vec high, vec low) {
+TEMPLATE void vlog_of_sums(int count, const vec high[], const vec low[], vec logs[]) {
     static const int halvings[] = {4, 2, 1, 1};
     const real root_half = (real)0.7071067811865476;
-    vec sum = vadd(high, low), m = sum, n = vzero();
-    UNROLL
-    for (int i = 0; i < 4; i++) {
+    vec sum[ABREAST], m[ABREAST], n[ABREAST], f[ABREAST], z[ABREAST], square[ABREAST];
+    EACH(j, count) {
+        m[j] = sum[j] = vadd(high[j], low[j]);
+        n[j] = vzero();
+    }
+    EACH(i, 4) {
         real power = (real)(1 << halvings[i]);
-        vmask large = vat_least(m, vsplat(power * root_half));
-        m = vselect(large, vmul(m, vsplat(1 / power)), m);
-        n = vadd(n, vkeep_where(large, vsplat((real)halvings[i])));
+        EACH(j, count) {
+            vmask large = vat_least(m[j], vsplat(power * root_half));
+            m[j] = vselect(large, vmul(m[j], vsplat(1 / power)), m[j]);
+            n[j] = vselect(large, vadd(n[j], vsplat((real)halvings[i])), n[j]);
+        }
     }
     /* log(1 + f) = 2 atanh(z), and |z| < 0.172. */
-    vec f = vselect(vequal(n, vzero()), vadd(vsub(high, vsplat(1)), low), vsub(m, vsplat(1)));
-    vec z = vdiv(f, vadd(f, vsplat(2))), square = vmul(z, z);
     enum { TERMS = sizeof(real) == 4 ? 4 : 10 };
-    vec series = vsplat((real)2 / (2 * TERMS + 1));
+    vec series[ABREAST];
+    EACH(j, count) {
+        f[j] = vselect(vequal(n[j], vzero()), vadd(vsub(high[j], vsplat(1)), low[j]),
+                       vsub(m[j], vsplat(1)));
+        z[j] = vdiv(f[j], vadd(f[j], vsplat(2)));
+        square[j] = vmul(z[j], z[j]);
+        series[j] = vsplat((real)2 / (2 * TERMS + 1));
+    }
     UNROLL
     for (int i = TERMS - 1; i > 0; i--)
-        series = vfma(series, square, vsplat((real)2 / (real)(2 * i + 1)));
+        EACH(j, count)
+    series[j] = vhold(vfma(series[j], square[j], vsplat((real)2 / (real)(2 * i + 1))));
     /* 2z = f - fz, which leaves most of the result to an exact f. */
-    vec log_m = vfma(z, vfma(series, square, vsub(vzero(), f)), f);
-    return vzero_where(vequal(sum, vzero()), vfma(n, vsplat((real)0.6931471805599453), log_m));
+    EACH(j, count) {
+        vec log_m = vfma(z[j], vfma(series[j], square[j], vsub(vzero(), f[j])), f[j]);
+        logs[j] = vzero_where(vequal(sum[j], vzero()),
+                              vfma(n[j], vsplat((real)0.6931471805599453), log_m));
+    }
 }
 
 #endif

@@ -61,14 +61,6 @@ static double row_max(const void *values, size_t n) {
 /* d * exp(d), which is 0 and not NaN at d = -inf. */
 TEMPLATE vec moment_term(vec d, vec e) { return vzero_where(vequal(e, vzero()), vmul(d, e)); }
 
-/* The chain from load to sum is longer than the CPU's scheduler can cover. Summing what was stored
- * a few steps ago cuts it in two. */
-enum { LAG = 16 * LANES };
-
-TEMPLATE vec sum_of_four(const real *x) {
-    return vadd(vadd(vload(x), vload(x + LANES)), vadd(vload(x + 2 * LANES), vload(x + 3 * LANES)));
-}
-
 TEMPLATE vec max_of_four(const real *x) {
     return vmax(vmax(vload(x), vload(x + LANES)), vmax(vload(x + 2 * LANES), vload(x + 3 * LANES)));
 }
@@ -95,7 +87,7 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
     size_t i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
         for (size_t byte = 0; byte < 4 * sizeof(vec); byte += CACHE_LINE) {
-            if (out)
+            if (out || next_max)
                 PREFETCH_TO_L2((uintptr_t)ahead + i * sizeof(real) + byte);
             else
                 PREFETCH((uintptr_t)ahead + i * sizeof(real) + byte);
@@ -103,13 +95,10 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
                 PREFETCH_TO_L2((uintptr_t)(to + i) + byte);
         }
         vec d[4], e[4];
-        UNROLL
-        for (int j = 0; j < 4; j++) {
-            d[j] = shifted(&s, vload(x + i + j * LANES), simple);
-            e[j] = vexp(d[j]);
-            if (mode != EXP_STORE)
-                exact_add(&sum, e[j]);
-        }
+        EACH(j, 4) e[j] = d[j] = shifted(&s, vload(x + i + j * LANES), simple);
+        vexp_each(4, e);
+        if (mode != EXP_STORE)
+            EACH(j, 4) exact_add(&sum, e[j]);
         /* A step behind, or loads would wait for stores that have the same place in a page. */
         if (out && i)
             stream_out(out, i - 4 * LANES, 4 * LANES);
@@ -118,16 +107,14 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
                 vstore(to + i + j * LANES, e[j]);
         if (next_max)
             next = vmax(next, max_of_four(x + n + i));
-        if (mode == EXP_STORE && i >= LAG)
-            exact_add(&sum, sum_of_four(to + i - LAG));
+        if (mode == EXP_STORE)
+            exact_add(&sum, vadd(vadd(e[0], e[1]), vadd(e[2], e[3])));
         if (mode == EXP_MOMENT)
             moment = vadd(moment, vadd(vadd(moment_term(d[0], e[0]), moment_term(d[1], e[1])),
                                        vadd(moment_term(d[2], e[2]), moment_term(d[3], e[3]))));
     }
     if (next_max)
         *next_max = vmax_across(i < n ? vmax(next, vsplat((real)row_max(x + n + i, n - i))) : next);
-    for (size_t j = i < LAG ? 0 : i - LAG; mode == EXP_STORE && j < i; j += 4 * LANES)
-        exact_add(&sum, sum_of_four(to + j));
     for (; i < n; i += LANES) {
         vec d = shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), simple), e = vexp(d);
         exact_add(&sum, e);
@@ -157,7 +144,7 @@ static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, cons
 static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const temperature *t,
                                   void *to, const deferred_write *earlier) {
     assert((uintptr_t)earlier->to % sizeof(real) == 0 && earlier->from != to);
-    enum { STEP = 4 * LANES, AHEAD_BYTES = 12 << 10 };
+    enum { STEP = 4 * LANES, AHEAD = 5 << 10 };
     const real *from = earlier->from;
     real *target = earlier->to, factor = (real)earlier->factor;
     /* Partial lines are streamed too: an ordinary store would have to wait for its line. */
@@ -166,7 +153,8 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
         vstream_one(target + i, from[i] * factor);
 
     outflow out = {from + head, target + head, vsplat(factor)};
-    const void *ahead = (const void *)((uintptr_t)x + AHEAD_BYTES);
+    /* Beyond the next chunk, whose maximum is found first. */
+    const void *ahead = (const void *)((uintptr_t)x + AHEAD * sizeof(real));
     exp_sums sums = is_simple(t, max)
                         ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, NULL, &out)
                         : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, NULL, &out);
@@ -220,22 +208,6 @@ static void divide(void *values, size_t n, double divisor) {
     vec by = vsplat((real)divisor);
     for (size_t i = 0; i < n; i += LANES)
         vstore_up_to(x + i, vdiv(vload_up_to(x + i, n - i, by), by), n - i);
-}
-
-static void rank(const void *values, size_t n, void *ranks) {
-    const real *x = values;
-    for (size_t i = 0; i < n; i += LANES) {
-        vec own = vload(x + i), one = vsplat(1), before = vzero(), after = vzero();
-        for (size_t j = 0; j < i; j++)
-            before = vadd(before, vkeep_where(vat_least(vsplat(x[j]), own), one));
-        for (size_t j = i; j < n; j++)
-            after = vadd(after, vkeep_where(vless(own, vsplat(x[j])), one));
-        for (size_t j = i; j < min_size(i + LANES, n); j++) {
-            vec later = vkeep_where(vless(vsplat((real)(int)(j - i)), vlane_numbers()), one);
-            before = vadd(before, vkeep_where(vequal(own, vsplat(x[j])), later));
-        }
-        vstore((real *)ranks + i, vadd(before, after));
-    }
 }
 
 static size_t find_above(const void *values, size_t n, double threshold) {

@@ -57,21 +57,23 @@ TEMPLATE exact_sum sum_by_lane(ps_softmax_op op, bool simple, const real *x, siz
     return sum;
 }
 
-TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, size_t n, const temperature *t,
-                          matrix to, real *results) {
+TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t *lengths,
+                          const temperature *t, matrix to, real *results) {
     vec highs[LANES], lows[LANES], lane_moments[LANES];
     real max[LANES], high[LANES], low[LANES], moment[LANES] = {0};
     for (size_t row = 0; row < LANES; row++)
-        highs[row] = row < rows ? max_by_lane((const real *)matrix_row(&x, row), n) : vzero();
+        highs[row] =
+            row < rows ? max_by_lane((const real *)matrix_row(&x, row), lengths[row]) : vzero();
     vstore(max, reduce_each(highs, true));
 
     for (size_t row = 0; row < rows; row++) {
         const real *from = (const real *)matrix_row(&x, row);
         real *into = (real *)matrix_row(&to, row);
         shifter s = make_shifter(vsplat(max[row]), t);
-        exact_sum sum = is_simple(t, max[row])
-                            ? sum_by_lane(op, true, from, n, &s, into, &lane_moments[row])
-                            : sum_by_lane(op, false, from, n, &s, into, &lane_moments[row]);
+        exact_sum sum =
+            is_simple(t, max[row])
+                ? sum_by_lane(op, true, from, lengths[row], &s, into, &lane_moments[row])
+                : sum_by_lane(op, false, from, lengths[row], &s, into, &lane_moments[row]);
         highs[row] = exact_high(sum);
         lows[row] = sum.low;
     }
@@ -86,25 +88,28 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, size_t n, con
     real inverse[LANES];
     vstore(inverse, inverse_of_sum(vload(high), vload(low)));
     for (size_t row = 0; row < rows && op == PS_SOFTMAX; row++)
-        scale_from((real *)matrix_row(&to, row), 0, n, vsplat(inverse[row]));
+        scale_from((real *)matrix_row(&to, row), 0, lengths[row], vsplat(inverse[row]));
     if (op != PS_SOFTMAX)
-        store_results(results, results_of(op, vload(max), vload(high), vload(low), vload(moment)));
+        store_results(op, 1,
+                      &(lane_sums){{vload(max)}, {vload(high)}, {vload(low)}, {vload(moment)}},
+                      results);
     for (size_t row = 0; row < rows && op == PS_LOG_SOFTMAX; row++)
-        log_probs(matrix_row(&x, row), n, max[row], t, results[LOG_SUMS + row],
+        log_probs(matrix_row(&x, row), lengths[row], max[row], t, results[LOG_SUMS + row],
                   matrix_row(&to, row));
 }
 
-static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
+static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
                         const temperature *t, const matrix *to, void *results) {
-    assert(rows <= SHORT_BATCH && n >= LANES && is_plain(x, 0, REAL_DTYPE) &&
+    assert(rows <= SHORT_BATCH && lengths[0] >= LANES && is_plain(x, 0, REAL_DTYPE) &&
            is_plain(to, 0, REAL_DTYPE));
     for (size_t row = 0; row < rows; row += LANES) {
         matrix from = submatrix(x, row, 0), into = submatrix(to, row, 0);
         if (op == PS_SOFTMAX)
-            medium_band(PS_SOFTMAX, from, min_size(rows - row, LANES), n, t, into,
+            medium_band(PS_SOFTMAX, from, min_size(rows - row, LANES), lengths + row, t, into,
                         (real *)results + row);
         else
-            medium_band(op, from, min_size(rows - row, LANES), n, t, into, (real *)results + row);
+            medium_band(op, from, min_size(rows - row, LANES), lengths + row, t, into,
+                        (real *)results + row);
     }
 }
 

@@ -60,9 +60,13 @@ typedef struct {
     double factor;
 } deferred_write;
 
-/* Rows up to this long are worked on side by side, one to a lane, at most a batch at a time. */
-enum { SHORT_ROW = 64, SHORT_BATCH = 128 };
-enum { MEDIUM_ROW = 240 };
+/* Short rows are worked on side by side, one to a lane, at most a batch at a time. So are medium
+ * ones, if that is how they lie. A buffer of such rows has its columns LANE_PITCH apart. */
+enum { SHORT_ROW = 64, MEDIUM_ROW = 240, SHORT_BATCH = 128, LANE_PITCH = SHORT_BATCH + MAX_LANES };
+
+/* A long chain of dependent steps fills the CPU's scheduler. So up to this many vectors take each
+ * step together. */
+enum { ABREAST = 4, LANE_GROUP = ABREAST * MAX_LANES };
 
 /* What a kernel finds for rows that it takes whole: three arrays of SHORT_BATCH numbers. The last
  * is the log-sum-exp or the entropy. */
@@ -72,6 +76,22 @@ enum {
     REDUCED = 2 * SHORT_BATCH,
     ROW_RESULTS = 3 * SHORT_BATCH
 };
+
+typedef struct {
+    void *logits;
+    int64_t *ids;
+} token_list;
+
+enum { SORT_RANGES = 1 << 14 };
+
+/* Each array has room for the tokens, and those of numbers for a vector on either side too.
+ * `starts` needs no more than SORT_RANGES. */
+typedef struct {
+    token_list spare;
+    void *moves;
+    int32_t *range_of;
+    size_t *starts;
+} sort_workspace;
 
 /* Kernels that exist for both float and double. Their void pointers are to that type. */
 typedef struct {
@@ -105,20 +125,22 @@ typedef struct {
                       void *to);
     /* The first index whose element is above the threshold, or n. */
     size_t (*find_above)(const void *x, size_t n, double threshold);
-    /* Each element's place in falling order, with ties in their own. x holds no NaN, and both
-     * arrays have room for whole vectors. Quadratic, but quick up to a few hundred. */
-    void (*rank)(const void *x, size_t n, void *ranks);
+    /* Puts the k best of n tokens first, in falling order and with ties in their own. No logit is
+     * NaN. False, with the list unchanged, if too many lie close together. */
+    bool (*sort_best)(token_list list, size_t n, size_t k, const sort_workspace *w);
     /* For rows stored as columns: each one's maximum, or any NaN, and where that first is. */
     void (*short_argmax)(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
                          void *places);
-    /* For rows stored as columns: the softmax or its log in place, else each row's results. */
-    void (*short_rows)(ps_softmax_op op, void *columns, size_t pitch, size_t rows, size_t n,
-                       const temperature *t, void *results);
-    /* The same bits for one plain row, which is quicker if there are too few to fill the lanes. */
+    /* For rows of up to MEDIUM_ROW that lie side by side: the softmax or its log, which may be in
+     * place, else each row's results. `kept` has room for n * LANE_GROUP numbers. */
+    void (*rows_in_lanes)(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
+                          const temperature *t, const matrix *to, void *kept, void *results);
+    /* The same bits for one plain short row, which is quicker if there are too few to fill the
+     * lanes. */
     void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
                       void *results, size_t row);
     /* The same job for plain rows that are longer than SHORT_ROW, up to MEDIUM_ROW. */
-    void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
+    void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
                         const temperature *t, const matrix *to, void *results);
 } real_kernels;
 

@@ -14,6 +14,9 @@
 #define REAL_DTYPE PS_F32
 #endif
 
+/* A loop of constant length, which is unrolled. */
+#define EACH(j, count) UNROLL for (int j = 0; j < (count); j++)
+
 TEMPLATE vec vzero(void) { return vsplat(0); }
 TEMPLATE vec vminus_inf(void) { return vsplat(-INFINITY); }
 TEMPLATE vec vkeep_where(vmask m, vec a) { return vselect(m, a, vzero()); }

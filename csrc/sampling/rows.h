@@ -4,8 +4,8 @@
 
 #include "kernels/table.h"
 
-/* Batches of short rows lie one to a lane, in columns this far apart. */
-enum { LANE_PITCH = SHORT_BATCH + MAX_LANES, LEAST_LANES = 4 };
+/* Fewer short rows than this are quicker one by one. */
+enum { LEAST_LANES = 4 };
 
 static inline void read_lanes(const real_kernels *real, const batch_shape *batch, const ps_array *a,
                               size_t first, size_t rows, void *to) {

@@ -33,6 +33,13 @@ TEMPLATE vec vzero_where(vmask m, vec a) { return OP(maskz_mov)((vmask)~m, a); }
 TEMPLATE vec vselect(vmask m, vec yes, vec no) { return OP(mask_blend)(m, no, yes); }
 TEMPLATE bool vany(vmask m) { return m != 0; }
 
+/* a * 2^n for a whole n, and 0 whatever a is if 2^n is less than a normal number. */
+#define HAS_LDEXP
+TEMPLATE vec vldexp(vec a, vec n) {
+    vec least = vsplat(sizeof(real) == 4 ? FLT_MIN_EXP - 1 : DBL_MIN_EXP - 1);
+    return OP(maskz_scalef)(COMPARE(n, least, _CMP_NLT_UQ), a, n);
+}
+
 TEMPLATE vec vload_first(const void *from, size_t count) {
     return OP(maskz_loadu)((vmask)((1u << count) - 1), from);
 }

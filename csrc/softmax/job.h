@@ -10,8 +10,9 @@
 #include "runtime/fp_mode.h"
 #include "softmax/walk.h"
 
-/* A chunk stays in the L1 cache between finding its maximum and its exponentials. */
-enum { CHUNK = 2048, MAX_STRIP = SHORT_BATCH };
+/* A chunk stays in the cache between finding its maximum and its exponentials. Shorter ones lose
+ * more to their sums across lanes. */
+enum { CHUNK = 4096, MAX_STRIP = SHORT_BATCH };
 
 typedef enum { EVERY_ELEMENT, PER_ROW, WEIGHTED, AT_TARGET, AT_TOP } result_kind;
 
@@ -26,7 +27,7 @@ typedef struct {
     size_t chunks, strips, strip_rows, pitch;
     /* Whether kernels can work on the caller's memory. If not, chunks pass through a buffer. */
     bool direct_in, direct_out;
-    bool in_lanes; /* Each row is a column of the buffer. */
+    bool in_lanes; /* Each row is a column, of the buffer or of a direct operand. */
     bool streams;  /* See stream.c. */
 } softmax_job;
 
@@ -39,6 +40,7 @@ typedef struct {
 
 typedef struct {
     char *values, *biases, *factors;
+    char *kept;        /* for rows_in_lanes */
     char *row_results; /* of rows that are taken whole */
     exp_sums *chunk_sums, *row_sums;
     double *chunk_weights; /* exp(d) of each chunk's maximum */
@@ -125,7 +127,9 @@ static inline size_t chunk_length(const softmax_job *job, size_t chunk) {
 
 static inline matrix buffered_rows(const softmax_job *job, const softmax_workspace *w) {
     ptrdiff_t size = (ptrdiff_t)element_size(job);
-    return (matrix){w->values, job->kernels->dtype, (ptrdiff_t)job->pitch * size, size, NULL};
+    ptrdiff_t pitch = (ptrdiff_t)job->pitch * size;
+    return (matrix){w->values, job->kernels->dtype, job->in_lanes ? size : pitch,
+                    job->in_lanes ? pitch : size, NULL};
 }
 
 static inline char *output_chunk(const softmax_job *job, const strip *s, size_t row, size_t chunk) {

@@ -101,40 +101,23 @@ void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t e
     }
 }
 
-/* Along an outer axis, a strip is a few short runs far apart, which the CPU does not foresee. */
-static void fetch_next_strip(const softmax_job *job, const strip *s, operand which) {
-    enum { MOST_RUNS = 24 };
-    const matrix *m = &s->of[which];
-    size_t bytes = s->rows * (size_t)m->row_stride, runs = job->elements.count;
-    if (m->row_offsets || m->row_stride != dtype_size(m->dtype) || runs > MOST_RUNS ||
-        job->strips < MOST_RUNS)
-        return;
-    for (size_t run = 0; run < runs; run++)
-        for (size_t byte = 0; byte < bytes; byte += CACHE_LINE)
-            PREFETCH_TO_L2((uintptr_t)m->data + run * (size_t)m->column_stride + bytes + byte);
-}
-
 /* One kernel call does all the steps. */
 static void run_whole_rows(const softmax_job *job, const strip *s, const softmax_workspace *w) {
     const real_kernels *k = job->kernels;
     size_t n = job->elements.count;
     matrix x = load_elements(job, s, 0, n, w);
+    matrix to = job->direct_out ? s->of[OUT] : buffered_rows(job, w);
     if (job->in_lanes) {
-        fetch_next_strip(job, s, X);
-        if (job->result == EVERY_ELEMENT)
-            fetch_next_strip(job, s, OUT);
-    }
-    if (!has_short_rows(job)) {
-        matrix to =
-            job->direct_out && job->result == EVERY_ELEMENT ? s->of[OUT] : buffered_rows(job, w);
-        k->medium_rows(job->op, &x, s->rows, n, &job->temperature, &to, w->row_results);
-    } else if (job->in_lanes) {
-        k->short_rows(job->op, w->values, job->pitch, s->rows, n, &job->temperature,
-                      w->row_results);
+        k->rows_in_lanes(job->op, &x, s->rows, n, &job->temperature, &to, w->kept, w->row_results);
+    } else if (!has_short_rows(job)) {
+        size_t lengths[MAX_STRIP];
+        for (size_t row = 0; row < s->rows; row++)
+            lengths[row] = n;
+        k->medium_rows(job->op, &x, s->rows, lengths, &job->temperature, &to, w->row_results);
     } else {
         for (size_t row = 0; row < s->rows; row++)
-            k->short_row(job->op, matrix_row(&x, row), n, &job->temperature,
-                         destination(job, s, row, 0, w), w->row_results, row);
+            k->short_row(job->op, matrix_row(&x, row), n, &job->temperature, matrix_row(&to, row),
+                         w->row_results, row);
     }
     if (job->result == EVERY_ELEMENT)
         store_elements(job, s, 0, n, w);

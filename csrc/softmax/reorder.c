@@ -3,7 +3,7 @@
 
 /* The copy goes by blocks of up to this many adjacent outputs, whose inputs' lines all stay cached.
  */
-enum { BLOCK = 128 };
+enum { BLOCK = 128, FEW = 16 };
 
 bool is_c_contiguous(const ps_array *a) {
     ptrdiff_t expected = dtype_size(a->dtype);
@@ -13,24 +13,40 @@ bool is_c_contiguous(const ps_array *a) {
     return true;
 }
 
+/* Copies `count` elements to adjacent places, for each of `turns` steps along an outer axis. The
+ * longer of the two loops goes inside. */
+TEMPLATE void copy_block(size_t size, const char *from, ptrdiff_t from_step, char *to,
+                         ptrdiff_t to_step, size_t turns, const ptrdiff_t *offsets, size_t count) {
+    if (count < FEW && count < turns) {
+        for (size_t i = 0; i < count; i++, to += size) {
+            const char *source = from + offsets[i];
+            UNROLL_FOUR_TIMES
+            for (ptrdiff_t turn = 0; turn < (ptrdiff_t)turns; turn++)
+                memcpy(to + turn * to_step, source + turn * from_step, size);
+        }
+        return;
+    }
+    for (; turns--; from += from_step, to += to_step) {
+        UNROLL_FOUR_TIMES
+        for (size_t i = 0; i < count; i++)
+            memcpy(to + i * size, from + offsets[i], size);
+    }
+}
+
 TEMPLATE void copy_blocks(size_t size, const char *from, char *to, const walk *outer,
                           const ptrdiff_t *offsets, size_t count) {
-    for (size_t first = 0; first < outer->count; first += outer->run) {
-        const char *source = from + walk_offset(outer, first, X);
-        char *target = to + walk_offset(outer, first, OUT);
-        for (size_t left = outer->run; left--;
-             source += outer->run_strides[X], target += outer->run_strides[OUT]) {
-            UNROLL_FOUR_TIMES
-            for (size_t i = 0; i < count; i++)
-                memcpy(target + i * size, source + offsets[i], size);
-        }
+    for (size_t first = 0, turns; first < outer->count; first += turns) {
+        turns = min_size(outer->run - first % outer->run, BLOCK);
+        copy_block(size, from + walk_offset(outer, first, X), outer->run_strides[X],
+                   to + walk_offset(outer, first, OUT), outer->run_strides[OUT], turns, offsets,
+                   count);
     }
 }
 
 void copy_in_c_order(const ps_array *from, char *to) {
     size_t size = (size_t)dtype_size(from->dtype), inner_count = 1;
     int split = from->ndim;
-    while (split > 0 && inner_count < BLOCK / 4 && (split > 1 || inner_count < 4))
+    while (split > 1 && inner_count < BLOCK / 4)
         inner_count *= (size_t)from->shape[--split];
     walk inner, outer;
     walk_start(&inner);

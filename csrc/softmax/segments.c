@@ -1,9 +1,8 @@
 /* Rows that are cut into segments. Each segment gets the bits that it would as a row of its own:
- * short ones share the lanes, filled up with -inf, and the others go one by one. */
+ * short ones share the lanes, filled up with -inf, plain medium ones share a kernel call, and the
+ * others go one by one. */
 #include "runtime/parallel.h"
 #include "softmax/job.h"
-
-enum { LANE_PITCH = SHORT_BATCH + MAX_LANES };
 
 typedef struct {
     const softmax_job *job;
@@ -11,11 +10,11 @@ typedef struct {
     size_t segments;
 } segment_job;
 
-/* Short segments that wait to be worked on together. */
+/* Segments that wait to be worked on together. */
 typedef struct {
     size_t count, longest, lengths[SHORT_BATCH];
-    char *starts[OPERANDS][SHORT_BATCH], *columns;
-} lane_batch;
+    char *starts[OPERANDS][SHORT_BATCH];
+} segment_batch;
 
 static char *start_of(const segment_job *s, operand which, size_t row, size_t segment) {
     const softmax_job *job = s->job;
@@ -25,10 +24,9 @@ static char *start_of(const segment_job *s, operand which, size_t row, size_t se
 }
 
 TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softmax_job *job,
-                           const lane_batch *b, char *results) {
+                           const segment_batch *b, char *columns, const softmax_workspace *w) {
     size_t size = (size_t)dtype_size(real), pitch = LANE_PITCH * size;
     ptrdiff_t step = job->elements.run_strides[X], out_step = job->elements.run_strides[OUT];
-    char *columns = b->columns;
     for (size_t i = 0; i < b->longest; i++)
         for (size_t lane = 0, lanes = round_up(b->count, MAX_LANES); lane < lanes; lane++)
             write_real(real, columns + i * pitch + lane * size, -INFINITY);
@@ -41,10 +39,11 @@ TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softm
             if (!b->starts[WHERE][lane][(ptrdiff_t)i * job->elements.run_strides[WHERE]])
                 write_real(real, columns + i * pitch + lane * size, -INFINITY);
     }
-    job->kernels->short_rows(job->op, columns, LANE_PITCH, b->count, b->longest, &job->temperature,
-                             results);
+    matrix lanes = {columns, real, (ptrdiff_t)size, (ptrdiff_t)pitch, NULL};
+    job->kernels->rows_in_lanes(job->op, &lanes, b->count, b->longest, &job->temperature, &lanes,
+                                w->kept, w->row_results);
     bool reduces = job->result == PER_ROW;
-    const char *from = reduces ? results + REDUCED * size : columns;
+    const char *from = reduces ? w->row_results + REDUCED * size : columns;
     for (size_t lane = 0; lane < b->count; lane++) {
         char *to = b->starts[OUT][lane];
         for (size_t i = 0, n = reduces ? 1 : b->lengths[lane]; i < n; i++)
@@ -53,15 +52,46 @@ TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softm
     }
 }
 
-static void run_lanes(const softmax_job *job, lane_batch *b, char *results) {
+static void run_lanes(const softmax_job *job, segment_batch *b, char *columns,
+                      const softmax_workspace *w) {
     ps_dtype real = job->kernels->dtype, in = job->arrays[X].dtype, out = job->arrays[OUT].dtype;
     if (real == PS_F32 && in == real && out == real)
-        run_lanes_as(PS_F32, PS_F32, PS_F32, job, b, results);
+        run_lanes_as(PS_F32, PS_F32, PS_F32, job, b, columns, w);
     else if (real == PS_F64 && in == real && out == real)
-        run_lanes_as(PS_F64, PS_F64, PS_F64, job, b, results);
+        run_lanes_as(PS_F64, PS_F64, PS_F64, job, b, columns, w);
     else
-        run_lanes_as(real, in, out, job, b, results);
+        run_lanes_as(real, in, out, job, b, columns, w);
     b->count = b->longest = 0;
+}
+
+static bool takes_medium_rows(const softmax_job *job) {
+    return job->direct_in && (job->direct_out || job->result == PER_ROW);
+}
+
+static void run_medium(const softmax_job *job, segment_batch *b, const softmax_workspace *w) {
+    ptrdiff_t size = (ptrdiff_t)element_size(job), offsets[2][SHORT_BATCH];
+    for (size_t i = 0; i < b->count; i++) {
+        offsets[0][i] = b->starts[X][i] - b->starts[X][0];
+        offsets[1][i] = b->starts[OUT][i] - b->starts[OUT][0];
+    }
+    matrix x = {b->starts[X][0], job->kernels->dtype, 0, size, offsets[0]};
+    matrix out = {b->starts[OUT][0], job->arrays[OUT].dtype, 0, size, offsets[1]};
+    bool reduces = job->result == PER_ROW;
+    job->kernels->medium_rows(job->op, &x, b->count, b->lengths, &job->temperature,
+                              reduces ? &x : &out, w->row_results);
+    if (reduces)
+        job->kernels->write_transposed(&out, b->count, 1, w->row_results + REDUCED * size, 0);
+    b->count = 0;
+}
+
+static void add_segment(const segment_job *s, size_t row, size_t segment, segment_batch *b) {
+    size_t length = s->starts[segment + 1] - s->starts[segment];
+    b->starts[X][b->count] = start_of(s, X, row, segment);
+    b->starts[OUT][b->count] = start_of(s, OUT, row, segment);
+    if (s->job->arrays[WHERE].dtype)
+        b->starts[WHERE][b->count] = start_of(s, WHERE, row, segment);
+    b->lengths[b->count++] = length;
+    b->longest = max_size(b->longest, length);
 }
 
 static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t segment,
@@ -88,9 +118,9 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
     const softmax_job *job = s->job;
     softmax_job own = *job;
     softmax_workspace w = lay_out_workspace(job, &scratch);
-    lane_batch b;
-    b.count = b.longest = 0;
-    b.columns = lay_out_columns(job, &scratch);
+    char *columns = lay_out_columns(job, &scratch);
+    segment_batch short_ones, medium_ones;
+    short_ones.count = short_ones.longest = medium_ones.count = medium_ones.longest = 0;
     bool rows_first = job->rows.count > 1 &&
                       llabs(job->rows.run_strides[X]) < llabs(job->elements.run_strides[X]);
     size_t period = rows_first ? job->rows.count : s->segments, slow = first / period,
@@ -98,18 +128,16 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
     for (size_t item = first; item < end; item++) {
         size_t row = rows_first ? fast : slow, segment = rows_first ? slow : fast;
         size_t length = s->starts[segment + 1] - s->starts[segment];
-        if (length > SHORT_ROW || job->result == WEIGHTED) {
+        if (length <= SHORT_ROW && job->result != WEIGHTED)
+            add_segment(s, row, segment, &short_ones);
+        else if (length <= MEDIUM_ROW && takes_medium_rows(job))
+            add_segment(s, row, segment, &medium_ones);
+        else
             run_alone(s, &own, row, segment, &w);
-        } else {
-            b.starts[X][b.count] = start_of(s, X, row, segment);
-            b.starts[OUT][b.count] = start_of(s, OUT, row, segment);
-            if (job->arrays[WHERE].dtype)
-                b.starts[WHERE][b.count] = start_of(s, WHERE, row, segment);
-            b.lengths[b.count++] = length;
-            b.longest = max_size(b.longest, length);
-        }
-        if (b.count == SHORT_BATCH || (b.count && item + 1 == end))
-            run_lanes(job, &b, w.row_results);
+        if (short_ones.count == SHORT_BATCH || (short_ones.count && item + 1 == end))
+            run_lanes(job, &short_ones, columns, &w);
+        if (medium_ones.count == SHORT_BATCH || (medium_ones.count && item + 1 == end))
+            run_medium(job, &medium_ones, &w);
         if (++fast == period) {
             fast = 0;
             slow++;

@@ -4,7 +4,7 @@
 /* Rows that interleave in memory are taken together, so that whole cache lines get used. */
 enum { INTERLEAVED_STRIP = 64, STRIP_ELEMENTS = 2048 };
 /* Fewer short rows than this are not worth transposing. */
-enum { LEAST_LANES = 8 };
+enum { LEAST_TRANSPOSED = 8 };
 
 /* A row's elements keep their order, which rounding can see. Rows are taken in memory's order. */
 void split_axes(softmax_job *job, uint64_t axes) {
@@ -38,22 +38,29 @@ void split_axes(softmax_job *job, uint64_t axes) {
         walk_add_axis(&job->rows, (size_t)x->shape[row_axes[i]], strides[row_axes[i]]);
 }
 
+/* A strip stays within one run of rows, unless runs are too short to fill it well. */
+static bool strips_follow_runs(const walk *rows) { return rows->ndim == 0 || rows->run >= 16; }
+
+static bool lies_in_lanes(const softmax_job *job, operand which) {
+    return job->rows.run_strides[which] == dtype_size(job->arrays[which].dtype) &&
+           strips_follow_runs(&job->rows);
+}
+
 static bool is_direct(const softmax_job *job, operand which) {
     const ps_array *a = &job->arrays[which];
     ptrdiff_t size = (ptrdiff_t)element_size(job);
     uintptr_t address_bits = (uintptr_t)a->data | (uintptr_t)job->rows.run_strides[which];
     for (int axis = 0; axis < job->rows.ndim; axis++)
         address_bits |= (uintptr_t)job->rows.strides[axis][which];
-    return !job->in_lanes && a->dtype == job->kernels->dtype && job->elements.ndim == 0 &&
-           job->elements.run_strides[which] == size && (address_bits & (uintptr_t)(size - 1)) == 0;
+    address_bits |= (uintptr_t)job->elements.run_strides[which];
+    return a->dtype == job->kernels->dtype && job->elements.ndim == 0 &&
+           (job->in_lanes ? lies_in_lanes(job, which) : job->elements.run_strides[which] == size) &&
+           (address_bits & (uintptr_t)(size - 1)) == 0;
 }
 
 static bool interleaves(const softmax_job *job, operand which) {
     return llabs(job->rows.run_strides[which]) < llabs(job->elements.run_strides[which]);
 }
-
-/* A strip stays within one run of rows, unless runs are too short to fill it well. */
-static bool strips_follow_runs(const walk *rows) { return rows->ndim == 0 || rows->run >= 16; }
 
 static void find_direct_operands(softmax_job *job) {
     bool changed = job->arrays[WHERE].dtype || job->result == WEIGHTED;
@@ -72,7 +79,10 @@ void plan_strips(softmax_job *job) {
     size_t n = job->elements.count;
     const walk *rows = &job->rows;
     job->chunks = ceil_div(n, CHUNK);
-    job->in_lanes = has_short_rows(job) && rows->count >= LEAST_LANES && job->result != WEIGHTED;
+    bool suits_lanes = has_short_rows(job)
+                           ? rows->count >= LEAST_TRANSPOSED
+                           : n <= MEDIUM_ROW && rows->run >= MAX_LANES && lies_in_lanes(job, X);
+    job->in_lanes = suits_lanes && job->result != WEIGHTED;
     find_direct_operands(job);
     job->streams = should_stream(job);
 

@@ -1,31 +1,30 @@
 /* The k best tokens of a row. A list takes in the tokens that beat the k-th best so far, and is cut
  * back whenever it fills. So memory is O(k), and time O(n) in any order of the logits. */
-#include "sampling/select.h"
 #include "softmax/job.h"
 
-enum { MOST_INSERTED = 8, LEAST_ROOM = 48, MOST_RANKED = 160 };
+enum { MOST_INSERTED = 8, LEAST_ROOM = 128 };
 
 typedef struct {
-    char *logits; /* in the kernels' type */
-    int64_t *ids;
-} token_list;
-
-typedef struct {
-    token_list list, spare;
-    char *ranks;
-    float *keys;
+    token_list list;
+    sort_workspace sort;
     size_t room;
 } top_workspace;
 
+static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
+    char *numbers = arena_take(a, count + 2 * MAX_LANES, element_size(job));
+    return numbers ? numbers + MAX_LANES * element_size(job) : NULL;
+}
+
 static top_workspace lay_out(const softmax_job *job, arena *a) {
-    size_t k = axis_size(&job->arrays[OUT], -1), size = element_size(job);
+    size_t k = axis_size(&job->arrays[OUT], -1);
     top_workspace w = {.room = min_size(max_size(4 * k, LEAST_ROOM), job->elements.count)};
-    w.list.logits = arena_take(a, w.room + MAX_LANES, size);
+    w.list.logits = take_numbers(job, w.room, a);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
-    w.spare.logits = arena_take(a, w.room + MAX_LANES, size);
-    w.spare.ids = arena_take(a, w.room, sizeof(int64_t));
-    w.ranks = arena_take(a, MOST_RANKED + MAX_LANES, size);
-    w.keys = arena_take(a, w.room + MAX_LANES, sizeof(float));
+    w.sort.spare.logits = take_numbers(job, w.room, a);
+    w.sort.spare.ids = arena_take(a, w.room, sizeof(int64_t));
+    w.sort.moves = take_numbers(job, w.room, a);
+    w.sort.range_of = arena_take(a, w.room, sizeof(int32_t));
+    w.sort.starts = arena_take(a, min_size(w.room, SORT_RANGES), sizeof(size_t));
     return w;
 }
 
@@ -36,14 +35,14 @@ TEMPLATE double number_at(ps_dtype dtype, const char *numbers, size_t i) {
 }
 
 TEMPLATE void place(ps_dtype dtype, token_list to, size_t index, double logit, int64_t id) {
-    write_real(dtype, to.logits + index * (size_t)dtype_size(dtype), logit);
+    write_real(dtype, (char *)to.logits + index * (size_t)dtype_size(dtype), logit);
     to.ids[index] = id;
 }
 
 static void swap_lists(top_workspace *w) {
     token_list list = w->list;
-    w->list = w->spare;
-    w->spare = list;
+    w->list = w->sort.spare;
+    w->sort.spare = list;
 }
 
 /* An integer that falls as the logit rises. */
@@ -66,24 +65,21 @@ TEMPLATE void radix_sort(ps_dtype dtype, top_workspace *w, size_t count) {
             total += start[digit];
             start[digit] = total - start[digit];
         }
-        token_list from = w->list, to = w->spare;
+        token_list from = w->list, to = w->sort.spare;
         for (size_t i = 0; i < count; i++)
             place(dtype, to, start[key_at(dtype, from.logits, i) >> 8 * byte & 255]++,
                   number_at(dtype, from.logits, i), from.ids[i]);
     }
 }
 
-/* Best first. Both ways are stable, so ties stay in the order of their ids. */
-TEMPLATE void sort(ps_dtype dtype, const softmax_job *job, top_workspace *w, size_t count) {
-    if (count > MOST_RANKED) {
-        radix_sort(dtype, w, count);
-        return;
-    }
-    job->kernels->rank(w->list.logits, count, w->ranks);
-    for (size_t i = 0; i < count; i++)
-        place(dtype, w->spare, (size_t)(int)number_at(dtype, w->ranks, i),
-              number_at(dtype, w->list.logits, i), w->list.ids[i]);
-    swap_lists(w);
+/* Keeps the k best in order, and gives the last one's logit. Both sorts are stable, so ties stay in
+ * the order of their ids. */
+TEMPLATE double cut_back(ps_dtype dtype, const softmax_job *job, top_workspace *w, size_t k,
+                         size_t *count) {
+    if (!job->kernels->sort_best(w->list, *count, k, &w->sort))
+        radix_sort(dtype, w, *count);
+    *count = k;
+    return number_at(dtype, w->list.logits, k - 1);
 }
 
 TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
@@ -100,34 +96,6 @@ TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const st
     return w->values;
 }
 
-/* Drops tokens that are not among the k best, and gives the least logit that is left. Selection on
- * floats is quick, but keeps ties, so a sort may have to finish the job. */
-TEMPLATE double cut_back(ps_dtype dtype, const softmax_job *job, top_workspace *w, size_t k,
-                         size_t *count) {
-    if (*count > MOST_RANKED / 2) {
-        for (size_t i = 0; i < *count; i++)
-            w->keys[i] = (float)number_at(dtype, w->list.logits, i);
-        selector s = {job->table->sampling, w->keys, NULL};
-        float pivot = find_cut(&s, w->keys, NULL, *count, (double)*count, (double)k).pivot;
-        size_t kept = 0;
-        for (size_t i = 0; i < *count; i++) {
-            double logit = number_at(dtype, w->list.logits, i);
-            place(dtype, w->list, kept, logit, w->list.ids[i]);
-            kept += (float)logit >= pivot;
-        }
-        if ((*count = kept) <= 2 * k && kept < w->room) {
-            double least = INFINITY;
-            for (size_t i = 0; i < kept; i++)
-                least = number_at(dtype, w->list.logits, i) < least
-                            ? number_at(dtype, w->list.logits, i)
-                            : least;
-            return least;
-        }
-    }
-    sort(dtype, job, w, *count);
-    return number_at(dtype, w->list.logits, (*count = k) - 1);
-}
-
 /* For a very small k, the list is kept sorted. */
 TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit, int64_t id) {
     for (; last && number_at(dtype, list.logits, last - 1) < logit; last--)
@@ -135,55 +103,82 @@ TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit,
     place(dtype, list, last, logit, id);
 }
 
+/* -0 ties with 0, and a NaN comes last. */
+TEMPLATE double comparable(double logit) { return isnan(logit) ? -INFINITY : logit + 0.0; }
+
+/* Compilers vectorise this. */
+TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size_t first,
+                       size_t n) {
+    for (size_t i = 0; i < n; i++)
+        write_real(dtype, (char *)list.logits + (first + i) * (size_t)dtype_size(dtype),
+                   comparable(number_at(dtype, logits, i)));
+    for (size_t id = first; id < first + n; id++)
+        list.ids[id] = (int64_t)id;
+}
+
 TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
                         size_t k, const softmax_workspace *w, top_workspace *top) {
     size_t count = 0, length = job->elements.count, size = (size_t)dtype_size(dtype);
     bool inserts = k <= MOST_INSERTED;
-    size_t unconditional = inserts ? k : top->room;
+    size_t room = inserts ? k : top->room;
     double bar = 0;
     for (size_t first = 0; first < length; first += CHUNK) {
-        size_t n = min_size(length - first, CHUNK);
+        size_t n = min_size(length - first, CHUNK), i = 0;
         const char *logits = load_chunk(dtype, job, s, row, first, n, w);
-        for (size_t i = 0; i < n; i++) {
-            if (first + i >= unconditional && !(number_at(dtype, logits, i) > bar) &&
+        if (!inserts && first < room) {
+            count += i = min_size(room - first, n);
+            take_all(dtype, top->list, logits, first, i);
+        }
+        for (; i < n; i++) {
+            if (!inserts && count == room)
+                bar = cut_back(dtype, job, top, k, &count);
+            if (first + i >= room && !(number_at(dtype, logits, i) > bar) &&
                 (length <= SHORT_ROW ||
                  (i += job->kernels->find_above(logits + i * size, n - i, bar)) == n))
                 continue;
-            double logit = number_at(dtype, logits, i) + 0.0; /* -0 ties with 0 */
-            logit = isnan(logit) ? -INFINITY : logit;
+            double logit = comparable(number_at(dtype, logits, i));
             if (inserts) {
                 count += count < k;
                 insert(dtype, top->list, count - 1, logit, (int64_t)(first + i));
                 bar = number_at(dtype, top->list.logits, count - 1);
             } else {
                 place(dtype, top->list, count++, logit, (int64_t)(first + i));
-                if (count == top->room && first + i + 1 < length)
-                    bar = cut_back(dtype, job, top, k, &count);
             }
         }
     }
-    if (!inserts && count > MOST_RANKED / 2 && count > k + k / 4)
-        cut_back(dtype, job, top, k, &count);
     if (!inserts)
-        sort(dtype, job, top, count);
+        cut_back(dtype, job, top, k, &count);
+}
+
+TEMPLATE void write_logprobs(ps_dtype dtype, const softmax_job *job, const char *logits, size_t k,
+                             normaliser n, char *to) {
+    const ps_array *out = &job->arrays[OUT];
+    ptrdiff_t stride = axis_stride(out, -1), size = dtype_size(dtype);
+    if (job->temperature.value == 1 && isfinite(n.max) && out->dtype == dtype && stride == size) {
+        for (size_t i = 0; i < k; i++) /* Compilers vectorise this. */
+            write_real(dtype, to + i * (size_t)size,
+                       (number_at(dtype, logits, i) - n.max) - n.log_sum);
+        return;
+    }
+    for (size_t i = 0; i < k; i++)
+        write_real(out->dtype, to + (ptrdiff_t)i * stride,
+                   log_probability(job, n, number_at(dtype, logits, i)));
 }
 
 TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *s,
                            const softmax_workspace *w) {
-    const ps_array *out = &job->arrays[OUT];
-    ptrdiff_t k = (ptrdiff_t)axis_size(out, -1), logprob_stride = axis_stride(out, -1),
-              id_stride = axis_stride(&job->arrays[BESIDE], -1);
+    size_t k = axis_size(&job->arrays[OUT], -1);
+    ptrdiff_t id_stride = axis_stride(&job->arrays[BESIDE], -1);
     arena scratch = w->top;
     top_workspace top = lay_out(job, &scratch);
     for (size_t row = 0; row < s->rows; row++) {
-        find_best(dtype, job, s, row, (size_t)k, w, &top);
-        normaliser normal = normaliser_of(job, row, w);
-        char *logprob = matrix_row(&s->of[OUT], row), *id = matrix_row(&s->of[BESIDE], row);
-        for (ptrdiff_t i = 0; i < k; i++) {
-            write_real(out->dtype, logprob + i * logprob_stride,
-                       log_probability(job, normal, number_at(dtype, top.list.logits, (size_t)i)));
-            memcpy(id + i * id_stride, &top.list.ids[i], sizeof(int64_t));
-        }
+        find_best(dtype, job, s, row, k, w, &top);
+        write_logprobs(dtype, job, top.list.logits, k, normaliser_of(job, row, w),
+                       matrix_row(&s->of[OUT], row));
+        char *to = matrix_row(&s->of[BESIDE], row);
+        const int64_t *ids = top.list.ids;
+        for (size_t i = 0; i < k; i++)
+            memcpy(to + (ptrdiff_t)i * id_stride, &ids[i], sizeof *ids);
     }
 }
 

@@ -52,12 +52,17 @@ static inline ptrdiff_t walk_offset(const walk *w, size_t index, operand which) 
     return offset;
 }
 
+/* Runs may be short, so it divides only when the axis before the last wraps around. */
 static inline void walk_offsets(const walk *w, size_t first, size_t count, operand which,
                                 ptrdiff_t *offsets) {
-    for (size_t done = 0, place = first % w->run; done < count; place = 0) {
-        ptrdiff_t offset = walk_offset(w, first + done, which);
-        for (; place < w->run && done < count; place++, offset += w->run_strides[which])
-            offsets[done++] = offset;
+    size_t run = w->run, runs = w->ndim ? w->shape[w->ndim - 1] : 1;
+    ptrdiff_t step = w->run_strides[which], run_step = w->ndim ? w->strides[w->ndim - 1][which] : 0;
+    size_t done = 0, place = first % run;
+    for (size_t turn = first / run % runs; done < count; turn = 0) {
+        ptrdiff_t start = walk_offset(w, first + done - place, which);
+        for (; turn < runs && done < count; turn++, start += run_step, place = 0)
+            for (size_t end = min_size(done + run - place, count); done < end; done++, place++)
+                offsets[done] = start + (ptrdiff_t)place * step;
     }
 }
 
