@@ -4,9 +4,9 @@
 
 #include "kernels/exp.h"
 
-/* log(high + low) for a sum from 1 to 360, within 4 units of the last place also near 1. It is 0
- * for a sum of 0, as log_of_sum is. */
-TEMPLATE void vlog_of_sums(int count, const vec high[], const vec low[], vec logs[]) {
+/* log(high + low) for a sum from 1 up to `terms`, which is at most 360, within 4 units of the last
+ * place also near 1. It is 0 for a sum of 0, as log_of_sum is. */
+TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec low[], vec logs[]) {
     static const int halvings[] = {4, 2, 1, 1};
     const real root_half = (real)0.7071067811865476;
     vec sum[ABREAST], m[ABREAST], n[ABREAST], f[ABREAST], z[ABREAST], square[ABREAST];
@@ -16,6 +16,8 @@ TEMPLATE void vlog_of_sums(int count, const vec high[], const vec low[], vec log
     }
     EACH(i, 4) {
         real power = (real)(1 << halvings[i]);
+        if (10 * terms < (size_t)7 << halvings[i])
+            continue;
         EACH(j, count) {
             vmask large = vat_least(m[j], vsplat(power * root_half));
             m[j] = vselect(large, vmul(m[j], vsplat(1 / power)), m[j]);

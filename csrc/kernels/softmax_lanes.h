@@ -5,27 +5,57 @@
 
 #include "kernels/softmax_short.h"
 
-/* ABREAST whole vectors of rows, or one vector that may be partly filled. */
+/* Up to LANES neighbouring rows. */
 typedef struct {
     const char *x;
     char *to;
+    size_t rows;
+} row_vector;
+
+typedef struct {
+    const row_vector *vectors;
     ptrdiff_t x_step, to_step; /* from one element of a row to the next */
-    size_t rows, n;
-    real *kept; /* exp(d) for a softmax, and d for its log */
+    size_t n;
+    real *kept; /* x, and then exp(d) for a softmax or d for its log */
 } lane_group;
 
-TEMPLATE vec load_lanes(int count, const lane_group *g, size_t i, int j) {
-    const char *from = g->x + (ptrdiff_t)i * g->x_step + j * sizeof(vec);
-    return count == 1 ? vload_up_to(from, g->rows, vzero()) : vload(from);
+/* `whole` promises that every vector is full. */
+TEMPLATE void load_group(bool whole, int count, const lane_group *g, vec max[]) {
+    row_vector v[ABREAST];
+    EACH(j, count) {
+        v[j] = g->vectors[j];
+        max[j] = vminus_inf();
+    }
+    for (size_t i = 0; i < g->n; i++) {
+        EACH(j, count) {
+            const char *from = v[j].x + (ptrdiff_t)i * g->x_step;
+            vec x = whole || v[j].rows == LANES ? vload(from) : vload_first(from, v[j].rows);
+            max[j] = vmax(max[j], x);
+            vstore(g->kept + (i * count + j) * LANES, x);
+        }
+    }
+}
+
+TEMPLATE void store_group(bool whole, bool log, int count, const lane_group *g, const vec by[]) {
+    row_vector v[ABREAST];
+    EACH(j, count) v[j] = g->vectors[j];
+    for (size_t i = 0; i < g->n; i++) {
+        EACH(j, count) {
+            vec kept = vload(g->kept + (i * count + j) * LANES);
+            vstore_up_to(v[j].to + (ptrdiff_t)i * g->to_step,
+                         log ? vsub(kept, by[j]) : vmul(kept, by[j]), whole ? LANES : v[j].rows);
+        }
+    }
 }
 
 /* Along an outer axis, a group is many short runs far apart, which the CPU does not foresee. */
-TEMPLATE void fetch_later_group(ps_softmax_op op, int count, const lane_group *g, size_t i) {
+TEMPLATE void fetch_later_group(int count, const lane_group *g, size_t i) {
     enum { AHEAD_BYTES = 512 };
+    uintptr_t x = (uintptr_t)g->vectors->x + i * (uintptr_t)g->x_step;
+    uintptr_t to = (uintptr_t)g->vectors->to + i * (uintptr_t)g->to_step;
     for (size_t byte = AHEAD_BYTES; byte < AHEAD_BYTES + count * sizeof(vec); byte += CACHE_LINE) {
-        PREFETCH_TO_L2((uintptr_t)g->x + i * (uintptr_t)g->x_step + byte);
-        if (op == PS_SOFTMAX || op == PS_LOG_SOFTMAX)
-            PREFETCH_TO_L2((uintptr_t)g->to + i * (uintptr_t)g->to_step + byte);
+        PREFETCH_TO_L2(x + byte);
+        PREFETCH_TO_L2(to + byte);
     }
 }
 
@@ -42,8 +72,8 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
     for (size_t i = first; i < g->n; i += step) {
         vec d[ABREAST], e[ABREAST];
         real *kept = g->kept + i * count * LANES;
-        fetch_later_group(op, count, g, i);
-        EACH(j, count) e[j] = d[j] = shifted(&s[j], load_lanes(count, g, i, j), simple);
+        fetch_later_group(count, g, i);
+        EACH(j, count) e[j] = d[j] = shifted(&s[j], vload(kept + j * LANES), simple);
         if (op == PS_LOG_SOFTMAX)
             EACH(j, count) vstore(kept + j * LANES, d[j]);
         vexp_each(count, e);
@@ -74,11 +104,14 @@ TEMPLATE void add_sums(int count, lane_sums *to, const lane_sums *more) {
 }
 
 TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const temperature *t,
-                               real *results) {
+                               real *results, size_t first_row) {
     vec max[ABREAST];
-    EACH(j, count) max[j] = vminus_inf();
-    for (size_t i = 0; i < g.n; i++)
-        EACH(j, count) max[j] = vmax(max[j], load_lanes(count, &g, i, j));
+    bool whole = count > 1;
+    EACH(j, count) whole &= g.vectors[j].rows == LANES;
+    if (whole)
+        load_group(true, count, &g, max);
+    else
+        load_group(false, count, &g, max);
     shifter s[ABREAST];
     bool simple = t->value == 1;
     EACH(j, count) {
@@ -105,37 +138,40 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
     if (op == PS_SOFTMAX) {
         EACH(j, count) by[j] = inverse_of_sum(sums->high[j], sums->low[j]);
     } else {
-        store_results(op, count, sums, results);
-        EACH(j, count) by[j] = vload(results + LOG_SUMS + j * LANES);
+        vlog_of_sums(count, g.n, sums->high, sums->low, by);
+        if (op != PS_LOG_SOFTMAX)
+            EACH(j, count) store_results(op, sums, j, by[j], results + first_row + j * LANES);
     }
-    for (size_t i = 0; (op == PS_SOFTMAX || op == PS_LOG_SOFTMAX) && i < g.n; i++) {
-        EACH(j, count) {
-            vec kept = vload(g.kept + (i * count + j) * LANES);
-            vstore_up_to(g.to + (ptrdiff_t)i * g.to_step + j * sizeof(vec),
-                         op == PS_SOFTMAX ? vmul(kept, by[j]) : vsub(kept, by[j]),
-                         count == 1 ? g.rows : LANES);
-        }
-    }
+    if (op != PS_SOFTMAX && op != PS_LOG_SOFTMAX)
+        return;
+    if (whole)
+        store_group(true, op == PS_LOG_SOFTMAX, count, &g, by);
+    else
+        store_group(false, op == PS_LOG_SOFTMAX, count, &g, by);
 }
 
-static void rows_in_lanes(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
-                          const temperature *t, const matrix *to, void *kept, void *results) {
-    assert(n <= MEDIUM_ROW && rows <= SHORT_BATCH && x->dtype == REAL_DTYPE);
-    assert(x->row_stride == sizeof(real) && to->row_stride == sizeof(real));
-    for (size_t row = 0; row < rows;) {
-        lane_group g = {matrix_row(x, row),
-                        matrix_row(to, row),
-                        x->column_stride,
-                        to->column_stride,
-                        rows - row,
-                        n,
-                        kept};
-        if (g.rows >= ABREAST * LANES)
-            softmax_of_group(op, ABREAST, g, t, (real *)results + row);
-        else
-            softmax_of_group(op, 1, g, t, (real *)results + row);
-        row += g.rows >= ABREAST * LANES ? ABREAST * LANES : LANES;
+static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperature *t, void *kept,
+                          void *results) {
+    assert(r->length <= MEDIUM_ROW);
+    assert(op == PS_SOFTMAX || op == PS_LOG_SOFTMAX || (r->runs == 1 && r->rows <= SHORT_BATCH));
+    row_vector vectors[ABREAST];
+    lane_group g = {vectors, r->x.element_stride, r->to.element_stride, r->length, kept};
+    size_t waiting = 0, done = 0;
+    for (ptrdiff_t run = 0; run < (ptrdiff_t)r->runs; run++) {
+        for (size_t row = 0; row < r->rows; row += LANES) {
+            vectors[waiting++] =
+                (row_vector){r->x.data + run * r->x.run_stride + row * sizeof(real),
+                             r->to.data + run * r->to.run_stride + row * sizeof(real),
+                             min_size(r->rows - row, LANES)};
+            if (waiting == ABREAST) {
+                softmax_of_group(op, ABREAST, g, t, results, done);
+                done += ABREAST * LANES;
+                waiting = 0;
+            }
+        }
     }
+    for (; waiting--; g.vectors++, done += LANES)
+        softmax_of_group(op, 1, g, t, results, done);
 }
 
 static void short_argmax(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,

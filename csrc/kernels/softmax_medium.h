@@ -90,9 +90,7 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t 
     for (size_t row = 0; row < rows && op == PS_SOFTMAX; row++)
         scale_from((real *)matrix_row(&to, row), 0, lengths[row], vsplat(inverse[row]));
     if (op != PS_SOFTMAX)
-        store_results(op, 1,
-                      &(lane_sums){{vload(max)}, {vload(high)}, {vload(low)}, {vload(moment)}},
-                      results);
+        finish_vector(op, MEDIUM_ROW, vload(max), vload(high), vload(low), vload(moment), results);
     for (size_t row = 0; row < rows && op == PS_LOG_SOFTMAX; row++)
         log_probs(matrix_row(&x, row), lengths[row], max[row], t, results[LOG_SUMS + row],
                   matrix_row(&to, row));

@@ -16,19 +16,22 @@ typedef struct {
     vec max[ABREAST], high[ABREAST], low[ABREAST], moment[ABREAST];
 } lane_sums;
 
-/* MAXIMA, LOG_SUMS and REDUCED. */
-TEMPLATE void store_results(ps_softmax_op op, int count, const lane_sums *s, real *results) {
-    vec logs[ABREAST];
-    vlog_of_sums(count, s->high, s->low, logs);
-    EACH(j, count) {
-        real *own = results + j * LANES;
-        vstore(own + MAXIMA, s->max[j]);
-        vstore(own + LOG_SUMS, logs[j]);
-        vstore(own + REDUCED,
-               op == PS_ENTROPY
-                   ? vsub(logs[j], vmul(s->moment[j], inverse_of_sum(s->high[j], s->low[j])))
-                   : vadd(s->max[j], logs[j]));
-    }
+/* Vector j's MAXIMA, LOG_SUMS and REDUCED, whose log is given. */
+TEMPLATE void store_results(ps_softmax_op op, const lane_sums *s, int j, vec log_sum,
+                            real *results) {
+    vstore(results + MAXIMA, s->max[j]);
+    vstore(results + LOG_SUMS, log_sum);
+    vstore(results + REDUCED,
+           op == PS_ENTROPY
+               ? vsub(log_sum, vmul(s->moment[j], inverse_of_sum(s->high[j], s->low[j])))
+               : vadd(s->max[j], log_sum));
+}
+
+TEMPLATE void finish_vector(ps_softmax_op op, size_t terms, vec max, vec high, vec low, vec moment,
+                            real *results) {
+    vec log_sum;
+    vlog_of_sums(1, terms, &high, &low, &log_sum);
+    store_results(op, &(lane_sums){{max}, {high}, {low}, {moment}}, 0, log_sum, results);
 }
 
 static void short_row(ps_softmax_op op, const void *values, size_t n, const temperature *t,
@@ -56,9 +59,7 @@ static void short_row(ps_softmax_op op, const void *values, size_t n, const temp
     }
     real *own = (real *)results + row;
     assert(row + LANES <= SHORT_BATCH);
-    store_results(op, 1,
-                  &(lane_sums){{vsplat((real)max)}, {exact_high(sum)}, {sum.low}, {vsplat(moment)}},
-                  own);
+    finish_vector(op, n, vsplat((real)max), exact_high(sum), sum.low, vsplat(moment), own);
     if (op == PS_LOG_SOFTMAX)
         log_probs(x, n, max, t, own[LOG_SUMS], to);
 }

@@ -78,6 +78,17 @@ enum {
 };
 
 typedef struct {
+    char *data;
+    ptrdiff_t element_stride, run_stride;
+} lane_array;
+
+/* Runs of rows that lie side by side, each row of up to MEDIUM_ROW elements. */
+typedef struct {
+    lane_array x, to;
+    size_t runs, rows, length;
+} lane_rows;
+
+typedef struct {
     void *logits;
     int64_t *ids;
 } token_list;
@@ -131,10 +142,10 @@ typedef struct {
     /* For rows stored as columns: each one's maximum, or any NaN, and where that first is. */
     void (*short_argmax)(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
                          void *places);
-    /* For rows of up to MEDIUM_ROW that lie side by side: the softmax or its log, which may be in
-     * place, else each row's results. `kept` has room for n * LANE_GROUP numbers. */
-    void (*rows_in_lanes)(ps_softmax_op op, const matrix *x, size_t rows, size_t n,
-                          const temperature *t, const matrix *to, void *kept, void *results);
+    /* The softmax or its log, which may be in place. Else each row's results, for one run of at
+     * most SHORT_BATCH. `kept` has room for length * LANE_GROUP numbers. */
+    void (*rows_in_lanes)(ps_softmax_op op, const lane_rows *rows, const temperature *t, void *kept,
+                          void *results);
     /* The same bits for one plain short row, which is quicker if there are too few to fill the
      * lanes. */
     void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,

@@ -24,16 +24,18 @@ typedef struct {
     const kernel_table *table;
     const real_kernels *kernels;
     walk rows, elements;
-    size_t chunks, strips, strip_rows, pitch;
+    size_t chunks, strips, strip_rows, strip_runs, pitch;
     /* Whether kernels can work on the caller's memory. If not, chunks pass through a buffer. */
     bool direct_in, direct_out;
-    bool in_lanes; /* Each row is a column, of the buffer or of a direct operand. */
-    bool streams;  /* See stream.c. */
+    bool in_lanes;     /* Each row is a column, of the buffer or of a direct operand. */
+    bool follows_runs; /* If not, a strip lists where each of its rows is. */
+    bool streams;      /* See stream.c. */
 } softmax_job;
 
-/* Up to strip_rows rows of each operand. */
+/* Up to strip_rows rows of each operand. Rows in lanes that need no buffer may come in several
+ * runs of that many. */
 typedef struct {
-    size_t rows;
+    size_t rows, runs;
     matrix of[OPERANDS];
     ptrdiff_t offsets[OPERANDS][MAX_STRIP];
 } strip;

@@ -108,7 +108,12 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
     matrix x = load_elements(job, s, 0, n, w);
     matrix to = job->direct_out ? s->of[OUT] : buffered_rows(job, w);
     if (job->in_lanes) {
-        k->rows_in_lanes(job->op, &x, s->rows, n, &job->temperature, &to, w->kept, w->row_results);
+        lane_rows rows = {{x.data, x.column_stride, walk_run_step(&job->rows, X)},
+                          {to.data, to.column_stride, walk_run_step(&job->rows, OUT)},
+                          s->runs,
+                          s->rows,
+                          n};
+        k->rows_in_lanes(job->op, &rows, &job->temperature, w->kept, w->row_results);
     } else if (!has_short_rows(job)) {
         size_t lengths[MAX_STRIP];
         for (size_t row = 0; row < s->rows; row++)

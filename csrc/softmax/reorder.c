@@ -3,7 +3,7 @@
 
 /* The copy goes by blocks of up to this many adjacent outputs, whose inputs' lines all stay cached.
  */
-enum { BLOCK = 128, FEW = 16 };
+enum { BLOCK = 128, FEW = 8 };
 
 bool is_c_contiguous(const ps_array *a) {
     ptrdiff_t expected = dtype_size(a->dtype);

@@ -39,9 +39,9 @@ TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softm
             if (!b->starts[WHERE][lane][(ptrdiff_t)i * job->elements.run_strides[WHERE]])
                 write_real(real, columns + i * pitch + lane * size, -INFINITY);
     }
-    matrix lanes = {columns, real, (ptrdiff_t)size, (ptrdiff_t)pitch, NULL};
-    job->kernels->rows_in_lanes(job->op, &lanes, b->count, b->longest, &job->temperature, &lanes,
-                                w->kept, w->row_results);
+    lane_array lanes = {columns, (ptrdiff_t)pitch, 0};
+    job->kernels->rows_in_lanes(job->op, &(lane_rows){lanes, lanes, 1, b->count, b->longest},
+                                &job->temperature, w->kept, w->row_results);
     bool reduces = job->result == PER_ROW;
     const char *from = reduces ? w->row_results + REDUCED * size : columns;
     for (size_t lane = 0; lane < b->count; lane++) {
@@ -97,7 +97,7 @@ static void add_segment(const segment_job *s, size_t row, size_t segment, segmen
 static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t segment,
                       const softmax_workspace *w) {
     strip one;
-    one.rows = 1;
+    one.rows = one.runs = 1;
     for (operand i = 0; i < OPERANDS; i++) {
         ps_dtype dtype = own->arrays[i].dtype;
         one.of[i] = (matrix){dtype ? start_of(s, i, row, segment) : NULL, dtype, 0,

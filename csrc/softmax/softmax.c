@@ -86,7 +86,8 @@ static void share_each_strip(const softmax_job *job, const team *t, double strip
 }
 
 static ps_status run_plan(softmax_job *job, fp_mode_name mode) {
-    double strip_time = NANOSECONDS_PER_ELEMENT * (double)(job->strip_rows * job->elements.count);
+    double strip_time =
+        NANOSECONDS_PER_ELEMENT * (double)(job->strip_runs * job->strip_rows * job->elements.count);
     /* Sharing a strip wakes the threads twice, and the second pass is short. */
     size_t sharers =
         job->streams || job->result == WEIGHTED ? 1 : workers_for(job->chunks, strip_time / 2);

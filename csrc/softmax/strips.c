@@ -38,12 +38,9 @@ void split_axes(softmax_job *job, uint64_t axes) {
         walk_add_axis(&job->rows, (size_t)x->shape[row_axes[i]], strides[row_axes[i]]);
 }
 
-/* A strip stays within one run of rows, unless runs are too short to fill it well. */
-static bool strips_follow_runs(const walk *rows) { return rows->ndim == 0 || rows->run >= 16; }
-
 static bool lies_in_lanes(const softmax_job *job, operand which) {
     return job->rows.run_strides[which] == dtype_size(job->arrays[which].dtype) &&
-           strips_follow_runs(&job->rows);
+           job->follows_runs;
 }
 
 static bool is_direct(const softmax_job *job, operand which) {
@@ -75,42 +72,76 @@ void plan_single_rows(softmax_job *job) {
     find_direct_operands(job);
 }
 
-void plan_strips(softmax_job *job) {
-    size_t n = job->elements.count;
+static bool needs_no_buffer(const softmax_job *job) {
+    return job->in_lanes && job->direct_in && job->direct_out;
+}
+
+/* A strip stays within runs of at least `least_run` rows. */
+static void plan_access(softmax_job *job, size_t least_run) {
     const walk *rows = &job->rows;
-    job->chunks = ceil_div(n, CHUNK);
-    bool suits_lanes = has_short_rows(job)
-                           ? rows->count >= LEAST_TRANSPOSED
-                           : n <= MEDIUM_ROW && rows->run >= MAX_LANES && lies_in_lanes(job, X);
+    job->follows_runs = rows->ndim == 0 || rows->run >= least_run;
+    bool suits_lanes = has_short_rows(job) ? rows->count >= LEAST_TRANSPOSED
+                                           : job->elements.count <= MEDIUM_ROW &&
+                                                 rows->run >= MAX_LANES && lies_in_lanes(job, X);
     job->in_lanes = suits_lanes && job->result != WEIGHTED;
     find_direct_operands(job);
-    job->streams = should_stream(job);
+}
 
+static size_t rows_wanted(const softmax_job *job) {
+    size_t n = job->elements.count;
+    if (needs_no_buffer(job))
+        return round_up(ceil_div(2 * STRIP_ELEMENTS, max_size(n, 1)), LANE_GROUP);
     size_t wanted = !has_short_rows(job) ? ceil_div(STRIP_ELEMENTS, n)
                     : n > SHORT_ROW / 2  ? MAX_STRIP / 2
                                          : MAX_STRIP;
     if (n <= MEDIUM_ROW)
         wanted = round_up(wanted, MAX_LANES);
-    if (interleaves(job, X) || interleaves(job, OUT))
-        wanted = round_up(wanted, INTERLEAVED_STRIP);
-    job->strip_rows = max_size(min_size(wanted, rows->count), 1);
+    return interleaves(job, X) || interleaves(job, OUT) ? round_up(wanted, INTERLEAVED_STRIP)
+                                                        : wanted;
+}
+
+static size_t strips_in_run(const softmax_job *job) {
+    return ceil_div(job->rows.run, job->strip_rows);
+}
+
+static size_t strips_across_runs(const softmax_job *job) {
+    return ceil_div(walk_runs(&job->rows), job->strip_runs);
+}
+
+void plan_strips(softmax_job *job) {
+    size_t n = job->elements.count;
+    const walk *rows = &job->rows;
+    job->chunks = ceil_div(n, CHUNK);
+    /* In place, half a vector of rows is worth a run. Through the buffer, each run is a strip. */
+    plan_access(job, CACHE_LINE / 2 / element_size(job));
+    if (rows->ndim && !needs_no_buffer(job))
+        plan_access(job, MAX_LANES);
+    job->streams = should_stream(job);
+
+    size_t wanted = rows_wanted(job), together = job->follows_runs ? rows->run : rows->count;
+    job->strip_rows = max_size(min_size(wanted, together), 1);
+    job->strip_runs =
+        needs_no_buffer(job) ? max_size(min_size(wanted / job->strip_rows, walk_runs(rows)), 1) : 1;
     /* A run may start anywhere in a line, and reading pads its end to a whole vector. */
     size_t slack = job->elements.ndim ? MAX_LANES : 0;
-
     job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, CHUNK) + slack);
-    job->strips = rows->ndim && rows->count && strips_follow_runs(rows)
-                      ? rows->count / rows->run * ceil_div(rows->run, job->strip_rows)
+    job->strips = rows->ndim && rows->count && job->follows_runs
+                      ? rows->count / (rows->run * walk_runs(rows)) * strips_across_runs(job) *
+                            strips_in_run(job)
                       : ceil_div(rows->count, job->strip_rows);
 }
 
 void find_strip(const softmax_job *job, size_t index, strip *s) {
     const walk *rows = &job->rows;
-    bool in_run = strips_follow_runs(rows);
+    bool in_run = job->follows_runs;
     size_t first = index * job->strip_rows, end = rows->count;
+    s->runs = 1;
     if (in_run && rows->ndim) {
-        size_t per_run = ceil_div(rows->run, job->strip_rows);
-        end = (index / per_run + 1) * rows->run;
-        first = end - rows->run + index % per_run * job->strip_rows;
+        size_t along = strips_in_run(job), across = strips_across_runs(job);
+        size_t run = index / along % across * job->strip_runs;
+        s->runs = min_size(job->strip_runs, walk_runs(rows) - run);
+        end = (index / along / across * walk_runs(rows) + run + 1) * rows->run;
+        first = end - rows->run + index % along * job->strip_rows;
     }
     s->rows = min_size(job->strip_rows, end - first);
     for (operand i = 0; i < OPERANDS; i++) {
@@ -119,6 +150,8 @@ void find_strip(const softmax_job *job, size_t index, strip *s) {
                             in_run ? NULL : s->offsets[i]};
         if (a->dtype && in_run)
             s->of[i].data += walk_offset(rows, first, i);
+        else if (a->dtype && i != X && walk_alike(rows, i, X))
+            s->of[i].row_offsets = s->offsets[X];
         else if (a->dtype)
             walk_offsets(rows, first, s->rows, i, s->offsets[i]);
     }

@@ -119,7 +119,7 @@ TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size
 TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
                         size_t k, const softmax_workspace *w, top_workspace *top) {
     size_t count = 0, length = job->elements.count, size = (size_t)dtype_size(dtype);
-    bool inserts = k <= MOST_INSERTED;
+    bool inserts = k <= (length > LEAST_ROOM ? MOST_INSERTED : 5);
     size_t room = inserts ? k : top->room;
     double bar = 0;
     for (size_t first = 0; first < length; first += CHUNK) {

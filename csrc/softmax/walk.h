@@ -52,11 +52,25 @@ static inline ptrdiff_t walk_offset(const walk *w, size_t index, operand which) 
     return offset;
 }
 
+static inline bool walk_alike(const walk *w, operand a, operand b) {
+    bool alike = w->run_strides[a] == w->run_strides[b];
+    for (int axis = 0; axis < w->ndim; axis++)
+        alike &= w->strides[axis][a] == w->strides[axis][b];
+    return alike;
+}
+
+/* The axis before the last: how many runs follow each other evenly, and how far apart. */
+static inline size_t walk_runs(const walk *w) { return w->ndim ? w->shape[w->ndim - 1] : 1; }
+
+static inline ptrdiff_t walk_run_step(const walk *w, operand which) {
+    return w->ndim ? w->strides[w->ndim - 1][which] : 0;
+}
+
 /* Runs may be short, so it divides only when the axis before the last wraps around. */
 static inline void walk_offsets(const walk *w, size_t first, size_t count, operand which,
                                 ptrdiff_t *offsets) {
-    size_t run = w->run, runs = w->ndim ? w->shape[w->ndim - 1] : 1;
-    ptrdiff_t step = w->run_strides[which], run_step = w->ndim ? w->strides[w->ndim - 1][which] : 0;
+    size_t run = w->run, runs = walk_runs(w);
+    ptrdiff_t step = w->run_strides[which], run_step = walk_run_step(w, which);
     size_t done = 0, place = first % run;
     for (size_t turn = first / run % runs; done < count; turn = 0) {
         ptrdiff_t start = walk_offset(w, first + done - place, which);
