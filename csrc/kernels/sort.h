@@ -35,9 +35,40 @@ TEMPLATE vec find_moves(const real *x, size_t before, size_t after) {
     return vsub(on, back);
 }
 
+enum { FEW_TOKENS = 48 };
+
+/* Ranges aren't worth their setup here: each logit is compared with all the others. */
+static void sort_few(token_list list, size_t n) {
+    real *x = list.logits, logits[FEW_TOKENS], greater[FEW_TOKENS];
+    int64_t ids[FEW_TOKENS];
+    uint8_t ties[FEW_TOKENS] = {0};
+    for (size_t i = 0; i < n; i += LANES) {
+        vec own = vload(x + i), even = vzero(), odd = vzero();
+        for (size_t other = 0; other + 1 < n; other += 2) {
+            even = count_if(vless(own, vsplat(x[other])), even);
+            odd = count_if(vless(own, vsplat(x[other + 1])), odd);
+        }
+        if (n % 2)
+            even = count_if(vless(own, vsplat(x[n - 1])), even);
+        vstore(greater + i, vadd(even, odd));
+        vstore(logits + i, own);
+    }
+    memcpy(ids, list.ids, n * sizeof *ids);
+    for (size_t i = 0; i < n; i++) {
+        size_t place = (size_t)(int)greater[i];
+        place += ties[place]++;
+        x[place] = logits[i];
+        list.ids[place] = ids[i];
+    }
+}
+
 static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace *w) {
     enum { MOST_IN_RANGE = 128 };
     assert(k > 0 && k <= n);
+    if (n <= FEW_TOKENS) {
+        sort_few(list, n);
+        return true;
+    }
     size_t ranges = min_size(n, SORT_RANGES);
     int32_t *range_of = w->range_of;
     size_t *starts = w->starts, kept = 0, fullest = 0;
@@ -57,13 +88,15 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
     if (fullest > MOST_IN_RANGE)
         return false;
 
-    /* The later ranges may overwrite each other. */
-    for (; range < ranges; range++)
-        starts[range] = kept;
-    for (size_t i = 0; i < n; i++) {
-        size_t place = starts[range_of[i]]++;
-        near[place] = x[i];
-        near_ids[place] = list.ids[i];
+    size_t *chosen = w->chosen;
+    for (size_t i = 0, count = 0; count < kept; i++) {
+        chosen[count] = i;
+        count += (size_t)range_of[i] < range;
+    }
+    for (const size_t *i = chosen; i < chosen + kept; i++) {
+        size_t place = starts[range_of[*i]]++;
+        near[place] = x[*i];
+        near_ids[place] = list.ids[*i];
     }
     vstore(near - LANES, vsplat(INFINITY));
     vstore(near + kept, vminus_inf());

@@ -101,7 +101,7 @@ typedef struct {
     token_list spare;
     void *moves;
     int32_t *range_of;
-    size_t *starts;
+    size_t *starts, *chosen;
 } sort_workspace;
 
 /* Kernels that exist for both float and double. Their void pointers are to that type. */

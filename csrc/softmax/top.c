@@ -17,7 +17,8 @@ static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
 
 static top_workspace lay_out(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1);
-    top_workspace w = {.room = min_size(max_size(4 * k, LEAST_ROOM), job->elements.count)};
+    size_t room = max_size(4 * k, LEAST_ROOM), n = job->elements.count;
+    top_workspace w = {.room = n <= 2 * room ? n : room};
     w.list.logits = take_numbers(job, w.room, a);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
     w.sort.spare.logits = take_numbers(job, w.room, a);
@@ -25,6 +26,7 @@ static top_workspace lay_out(const softmax_job *job, arena *a) {
     w.sort.moves = take_numbers(job, w.room, a);
     w.sort.range_of = arena_take(a, w.room, sizeof(int32_t));
     w.sort.starts = arena_take(a, min_size(w.room, SORT_RANGES), sizeof(size_t));
+    w.sort.chosen = arena_take(a, w.room, sizeof(size_t));
     return w;
 }
 
