@@ -39,13 +39,6 @@ static void use_packed(matrix packed, size_t end, ptrdiff_t offsets[KEY_TILE], m
     *ahead = nothing;
 }
 
-/* The same keys of a later head. */
-static key_tile tile_of_head(key_tile tile, const panel *p, size_t heads_on) {
-    tile.keys.data += (ptrdiff_t)heads_on * p->k.head_stride;
-    tile.values.data += (ptrdiff_t)heads_on * p->v.head_stride;
-    return tile;
-}
-
 /* Leaves the panel's head ready for its scores. */
 static void prepare_keys(const panel *p, size_t origin) {
     size_t dim = p->job->source->key_dim;
@@ -65,39 +58,44 @@ static void pack_values(const panel *p, key_tile *tile) {
                p->buffers.value_offsets, &tile->values, &tile->values_ahead);
 }
 
-/* Sums the values again if a hidden one may have spoilt the sum. True if some were left out. */
-static bool sum_finite_values(const panel *p, const key_tile *located) {
+/* For a tile whose sum a hidden value may have spoilt. */
+static void fold_carefully(panel *p, size_t origin, size_t first, size_t end) {
     const attention_kernels *kernels = p->job->table->attention;
-    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
-    if (kernels->largest(p->tile_accumulator, p->rows, dim, pitch) < INFINITY)
-        return false;
-    p->head->tile = *located;
-    pack_values(p, &p->head->tile);
-    bool cleared = clear_non_finite(p, &p->head->tile);
-    memset(p->tile_accumulator, 0, p->rows * pitch * sizeof(float));
+    key_tile located, *tile = &p->head->tile;
+    locate_tile(p, origin, first, end, &located);
+    *tile = located;
+    pack_values(p, tile);
+    bool cleared = clear_non_finite(p, tile);
+    memset(p->tile_accumulator, 0, p->rows * p->job->value_pitch * sizeof(float));
     kernels->decode_values(p->head, 1);
-    return cleared;
+    kernels->decode_fold(p->head);
+    if (cleared)
+        add_non_finite(p, origin, &located);
 }
 
 static void decode_attend(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
     const attention_kernels *kernels = panels->job->table->attention;
-    key_tile located = locate_tile(panels, origin, first, end);
-    for (size_t i = 0; i < count; i++) {
-        panel *p = &panels[i];
-        p->head->tile = tile_of_head(located, p, i);
+    size_t dim = panels->job->source->value_dim, pitch = panels->job->value_pitch;
+    head_tile *heads = panels->head;
+    locate_tile(panels, origin, first, end, &heads->tile);
+    for (size_t i = 1; i < count; i++) {
+        heads[i].tile = heads->tile;
+        heads[i].tile.keys.data += (ptrdiff_t)i * panels->k.head_stride;
+        heads[i].tile.values.data += (ptrdiff_t)i * panels->v.head_stride;
+    }
+    for (panel *p = panels; p < panels + count; p++) {
         prepare_keys(p, origin);
-        if (!can_read_rows(p, &located.values, p->job->source->value_dim))
+        if (!can_read_rows(p, &p->v.rows, dim))
             pack_values(p, &p->head->tile);
     }
-    kernels->decode_weights(panels->head, count);
-    kernels->decode_values(panels->head, count);
-    for (size_t i = 0; i < count; i++) {
-        panel *p = &panels[i];
-        key_tile own = tile_of_head(located, p, i);
-        bool cleared = hides_keys(p, first, end) && sum_finite_values(p, &own);
-        kernels->decode_fold(p->head);
-        if (cleared)
-            add_non_finite(p, origin, &own);
+    kernels->decode_weights(heads, count);
+    kernels->decode_values(heads, count);
+    for (panel *p = panels; p < panels + count; p++) {
+        if (hides_keys(p, first, end) &&
+            kernels->largest(p->tile_accumulator, p->rows, dim, pitch) == INFINITY)
+            fold_carefully(p, origin, first, end);
+        else
+            kernels->decode_fold(p->head);
     }
 }
 
@@ -128,7 +126,7 @@ static void weights_load(panel *p) {
 }
 
 static void weights_attend(panel *p, size_t count, size_t origin, size_t first, size_t end) {
-    p->head->tile = locate_tile(p, origin, first, end);
+    locate_tile(p, origin, first, end, &p->head->tile);
     prepare_keys(p, origin);
     p->job->table->attention->decode_scores(p->head, count);
     for (size_t row = 0; row < p->rows; row++)

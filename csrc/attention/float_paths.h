@@ -31,7 +31,7 @@ static inline bool hides_keys(const panel *p, size_t first, size_t end) {
 size_t split_keys(const sequence_plan *plan);
 
 /* tiles.c */
-key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end);
+void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile);
 /* Copies a tile's rows to a buffer as floats, padded_pitch(dim + TILE_OVERSHOOT) apart. */
 matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
                  size_t dim, float *buffer);

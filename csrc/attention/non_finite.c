@@ -35,7 +35,8 @@ void add_non_finite(const panel *p, size_t origin, const key_tile *located) {
 float bound_float_keys(panel *p, size_t origin, size_t first, size_t end) {
     const attention_job *job = p->job;
     size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
-    key_tile tile = locate_tile(p, origin, first, end);
+    key_tile tile;
+    locate_tile(p, origin, first, end, &tile);
     matrix k = pack_rows(p, &p->k, &tile.keys, &tile, key_dim, p->buffers.packed_keys);
     matrix v = pack_rows(p, &p->v, &tile.values, &tile, value_dim, p->buffers.packed_values);
     const attention_kernels *kernels = job->table->attention;

@@ -60,10 +60,10 @@ static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t
 static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, size_t end) {
     (void)count;
     size_t key_dim = p->job->source->key_dim, value_dim = p->job->source->value_dim;
-    key_tile located = p->k.pages.dtype ? locate_tile(p, origin, first, end)
-                                        : (key_tile){submatrix(&p->k.rows, origin, 0),
-                                                     submatrix(&p->v.rows, origin, 0),
-                                                     .first = first - origin, .end = end - origin};
+    key_tile located = {submatrix(&p->k.rows, origin, 0), submatrix(&p->v.rows, origin, 0),
+                        .first = first - origin, .end = end - origin};
+    if (p->k.pages.dtype)
+        locate_tile(p, origin, first, end, &located);
     key_tile tile = located;
     bool hides = hides_keys(p, first, end);
     tile.keys =

@@ -51,7 +51,7 @@ static matrix at_offsets(const kv_rows *r, size_t origin, const ptrdiff_t *offse
     return (matrix){start, r->rows.dtype, 0, r->rows.column_stride, offsets};
 }
 
-key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end) {
+void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile) {
     const kv_rows *k = &p->k, *v = &p->v;
     bool alike = v->rows.row_stride == k->rows.row_stride && v->page_stride == k->page_stride &&
                  v->head_stride == k->head_stride;
@@ -64,12 +64,12 @@ key_tile locate_tile(panel *p, size_t origin, size_t first, size_t end) {
             list_rows(p, v, origin, first, end, of_values);
     }
     p->offsets_regular = regular;
-    return (key_tile){.keys = at_offsets(k, origin, of_keys),
-                      .values = at_offsets(v, origin, of_values),
-                      .first = first - origin,
-                      .end = end - origin,
-                      .keys_ahead = of_keys + lookahead(p),
-                      .values_ahead = of_values + lookahead(p)};
+    tile->keys = at_offsets(k, origin, of_keys);
+    tile->values = at_offsets(v, origin, of_values);
+    tile->first = first - origin;
+    tile->end = end - origin;
+    tile->keys_ahead = of_keys + lookahead(p);
+    tile->values_ahead = of_values + lookahead(p);
 }
 
 matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,

@@ -136,8 +136,9 @@ static NOINLINE void dot_run(const head_tile *h, size_t first, size_t end) {
 static void dots_by_rows(const head_tile *heads, size_t count) {
     const key_tile *last = &heads[count - 1].tile;
     assert(last->keys.row_offsets);
+    bool one_pass = count == 1 && heads->block.rows <= DECODE_ROWS;
     for (size_t key = last->first / 4 * 4, end; key < last->end; key = end) {
-        end = end_of_run(key, last->end);
+        end = one_pass ? last->end : end_of_run(key, last->end);
         fetch_row_ends(&last->keys, last->keys_ahead, key, end, heads->block.key_dim);
         for (size_t i = 0; i < count; i++)
             dot_run(&heads[i], key, end);
