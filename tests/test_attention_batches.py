@@ -10,7 +10,14 @@ from numpy.testing import assert_allclose
 import pysoftmax as ps
 
 import reference
-from helpers import assert_same_bits, layouts, normal, seeded_rngs
+from helpers import (
+    assert_same_bits,
+    before_unreadable_page,
+    layouts,
+    linux_only,
+    normal,
+    seeded_rngs,
+)
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
@@ -135,6 +142,50 @@ def test_layouts_of_a_cache(rng, queries, kv_heads, dim):
     assert_same_bits(
         ps.attention(q, k.swapaxes(2, 3).copy().swapaxes(2, 3), v, causal=True), expected
     )
+
+
+@linux_only
+@given(
+    seeded_rngs,
+    st.integers(1, 9),
+    st.integers(1, 250),
+    st.integers(1, 70),
+    st.sampled_from("ef"),
+    st.sampled_from([(None, None), (60, 0)]),
+)
+def test_a_transposed_k_is_read_in_place(rng, queries, keys, dim, dtype, window):
+    q, (k, v) = normal(rng, 2, queries, dim), normal(rng, 2, 2, keys, dim).astype(dtype)
+    transposed = before_unreadable_page(k.swapaxes(1, 2)).swapaxes(1, 2)
+    output = ps.attention(q, transposed, v, window=window)
+    assert_allclose(output, reference.attention(q, k, v, window=window)[0], rtol=0, atol=3e-6)
+    assert_same_bits(output, ps.attention(q, k, v, window=window))
+    assert_same_bits(ps.attention_weights(q, transposed), ps.attention_weights(q, k))
+
+
+@given(seeded_rngs, st.sampled_from([2, 5, 40]), st.sampled_from([1, 6, 16, 240]), st.booleans())
+def test_heads_that_share_pages_keep_their_own_masks(rng, heads, page, by_token):
+    q, k, v = normal(rng, heads, 2, 24), normal(rng, heads, 240, 24), normal(rng, heads, 240, 40)
+    seen = np.arange(240) < rng.choice([0, 100, 240, 240], (heads, 1, 1))
+    seen = seen & (rng.random((heads, 2, 240)) < rng.choice([0.9, 1]))
+    v[rng.integers(heads), rng.integers(240, size=2), 3] = nan
+    options = {"mask": seen, "alibi_slopes": rng.random(heads) / 20}
+    order = rng.permutation(240 // page)
+    pools = [x.reshape(heads, -1, page, x.shape[-1]).swapaxes(0, 1)[order].copy() for x in (k, v)]
+    if by_token:
+        pools = [x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in pools]
+    output = ps.attention(q, *pools, block_table=np.argsort(order), kv_lengths=240, **options)
+    assert_same_bits(output, ps.attention(q, k, v, **options))
+    expected = reference.attention(q, k, np.nan_to_num(v), **options)[0]
+    expected[seen @ np.isnan(v)] = nan
+    assert_allclose(output, expected, rtol=0, atol=3e-6)
+
+
+@linux_only
+@given(seeded_rngs, st.integers(4, 32), st.integers(1, 40), st.integers(1, 40), st.booleans())
+def test_small_heads_are_not_read_past_their_end(rng, queries, keys, dim, causal):
+    q, k, v = (before_unreadable_page(normal(rng, 3, n, dim)) for n in (queries, keys, keys))
+    expected = reference.attention(q, k, v, causal=causal)[0]
+    assert_allclose(ps.attention(q, k, v, causal=causal), expected, rtol=0, atol=3e-6)
 
 
 def test_alibi_for_each_sequence_and_flash_attns_empty_parts(rng):

@@ -87,6 +87,15 @@ def test_greedy_takes_the_first_best(rng, n, layout, dtype):
     assert_same_bits(ps.greedy(layout(x)), x.argmax(-1))
 
 
+@pytest.mark.parametrize("n", [3, 64, 65, 160, 161])
+@pytest.mark.parametrize("dtype", ["e", "f", "d"])
+def test_greedy_takes_the_first_best_of_each_of_many_rows(rng, n, dtype):
+    x = rng.standard_normal((300, n)).round().astype(dtype)
+    allowed = (rng.random(x.shape) < 0.5) | (np.arange(n) == n - 1)
+    assert_same_bits(ps.greedy(x), x.argmax(-1))
+    assert_same_bits(ps.greedy(x, allowed=allowed), np.where(allowed, x, -inf).argmax(-1))
+
+
 @pytest.mark.parametrize("certain", [False, True])
 def test_verified_drafts_follow_the_target(rng, certain):
     trials, vocabulary = 60_000, 5

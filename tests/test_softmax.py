@@ -8,7 +8,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pysoftmax as ps
 
 import reference
-from helpers import assert_same_bits, layouts, normal, real_logits, seeded_rngs
+from helpers import (
+    assert_same_bits,
+    before_unreadable_page,
+    layouts,
+    linux_only,
+    normal,
+    real_logits,
+    seeded_rngs,
+)
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
@@ -98,6 +106,28 @@ def test_a_row_has_the_same_bits_alone(rng, n, function):
     alone = np.array([function(row) for row in x])
     assert_same_bits(function(x), alone)
     assert_same_bits(function(x.T.copy(), 0), alone.T)
+
+
+@linux_only
+@given(
+    seeded_rngs,
+    st.sampled_from([(1, 1), (2, 3), (3, 30)]),
+    st.integers(1, 9) | st.integers(60, 241),
+    st.integers(2, 70) | st.just(300),
+    st.sampled_from("fd"),
+    st.sampled_from([ps.softmax, ps.log_softmax, ps.logsumexp, ps.entropy]),
+)
+def test_runs_of_rows_along_a_middle_axis(rng, outer, n, run, dtype, function):
+    whole = before_unreadable_page(4 * normal(rng, outer[0], outer[1] + 1, n, run).astype(dtype))
+    x = whole[:, 1:]  # so that the outer axes don't join
+    x[0, 0, 0, 0] = rng.choice([0, inf, -inf, nan])
+    expected = function(x.swapaxes(2, 3).copy())
+    expected = expected.swapaxes(2, 3) if expected.ndim == 4 else expected
+    assert_same_bits(function(x, 2), expected)
+    if expected.ndim == 4:
+        beside = whole[:, 0].copy()
+        assert_same_bits(function(x, 2, out=x), expected)
+        assert_same_bits(whole[:, 0], beside)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +226,20 @@ def test_chosen_logprobs(rng, n, layout, dtype):
     logprobs, ids = ps.top_logprobs(x, k)
     assert_same_bits(ids, np.argsort(-x, kind="stable")[..., :k])
     assert_allclose(logprobs, np.take_along_axis(expected, ids, -1), rtol=1e-5)
+
+
+@given(
+    seeded_rngs,
+    st.integers(1, 700),
+    st.sampled_from([1e-42, 1, 1e37]),
+    st.sampled_from([0, -1e9, -inf, inf, 1e30]),
+    st.sampled_from("fd"),
+)
+def test_top_ids_for_any_spread_of_logits(rng, n, spread, outlier, dtype):
+    x = (rng.standard_normal((3, n)) * spread).astype(dtype)
+    x[rng.random(x.shape) < [[0], [0.01], [0.7]]] = outlier
+    k = rng.integers(1, n + 1)
+    assert_same_bits(ps.top_logprobs(x, k)[1], np.argsort(-x, kind="stable")[:, :k])
 
 
 def test_an_ignored_row_may_hold_anything():

@@ -18,7 +18,7 @@ dtypes = st.sampled_from("effd")
 
 @given(
     seeded_rngs,
-    st.lists(st.integers(0, 9) | st.sampled_from([64, 65, 241, 2100]), max_size=12),
+    st.lists(st.integers(0, 9) | st.sampled_from([64, 65, 100, 240, 241, 4200]), max_size=12),
     st.sampled_from([(), (3,), (2, 20)]),
     dtypes,
     layouts,
@@ -47,10 +47,14 @@ def test_a_segment_has_the_bits_of_a_row_of_its_own(rng, lengths, others, dtype,
     assert_same_bits(result, np.concatenate(parts, axis) if parts else x)
 
 
-def test_many_segments_in_place(rng):
-    lengths = rng.poisson(6, 40_000)
-    x, ids = normal(rng, lengths.sum()), np.repeat(np.arange(40_000), lengths)
+@pytest.mark.parametrize("mean", [6, 64, 235])
+def test_many_segments_in_place(rng, mean):
+    lengths = rng.poisson(mean, 240_000 // mean)
+    x, ids = normal(rng, lengths.sum()), np.repeat(np.arange(len(lengths)), lengths)
     weights = np.exp(x.astype(float))
+    assert_allclose(
+        np.exp(ps.logsumexp(x, lengths=lengths)), np.bincount(ids, weights, len(lengths)), 2e-6
+    )
     ps.softmax(x, lengths=lengths, out=x)
     assert_allclose(x, weights / np.bincount(ids, weights)[ids], 2e-6)
 
