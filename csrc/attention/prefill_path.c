@@ -92,6 +92,5 @@ const attention_path prefill_path = {.tile_keys = KEY_TILE,
                                      .cut = prefill_cut,
                                      .load_queries = prefill_load,
                                      .attend_tile = prefill_attend,
-
                                      .bound_keys = bound_float_keys,
                                      .rows_for_bound = ROWS_FOR_BOUND};

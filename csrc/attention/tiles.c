@@ -30,6 +30,7 @@ static void list_rows(const panel *p, const kv_rows *r, size_t origin, size_t fi
                       ptrdiff_t offsets[TILE_OFFSETS]) {
     size_t count = round_up(end - origin, 4) + lookahead(p), start = first - origin;
     size_t i = min_size(count, p->reach.end - origin), step = p->plan->heads_together;
+    assert(p->reach.first <= first && first < end && end <= p->reach.end);
     ptrdiff_t shift = -tile_start(r, origin);
     find_offsets(r, first, origin + i, shift, offsets + start);
     for (size_t before = start / 4 * 4; before < start; before++)

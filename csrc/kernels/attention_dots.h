@@ -93,7 +93,7 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const char *data, const
     size_t i = 0;
     for (; i + line <= dim; i += line) {
         prefetch_four(later, i * size);
-        UNROLL
+        UNROLL_TWICE
         for (size_t step = 0; step < line; step += LANES)
             dot_step(rows, dtype, keys, i + step, 0, queries, pitch, sums);
     }

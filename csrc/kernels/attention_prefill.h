@@ -106,10 +106,11 @@ static NOINLINE void prefill_dots(const query_block *block, const key_tile *tile
     } while ((done += run) < dim);
 }
 
-TEMPLATE void apply_rule_as(bool only_bias, float *scores, size_t first, size_t end,
+TEMPLATE void apply_rule_as(bool only_bias, const query_block *block, size_t first, size_t end,
                             const score_rule *rule) {
     const float *bias = rule->bias;
-    for (size_t lane = 0; lane < PREFILL_BLOCK; lane += LANES) {
+    float *scores = block->scores;
+    for (size_t lane = 0; lane < block->rows; lane += LANES) {
         row_rule rows = {vload(rule->first + lane), vload(rule->end + lane),
                          vload(rule->left + lane), vload(rule->right + lane),
                          vload(rule->slope + lane)};
@@ -124,23 +125,23 @@ TEMPLATE void apply_rule_as(bool only_bias, float *scores, size_t first, size_t 
     }
 }
 
-static void prefill_apply_rule(float *scores, size_t first, size_t end, const score_rule *rule) {
+static void prefill_apply_rule(const query_block *block, size_t first, size_t end,
+                               const score_rule *rule) {
     if (rule->bias && rule->softcap == 0 && !rule->alibi)
-        apply_rule_as(true, scores, first, end, rule);
+        apply_rule_as(true, block, first, end, rule);
     else
-        apply_rule_as(false, scores, first, end, rule);
+        apply_rule_as(false, block, first, end, rule);
 }
 
 /* Turns scores into weights, and gives the factor by which the accumulator must shrink. */
-static NOINLINE void prefill_weights(const query_block *block, float *scores, size_t keys,
-                                     vec carry[PREFILL_VECTORS]) {
+TEMPLATE void weigh_vectors(int vectors, const query_block *block, float *scores, size_t keys,
+                            vec carry[PREFILL_VECTORS]) {
     vec max[PREFILL_VECTORS], shift[PREFILL_VECTORS], sum[PREFILL_VECTORS];
-    for (int j = 0; j < PREFILL_VECTORS; j++)
-        max[j] = vload(block->max + j * LANES);
+    EACH(j, vectors) max[j] = vload(block->max + j * LANES);
     for (size_t key = 0; key < keys; key++)
-        for (int j = 0; j < PREFILL_VECTORS; j++)
-            max[j] = vmax(max[j], vload(scores + key * PREFILL_BLOCK + j * LANES));
-    for (int j = 0; j < PREFILL_VECTORS; j++) {
+        EACH(j, vectors) max[j] = vmax(max[j], vload(scores + key * PREFILL_BLOCK + j * LANES));
+    EACH(j, PREFILL_VECTORS) carry[j] = vzero();
+    EACH(j, vectors) {
         shift[j] = shift_for(max[j]);
         carry[j] = vexp(vsub(vload(block->max + j * LANES), shift[j]));
         vstore(block->max + j * LANES, max[j]);
@@ -148,16 +149,23 @@ static NOINLINE void prefill_weights(const query_block *block, float *scores, si
     }
     UNROLL_TWICE
     for (size_t key = 0; key < keys; key++) {
-        UNROLL
-        for (int j = 0; j < PREFILL_VECTORS; j++) {
+        EACH(j, vectors) {
             float *at = scores + key * PREFILL_BLOCK + j * LANES;
             vec weight = vexp(vsub(vload(at), shift[j]));
             vstore(at, weight);
             sum[j] = vadd(sum[j], weight);
         }
     }
-    for (int j = 0; j < PREFILL_VECTORS; j++)
-        vstore(block->sum + j * LANES, vfma(vload(block->sum + j * LANES), carry[j], sum[j]));
+    EACH(j, vectors)
+    vstore(block->sum + j * LANES, vfma(vload(block->sum + j * LANES), carry[j], sum[j]));
+}
+
+static NOINLINE void prefill_weights(const query_block *block, float *scores, size_t keys,
+                                     vec carry[PREFILL_VECTORS]) {
+    if (is_half_empty(block))
+        weigh_vectors(PREFILL_VECTORS / 2, block, scores, keys, carry);
+    else
+        weigh_vectors(PREFILL_VECTORS, block, scores, keys, carry);
 }
 
 /* How many of the tile's keys the first half of the rows may see, in whole microkernels. */
@@ -177,8 +185,8 @@ static void prefill_tile(const query_block *block, const key_tile *tile, const s
     prefill_dots(block, tile, tile->first, tile->first + keys.shared, true);
     if (keys.shared < keys.total)
         prefill_dots(block, tile, tile->first + keys.shared, tile->end, false);
-    prefill_apply_rule(block->scores, tile->first, rule->plain_first, rule);
-    prefill_apply_rule(block->scores, rule->plain_end, tile->end, rule);
+    prefill_apply_rule(block, tile->first, rule->plain_first, rule);
+    prefill_apply_rule(block, rule->plain_end, tile->end, rule);
 
     float *weights = block->scores + tile->first * PREFILL_BLOCK;
     vec carry[PREFILL_VECTORS];

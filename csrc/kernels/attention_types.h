@@ -38,10 +38,10 @@ typedef struct {
 } prefetcher;
 
 /* Keys [first, end) of a tile, as rows first to end - 1 of K and V. A prefill block needs floats at
- * an even stride, with TILE_OVERSHOOT readable rows and columns after them. A decode block needs
- * rows of at least a vector of float, float16 or bfloat16, at offsets that are readable in whole
- * groups of four. Its K may also be transposed, if rows 0 to end - 1 fill TRANSPOSED_VECTORS
- * vectors. */
+ * an even stride, and may read on past K's last row and V's last column, to a multiple of
+ * TILE_OVERSHOOT. A decode block needs rows of at least a vector of float, float16 or bfloat16, at
+ * offsets that are readable in whole groups of four. Its K may also be transposed, if rows 0 to end
+ * - 1 fill TRANSPOSED_VECTORS vectors. */
 typedef struct {
     matrix keys, values;
     size_t first, end;

@@ -16,7 +16,7 @@ TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec 
     }
     EACH(i, 4) {
         real power = (real)(1 << halvings[i]);
-        if (10 * terms < (size_t)7 << halvings[i])
+        if (10 * terms < (size_t)7 << halvings[i]) /* No sum reaches 0.7 of the power. */
             continue;
         EACH(j, count) {
             vmask large = vat_least(m[j], vsplat(power * root_half));
@@ -35,9 +35,11 @@ TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec 
         series[j] = vsplat((real)2 / (2 * TERMS + 1));
     }
     UNROLL
-    for (int i = TERMS - 1; i > 0; i--)
+    for (int i = TERMS - 1; i > 0; i--) {
+        vec coefficient = vsplat((real)2 / (real)(2 * i + 1));
         EACH(j, count)
-    series[j] = vhold(vfma(series[j], square[j], vsplat((real)2 / (real)(2 * i + 1))));
+        series[j] = vhold(vfma(series[j], square[j], coefficient));
+    }
     /* 2z = f - fz, which leaves most of the result to an exact f. */
     EACH(j, count) {
         vec log_m = vfma(z[j], vfma(series[j], square[j], vsub(vzero(), f[j])), f[j]);

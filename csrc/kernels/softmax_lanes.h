@@ -82,9 +82,10 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
         if (op == PS_ENTROPY)
             EACH(j, count) moment[j] = vadd(moment[j], moment_term(d[j], e[j]));
         if (op == PS_SOFTMAX && i < paired) {
-            if (!(i & LANES))
+            if (!(i & LANES)) /* Term i + LANES will fetch this one. */
                 continue;
-            EACH(j, count) e[j] = vadd(vload(kept + (j - count * LANES) * LANES), e[j]);
+            const real *partner = g->kept + (i - LANES) * count * LANES;
+            EACH(j, count) e[j] = vadd(vload(partner + j * LANES), e[j]);
         }
         EACH(j, count) exact_add(&sum[j], e[j]);
     }

@@ -18,6 +18,7 @@ TEMPLATE vec reduce_each(vec rows[LANES], bool max) {
 }
 
 TEMPLATE vec max_by_lane(const real *x, size_t n) {
+    assert(n >= LANES);
     vec max = vload(x + n - LANES);
     for (size_t i = 0; i + LANES < n; i += LANES)
         max = vmax(max, vload(x + i));
@@ -98,8 +99,7 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t 
 
 static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
                         const temperature *t, const matrix *to, void *results) {
-    assert(rows <= SHORT_BATCH && lengths[0] >= LANES && is_plain(x, 0, REAL_DTYPE) &&
-           is_plain(to, 0, REAL_DTYPE));
+    assert(rows <= SHORT_BATCH && is_plain(x, 0, REAL_DTYPE) && is_plain(to, 0, REAL_DTYPE));
     for (size_t row = 0; row < rows; row += LANES) {
         matrix from = submatrix(x, row, 0), into = submatrix(to, row, 0);
         if (op == PS_SOFTMAX)

@@ -5,15 +5,15 @@
 
 #include "kernels/softmax.h"
 
-/* Masks this low would stretch the ranges, so they share the last. */
-#define LOWEST_SPREAD -1e4f
+/* Logits this low are usually masked. They would stretch the ranges, so they all share the last. */
+#define MASKED_LOGIT -1e4f
 
 static void find_ranges(const real *x, size_t n, size_t ranges, int32_t *range_of) {
     real max = (real)row_max(x, n);
     vec depth = vzero();
     for (size_t i = 0; i < n; i += LANES) {
         vec own = vload_up_to(x + i, n - i, vminus_inf());
-        depth = vmax(depth, vkeep_where(vless(vsplat(LOWEST_SPREAD), own), vsub(vsplat(max), own)));
+        depth = vmax(depth, vkeep_where(vless(vsplat(MASKED_LOGIT), own), vsub(vsplat(max), own)));
     }
     real last = (real)(ranges - 1), scale = last / vmax_across(depth);
     /* Compilers vectorise this. Infinities give NaN, and then all share the last range. */

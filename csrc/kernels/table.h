@@ -150,7 +150,7 @@ typedef struct {
      * lanes. */
     void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
                       void *results, size_t row);
-    /* The same job for plain rows that are longer than SHORT_ROW, up to MEDIUM_ROW. */
+    /* The same for plain rows that are longer than SHORT_ROW, each of its own length. */
     void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
                         const temperature *t, const matrix *to, void *results);
 } real_kernels;

@@ -119,8 +119,8 @@ TEMPLATE void vstore_f16(char *to, vec a) {
         write_real(PS_F16, to + 2 * i, a.lane[i]);
 }
 
-/* sums[i] = the sum of the lanes of a[i]. */
-/* Its stages add lanes that lie this far apart. */
+/* sums[i] = the sum of the lanes of a[i]. Its stages add lanes that lie this far apart. Each header
+ * must state its own order, which the kernel for a transposed K repeats to get the same bits. */
 #define SUM_FOUR_DISTANCES {2, 1}
 TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
     for (int i = 0; i < 4; i++)

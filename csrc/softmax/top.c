@@ -2,7 +2,7 @@
  * back whenever it fills. So memory is O(k), and time O(n) in any order of the logits. */
 #include "softmax/job.h"
 
-enum { MOST_INSERTED = 8, LEAST_ROOM = 128 };
+enum { LEAST_ROOM = 128 };
 
 typedef struct {
     token_list list;
@@ -98,7 +98,10 @@ TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const st
     return w->values;
 }
 
-/* For a very small k, the list is kept sorted. */
+/* For a very small k, the list is kept sorted. That pays less where one sort takes the whole row.
+ */
+static bool keeps_sorted(size_t k, size_t length) { return k <= (length > LEAST_ROOM ? 8 : 5); }
+
 TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit, int64_t id) {
     for (; last && number_at(dtype, list.logits, last - 1) < logit; last--)
         place(dtype, list, last, number_at(dtype, list.logits, last - 1), list.ids[last - 1]);
@@ -121,7 +124,7 @@ TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size
 TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
                         size_t k, const softmax_workspace *w, top_workspace *top) {
     size_t count = 0, length = job->elements.count, size = (size_t)dtype_size(dtype);
-    bool inserts = k <= (length > LEAST_ROOM ? MOST_INSERTED : 5);
+    bool inserts = keeps_sorted(k, length);
     size_t room = inserts ? k : top->room;
     double bar = 0;
     for (size_t first = 0; first < length; first += CHUNK) {
