@@ -17,6 +17,8 @@ typedef struct {
     ptrdiff_t x_step, to_step; /* from one element of a row to the next */
     size_t n;
     real *kept; /* x, and then exp(d) for a softmax or d for its log */
+    size_t pitch;
+    bool buffered; /* x is kept where it lies */
 } lane_group;
 
 /* `whole` promises that every vector is full. */
@@ -31,7 +33,8 @@ TEMPLATE void load_group(bool whole, int count, const lane_group *g, vec max[]) 
             const char *from = v[j].x + (ptrdiff_t)i * g->x_step;
             vec x = whole || v[j].rows == LANES ? vload(from) : vload_first(from, v[j].rows);
             max[j] = vmax(max[j], x);
-            vstore(g->kept + (i * count + j) * LANES, x);
+            if (!g->buffered)
+                vstore(g->kept + i * g->pitch + j * LANES, x);
         }
     }
 }
@@ -41,7 +44,7 @@ TEMPLATE void store_group(bool whole, bool log, int count, const lane_group *g, 
     EACH(j, count) v[j] = g->vectors[j];
     for (size_t i = 0; i < g->n; i++) {
         EACH(j, count) {
-            vec kept = vload(g->kept + (i * count + j) * LANES);
+            vec kept = vload(g->kept + i * g->pitch + j * LANES);
             vstore_up_to(v[j].to + (ptrdiff_t)i * g->to_step,
                          log ? vsub(kept, by[j]) : vmul(kept, by[j]), whole ? LANES : v[j].rows);
         }
@@ -71,8 +74,9 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
     }
     for (size_t i = first; i < g->n; i += step) {
         vec d[ABREAST], e[ABREAST];
-        real *kept = g->kept + i * count * LANES;
-        fetch_later_group(count, g, i);
+        real *kept = g->kept + i * g->pitch;
+        if (!g->buffered)
+            fetch_later_group(count, g, i);
         EACH(j, count) e[j] = d[j] = shifted(&s[j], vload(kept + j * LANES), simple);
         if (op == PS_LOG_SOFTMAX)
             EACH(j, count) vstore(kept + j * LANES, d[j]);
@@ -84,7 +88,7 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
         if (op == PS_SOFTMAX && i < paired) {
             if (!(i & LANES)) /* Term i + LANES will fetch this one. */
                 continue;
-            const real *partner = g->kept + (i - LANES) * count * LANES;
+            const real *partner = g->kept + (i - LANES) * g->pitch;
             EACH(j, count) e[j] = vadd(vload(partner + j * LANES), e[j]);
         }
         EACH(j, count) exact_add(&sum[j], e[j]);
@@ -106,6 +110,8 @@ TEMPLATE void add_sums(int count, lane_sums *to, const lane_sums *more) {
 
 TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const temperature *t,
                                real *results, size_t first_row) {
+    if (g.buffered)
+        g.kept = (real *)g.vectors->x;
     vec max[ABREAST];
     bool whole = count > 1;
     EACH(j, count) whole &= g.vectors[j].rows == LANES;
@@ -156,7 +162,14 @@ static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperatur
     assert(r->length <= MEDIUM_ROW);
     assert(op == PS_SOFTMAX || op == PS_LOG_SOFTMAX || (r->runs == 1 && r->rows <= SHORT_BATCH));
     row_vector vectors[ABREAST];
-    lane_group g = {vectors, r->x.element_stride, r->to.element_stride, r->length, kept};
+    lane_group g = {vectors,
+                    r->x.element_stride,
+                    r->to.element_stride,
+                    r->length,
+                    kept,
+                    kept ? ABREAST * LANES : (size_t)r->x.element_stride / sizeof(real),
+                    !kept};
+    assert(kept || r->runs == 1);
     size_t waiting = 0, done = 0;
     for (ptrdiff_t run = 0; run < (ptrdiff_t)r->runs; run++) {
         for (size_t row = 0; row < r->rows; row += LANES) {

@@ -143,7 +143,8 @@ typedef struct {
     void (*short_argmax)(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
                          void *places);
     /* The softmax or its log, which may be in place. Else each row's results, for one run of at
-     * most SHORT_BATCH. `kept` has room for length * LANE_GROUP numbers. */
+     * most SHORT_BATCH. `kept` has room for length * LANE_GROUP numbers. It is null if x is a
+     * buffer of whole vectors, which may be overwritten. */
     void (*rows_in_lanes)(ps_softmax_op op, const lane_rows *rows, const temperature *t, void *kept,
                           void *results);
     /* The same bits for one plain short row, which is quicker if there are too few to fill the

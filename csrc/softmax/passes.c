@@ -113,7 +113,8 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
                           s->runs,
                           s->rows,
                           n};
-        k->rows_in_lanes(job->op, &rows, &job->temperature, w->kept, w->row_results);
+        k->rows_in_lanes(job->op, &rows, &job->temperature, job->direct_in ? w->kept : NULL,
+                         w->row_results);
     } else if (!has_short_rows(job)) {
         size_t lengths[MAX_STRIP];
         for (size_t row = 0; row < s->rows; row++)

@@ -41,7 +41,7 @@ TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softm
     }
     lane_array lanes = {columns, (ptrdiff_t)pitch, 0};
     job->kernels->rows_in_lanes(job->op, &(lane_rows){lanes, lanes, 1, b->count, b->longest},
-                                &job->temperature, w->kept, w->row_results);
+                                &job->temperature, NULL, w->row_results);
     bool reduces = job->result == PER_ROW;
     const char *from = reduces ? w->row_results + REDUCED * size : columns;
     for (size_t lane = 0; lane < b->count; lane++) {

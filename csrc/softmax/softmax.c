@@ -13,7 +13,7 @@ softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
     bool weighted = job->result == WEIGHTED;
     w.biases = arena_take(a, job->arrays[WHERE].dtype || weighted ? buffer : 0, size);
     w.factors = arena_take(a, weighted ? buffer : 0, size);
-    w.kept = arena_take(a, min_size(job->elements.count, MEDIUM_ROW) * LANE_GROUP, size);
+    w.kept = arena_take(a, job->in_lanes ? job->elements.count * LANE_GROUP : 0, size);
     w.row_results = arena_take(a, ROW_RESULTS, size);
     w.chunk_sums = arena_take(a, chunks, sizeof(exp_sums));
     w.chunk_weights = arena_take(a, chunks, sizeof(double));
