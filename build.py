@@ -4,7 +4,9 @@ import os
 import runpy
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 
@@ -26,22 +28,11 @@ GCC_FLAGS = "-std=c11 -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -
 MSVC_FLAGS = "/std:c11 /O2 /fp:precise /experimental:c11atomics"
 
 
-# cffi would release the GIL around each call, but the bindings need it to read their arguments.
-PREAMBLE = """
-#include "pysoftmax.h"
-#include "python/bindings.h"
-#undef Py_BEGIN_ALLOW_THREADS
-#undef Py_END_ALLOW_THREADS
-#define Py_BEGIN_ALLOW_THREADS {
-#define Py_END_ALLOW_THREADS }
-"""
-
-
 def make_bindings() -> FFI:
     ffi = FFI()
-    for header in ("csrc/basics.h", "csrc/python/bindings.h"):
+    for header in ("csrc/basics.h", "csrc/python/module.h"):
         ffi.cdef((ROOT / header).read_text())
-    ffi.set_source("pysoftmax._core", PREAMBLE)
+    ffi.set_source("pysoftmax._core", '#include "pysoftmax.h"\n#include "python/module.h"')
     return ffi
 
 
@@ -73,7 +64,23 @@ class BuildCore(build_ext):
             if os.name == "nt":  # mingw's gcc spills vectors to a stack that it does not align
                 ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
             ext.libraries = [] if os.name == "nt" else ["m", "pthread"]
+        self.compile_in_parallel()
         super().build_extension(ext)
+
+    def compile_in_parallel(self) -> None:
+        """setuptools would compile an extension's files one after the other."""
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            # The first goes alone, as it may have to set the compiler up.
+            objects = compile_files(sources[:1], **options)
+            # The kernels take by far the longest, so they start first.
+            rest = sorted(sources[1:], key=lambda source: "/isa/" not in source)
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                each = pool.map(lambda source: compile_files([source], **options), rest)
+                return objects + [made for (made,) in each]
+
+        self.compiler.compile = compile_each  # type: ignore[method-assign, assignment]
 
 
 class StableAbiWheel(bdist_wheel):

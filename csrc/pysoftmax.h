@@ -6,10 +6,27 @@
 #ifndef PYSOFTMAX_H
 #define PYSOFTMAX_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #include "basics.h"
+
+typedef enum {
+    PS_OK = 0,
+    PS_NO_MEMORY = -1,
+    PS_NAN_LOGITS = -2,
+    PS_NO_CANDIDATE = -3,
+    PS_BAD_WEIGHTS = -4,
+    PS_BAD_DRAFT = -5,
+    PS_BAD_ID = -6,
+    PS_BAD_COUNT = -7,
+    PS_BAD_SHAPE = -8,
+    PS_FREED = -9
+} ps_status;
+
+/* Frees the scratch memory that is kept between calls. */
+void ps_free_scratch(void);
 
 typedef enum { PS_ABSENT, PS_F32, PS_F64, PS_F16, PS_BF16, PS_BOOL, PS_I32, PS_I64 } ps_dtype;
 
@@ -20,6 +37,10 @@ typedef struct {
     int ndim;
     const intptr_t *shape, *strides;
 } ps_array;
+
+/* Softmax */
+
+typedef enum { PS_SOFTMAX, PS_LOG_SOFTMAX, PS_LOGSUMEXP, PS_ENTROPY } ps_softmax_op;
 
 /* Each array may be absent. */
 typedef struct {
@@ -39,6 +60,8 @@ int ps_token_logprobs(ps_array logits, ps_array targets, double temperature, ps_
 int ps_top_logprobs(ps_array logits, double temperature, ps_array where, ps_array out,
                     ps_array ids);
 
+/* Attention */
+
 /* Each array may be absent. */
 typedef struct {
     double scale, softcap; /* A softcap of 0 is off. */
@@ -57,15 +80,46 @@ int ps_attention(ps_array q, ps_array k, ps_array v, const ps_attention_options 
                  ps_array out, ps_array lse);
 /* -> out (..., H, L, S) */
 int ps_attention_weights(ps_array q, ps_array k, const ps_attention_options *options, ps_array out);
-/* outputs (parts, rows, Dv), lses (parts, rows) -> out (rows, Dv), lse (rows). */
+/* outputs (parts, ..., Dv), lses (parts, ...) -> out (..., Dv), lse (...). */
 int ps_merge_attention(ps_array outputs, ps_array lses, ps_array out, ps_array lse);
 
+/* The KV cache */
+
+typedef enum { PS_FLOAT32, PS_INT16, PS_INT8, PS_PRECISIONS } ps_precision;
+typedef struct ps_cache ps_cache;
+
+typedef struct {
+    int64_t kv_heads, key_dim, value_dim; /* no heads until the first append */
+    int64_t length, first;                /* it holds the tokens from `first` on */
+    int64_t page_bytes, record_bytes;     /* of all its pages; of one token, as it is saved */
+} ps_cache_counts;
+
+/* What a call did to a cache. All zeros stands for nothing. Undoing it has no effect once another
+ * call has changed the cache. It holds the pages that the call let go of, so it must be closed. */
+typedef struct {
+    ps_cache *cache;
+    uint64_t version;
+    size_t length, kv_heads, first_page; /* before the call */
+    char **pages;
+    size_t page_count;
+} ps_cache_change;
+
+void ps_cache_undo(ps_cache_change *change);
+void ps_cache_close(ps_cache_change *change);
+
+/* A negative window has no limit. These two give NULL if memory ran out. */
+ps_cache *ps_cache_new(ps_precision precision, int64_t window);
+ps_cache *ps_cache_fork(ps_cache *cache);
+void ps_cache_free(ps_cache *cache);
+ps_cache_counts ps_cache_count(ps_cache *cache);
+int ps_cache_rewind(ps_cache *cache, int64_t count, ps_cache_change *change);
 /* For B distinct caches: appends k (B, Hkv, n, D) and v if they are given, and then attends with
  * q (B, H, L, D) if that is. With q_lengths there is no axis B, and they cut k and v too. The
  * options have no q_offset, kv_lengths or block_table. Sizes that depend on a cache are checked
- * here. */
+ * here. `changes` has B entries. */
 int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array k, ps_array v,
-                    const ps_attention_options *options, ps_array out, ps_array lse);
+                    const ps_attention_options *options, ps_array out, ps_array lse,
+                    ps_cache_change *changes);
 /* The next three are for a cache that no other thread knows. They take the tokens that it holds. */
 /* -> k (Hkv, n, D), v (Hkv, n, Dv) */
 int ps_cache_read(const ps_cache *cache, ps_array k, ps_array v);
@@ -75,7 +129,9 @@ int ps_cache_save(const ps_cache *cache, char *records);
 int ps_cache_load(ps_cache *cache, const ps_cache_counts *counts, const char *records,
                   size_t bytes);
 
-/* From here on, outputs and the uniform numbers u (float64) are aligned and C-contiguous, and
+/* Sampling
+ *
+ * From here on, outputs and the uniform numbers u (float64) are aligned and C-contiguous, and
  * ids are int64. A row that fails holds its status in its first id. */
 
 /* weights (..., V) -> float64 out (..., V) and a status for each row in ids (...). */
@@ -83,7 +139,7 @@ int ps_cdf(ps_array weights, ps_array out, ps_array ids);
 /* weights (..., V) -> ids, of u's shape: (...) and any further axes. */
 int ps_categorical(ps_array weights, ps_array u, int replace, ps_array ids);
 /* target (..., n + 1, V), tokens (..., n), draft (..., n, V or fewer), u (..., n + 1) -> ids like
- * u. */
+ * u. A row that fails also holds its status at the step that did. */
 int ps_verify_draft(ps_array target, ps_array tokens, ps_array draft, ps_array u, ps_array ids);
 /* logits (..., V) -> ids (...). */
 int ps_greedy(ps_array logits, ps_array allowed, ps_array ids);
@@ -142,20 +198,53 @@ typedef struct {
     ps_array banned_sequences; /* each followed by -1 */
 } ps_sampler_settings;
 
+typedef struct ps_sampler ps_sampler;
+
+/* Uniform numbers that nobody but one sampler draws. */
+typedef struct {
+    void *state;
+    double (*next)(void *state);
+} ps_stream;
+
+/* What a call did to a sampler, like a ps_cache_change. */
+typedef struct {
+    ps_sampler *sampler;
+    uint64_t version;
+    size_t length;            /* of the history before the call */
+    bool used_stream;         /* whether a step took `number` from the sampler's stream */
+    double number;
+    struct history *replaced; /* by a reset */
+} ps_sampler_change;
+
+void ps_sampler_undo(ps_sampler_change *change);
+void ps_sampler_close(ps_sampler_change *change);
+
+/* The history of a sampler that no other thread knows, until that next changes. */
+typedef struct {
+    const int32_t *tokens;
+    const double *mus; /* mirostat's mu after each token, or NaN before its first draw */
+    size_t length, prompt_length;
+    int64_t numbers_used; /* of its stream */
+} ps_sampler_history;
+
+/* NULL if memory ran out. A new sampler has every setting at its default, and no stages. */
+ps_sampler *ps_sampler_new(void);
+/* The state between two steps, but for the stream itself. NULL if memory ran out. */
+ps_sampler *ps_sampler_copy(ps_sampler *sampler);
+void ps_sampler_free(ps_sampler *sampler);
+ps_sampler_history ps_sampler_view(const ps_sampler *sampler);
+void ps_sampler_start_stream(ps_sampler *sampler, ps_stream stream);
 int ps_sampler_configure(ps_sampler *sampler, const ps_sampler_settings *settings);
-int ps_sampler_reset(ps_sampler *sampler, ps_array prompt);
-/* `mus`, if given, is mirostat's mu after each token, or NaN before its first draw. */
-int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus);
-/* Copies as much of the history as fits to an int32 vector and a float64 one. */
-int ps_sampler_history(ps_sampler *sampler, ps_array tokens, ps_array mus);
-/* Hands over up to PS_SUPPLY numbers of the sampler's own stream, from number `first` on. */
-int ps_sampler_supply(ps_sampler *sampler, int64_t first, ps_array numbers);
+int ps_sampler_reset(ps_sampler *sampler, ps_array prompt, ps_sampler_change *change);
+/* `mus` may be absent. */
+int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus,
+                      ps_sampler_change *change);
+int ps_sampler_rewind(ps_sampler *sampler, int64_t count, ps_sampler_change *change);
 /* One row of logits -> float32 probs. */
 int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_array probs);
-/* B distinct samplers, logits (B, V) -> ids. All accept their tokens, or none does. Without u (B),
- * each uses the number that it was lent, or else its own stream. Those that have neither get
- * PS_NO_NUMBERS. */
-int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, ps_array u,
-                    int64_t *ids, double *logprobs /* or NULL */);
+/* B distinct samplers, logits (B, V) -> ids. All accept their tokens, or none does. Where u is NaN,
+ * the number comes from the sampler's stream. The last four have B entries. */
+int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, const double *u,
+                    int64_t *ids, double *logprobs /* or NULL */, ps_sampler_change *changes);
 
 #endif

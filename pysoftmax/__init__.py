@@ -1,7 +1,7 @@
 """Fast, stable softmax, attention and token sampling for NumPy arrays on CPUs."""
 
 try:
-    from pysoftmax._runtime import (
+    from pysoftmax._runtime.settings import (
         available_isas,
         get_isa,
         get_num_threads,
@@ -16,12 +16,13 @@ except ModuleNotFoundError as error:
         "or leave the checkout to use an installed copy."
     ) from None
 
-from pysoftmax._attention import attention, attention_weights, merge_attention
-from pysoftmax._cache import KVCache, attend_batch
-from pysoftmax._categorical import categorical, cdf, verify_draft
-from pysoftmax._sample_batch import sample_batch
-from pysoftmax._sampler import Sampler
-from pysoftmax._sampling import greedy, sample, sampling_probs
+from pysoftmax._attention.arrays import attention, attention_weights, merge_attention
+from pysoftmax._attention.cache import KVCache, attend_batch
+from pysoftmax._runtime.threadpool import announce_to_threadpoolctl as _announce_to_threadpoolctl
+from pysoftmax._sampling.batch import sample_batch
+from pysoftmax._sampling.logits import greedy, sample, sampling_probs
+from pysoftmax._sampling.sampler import Sampler
+from pysoftmax._sampling.weights import categorical, cdf, verify_draft
 from pysoftmax._softmax import (
     entropy,
     log_softmax,
@@ -62,3 +63,5 @@ __all__ = [
 
 # Pickles name a class by its module, and the private modules may move.
 KVCache.__module__ = Sampler.__module__ = __name__
+
+_announce_to_threadpoolctl()

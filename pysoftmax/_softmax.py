@@ -1,26 +1,7 @@
 """The softmax family."""
 
-from typing import Any
-
-import numpy as np
-
-from pysoftmax._arrays import (
-    INT64,
-    floats,
-    integers,
-    rows,
-)
-from pysoftmax._checks import count, integer, positive
-from pysoftmax._core import lib
-from pysoftmax._native import call
-from pysoftmax._softmax_call import at_least_float32, checked_where, run
+from pysoftmax._boundary import native
 from pysoftmax._types import Array, ArrayLike, Axis, Flag, Integer, PerRow, Real, Tensor
-
-_SOFTMAX, _LOG_SOFTMAX = lib.PS_SOFTMAX, lib.PS_LOG_SOFTMAX
-_LOGSUMEXP, _ENTROPY = lib.PS_LOGSUMEXP, lib.PS_ENTROPY
-# Each function first offers its arguments, as they came, to csrc/python/quick.c.
-_quick = lib.py_quick_softmax
-_quick_token, _quick_top = lib.py_quick_token_logprobs, lib.py_quick_top_logprobs
 
 
 def softmax(
@@ -62,11 +43,9 @@ def softmax(
     >>> ps.softmax([1001, 1002, 1003]).round(4)
     array([0.09  , 0.2447, 0.6652])
     """
-    given: list[Any] = [x, temperature, where, axis, out, _SOFTMAX]
-    if lengths is not None or not _quick(id(given)):
-        given[0] = run(_SOFTMAX, floats(x, "x"), axis, temperature, where, lengths, out)
-    result: Array = given[0]
-    return result
+    return native.softmax(
+        x=x, axis=axis, temperature=temperature, where=where, lengths=lengths, out=out
+    )
 
 
 def log_softmax(
@@ -95,11 +74,9 @@ def log_softmax(
     >>> print(f"{ps.log_softmax(np.float32([20, 0]))[0]:.4e}")
     -2.0612e-09
     """
-    given: list[Any] = [x, temperature, where, axis, out, _LOG_SOFTMAX]
-    if lengths is not None or not _quick(id(given)):
-        given[0] = run(_LOG_SOFTMAX, floats(x, "x"), axis, temperature, where, lengths, out)
-    result: Array = given[0]
-    return result
+    return native.log_softmax(
+        x=x, axis=axis, temperature=temperature, where=where, lengths=lengths, out=out
+    )
 
 
 def logsumexp(
@@ -140,10 +117,17 @@ def logsumexp(
     >>> ps.logsumexp([[1000, 1000], [0, -np.inf]]).round(4)
     array([1000.6931,    0.    ])
     """
-    given = [x, 1.0, where, axis, out, _LOGSUMEXP, keepdims]
-    if b is None and lengths is None and return_sign is False and _quick(id(given)):
-        return given[0]
-    return run(_LOGSUMEXP, floats(x, "x"), axis, 1.0, where, lengths, out, keepdims, b, return_sign)
+    return native.logsumexp(
+        x=x,
+        axis=axis,
+        temperature=1.0,
+        b=b,
+        where=where,
+        lengths=lengths,
+        keepdims=keepdims,
+        return_sign=return_sign,
+        out=out,
+    )
 
 
 def entropy(
@@ -166,10 +150,7 @@ def entropy(
     >>> ps.entropy([[0, 0], [0, -np.inf]]).round(4)
     array([0.6931, 0.    ])
     """
-    given = [logits, temperature, where, axis, None, _ENTROPY, False]
-    if _quick(id(given)):
-        return given[0]
-    return run(_ENTROPY, floats(logits, "logits"), axis, temperature, where)
+    return native.entropy(logits=logits, axis=axis, temperature=temperature, where=where)
 
 
 def token_logprobs(
@@ -202,34 +183,13 @@ def token_logprobs(
     >>> ps.token_logprobs([[1, 2, 3], [1, 2, 3]], [2, -100], ignore_index=-100).round(4)
     array([-0.4076,  0.    ])
     """
-    given = [logits, temperature, where, targets]
-    if ignore_index is None and _quick_token(id(given)):
-        return given[0]
-    x, ids = rows(logits, "logits"), integers(targets, "targets").astype(INT64, copy=False)
-    if ids.shape != x.shape[:-1]:
-        raise ValueError(
-            f"targets has shape {ids.shape}; logits of shape {x.shape} need {x.shape[:-1]}"
-        )
-    bad = ids.view(np.uint64) >= x.shape[-1]
-    if ignore_index is not None:
-        ignored = ids == integers(integer(ignore_index, "ignore_index"), "ignore_index")
-        bad &= ~ignored
-    if bad.any():
-        raise ValueError(
-            f"targets holds {ids[bad][0]}; ids must be from 0 to {x.shape[-1] - 1}, or ignore_index"
-        )
-    if ignore_index is not None:
-        ids = np.where(ignored, np.int64(-1), ids)
-    result = np.empty(ids.shape, at_least_float32(x.dtype))
-    call(
-        lib.py_token_logprobs,
-        x,
-        ids,
-        positive(temperature, "temperature"),
-        checked_where(where, x),
-        result,
+    return native.token_logprobs(
+        logits=logits,
+        targets=targets,
+        temperature=temperature,
+        where=where,
+        ignore_index=ignore_index,
     )
-    return result if result.ndim else result[()]
 
 
 def top_logprobs(
@@ -257,20 +217,4 @@ def top_logprobs(
     >>> logprobs.round(4), ids
     (array([-0.4076, -1.4076]), array([1, 2]))
     """
-    given: list[Any] = [logits, temperature, where, k]
-    if _quick_top(id(given)):
-        return given[0], given[1]
-    x = rows(logits, "logits")
-    if count(k, "k") > x.shape[-1]:
-        raise ValueError(f"k must be at most the vocabulary size, {x.shape[-1]}, not {k}")
-    shape = (*x.shape[:-1], count(k, "k"))
-    logprobs, ids = np.empty(shape, at_least_float32(x.dtype)), np.empty(shape, INT64)
-    call(
-        lib.py_top_logprobs,
-        x,
-        positive(temperature, "temperature"),
-        checked_where(where, x),
-        logprobs,
-        ids,
-    )
-    return logprobs, ids
+    return native.top_logprobs(logits=logits, k=k, temperature=temperature, where=where)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pysoftmax as ps
-from pysoftmax._runtime import _usable_cpus
+from pysoftmax._runtime.cpus import usable_cpus
 
 from helpers import assert_same_bits, linux_only, normal, run_python, unsanitized
 
@@ -191,7 +191,7 @@ def test_the_callers_floating_point_mode_is_kept_and_ignored(isa, large_jobs):
 
 
 @pytest.mark.parametrize(
-    ("own", "openmp", "expected"), [("5", "3", 5), ("", "3,2", 3), ("", "many", _usable_cpus())]
+    ("own", "openmp", "expected"), [("5", "3", 5), ("", "3,2", 3), ("", "many", usable_cpus())]
 )
 def test_the_environment_sets_the_defaults(own, openmp, expected):
     code = "import pysoftmax as ps; print(ps.get_num_threads(), ps.get_isa())"
@@ -230,7 +230,7 @@ def test_affinity_and_a_containers_quota(monkeypatch, tmp_path, groups, files, e
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert _usable_cpus(str(tmp_path)) == expected
+    assert usable_cpus(str(tmp_path)) == expected
 
 
 def test_workers_take_the_floating_point_mode_of_each_job():

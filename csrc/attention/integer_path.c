@@ -1,13 +1,14 @@
 /* The path for an integer KV cache. Tiles are pages, and sums are folded at the same keys whether
  * one task or many cover them. So a row's bits depend neither on the chunks nor on the threads. */
 #include "attention/panel.h"
+#include "runtime/threads.h"
 
 enum { BLOCK_ROWS = 16, FOLD_KEYS = 8 * PAGE_TOKENS };
 
 static void cut(const attention_job *job, sequence_plan *plan) {
     enum { TASKS_PER_THREAD = 8 };
     cut_panels(job, plan, min_size(plan->rows, BLOCK_ROWS));
-    size_t threads = (size_t)ps_get_num_threads();
+    size_t threads = threads_allowed();
     size_t heads = job->source->kv_heads * ceil_div(plan->rows, plan->panel_rows);
     bool splits = threads > 1 && heads < TASKS_PER_THREAD * threads && plan->rows <= 4 * BLOCK_ROWS;
     plan->split_keys = splits ? FOLD_KEYS : SIZE_MAX;

@@ -1,5 +1,6 @@
 /* Chooses each sequence's path, and cuts its work into tasks. */
 #include "attention/float_paths.h"
+#include "runtime/threads.h"
 
 int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
     return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
@@ -57,7 +58,7 @@ static double estimate_time(const attention_job *job, const sequence_plan *plan)
  * tile, so that it reads in address order. */
 static size_t heads_together(const attention_job *job, const sequence_plan *plan) {
     enum { TOKEN_BYTES = 2 * MEMORY_PAGE }; /* a page of K and one of V */
-    size_t kv_heads = job->source->kv_heads, threads = (size_t)ps_get_num_threads();
+    size_t kv_heads = job->source->kv_heads, threads = threads_allowed();
     if (!job->source->interleaved || plan->path != &decode_path)
         return 1;
     size_t most = (size_t)clamp((int64_t)(TOKEN_BYTES / max_size(job->source->head_bytes, 1)), 1,

@@ -80,13 +80,18 @@ static ps_status attend(ps_cache *const *caches, size_t count, ps_array q,
 }
 
 int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array k, ps_array v,
-                    const ps_attention_options *options, ps_array out, ps_array lse) {
+                    const ps_attention_options *options, ps_array out, ps_array lse,
+                    ps_cache_change *changes) {
     guard_all(caches, count);
     ps_status status = k.dtype ? append(caches, count, &k, &v, &options->q_lengths) : PS_OK;
     if (status == PS_OK && q.dtype)
         status = attend(caches, count, q, options, out, lse);
-    for (size_t i = 0; i < count; i++)
-        (status == PS_OK ? cache_commit : cache_abandon)(caches[i]);
+    for (size_t i = 0; k.dtype && i < count; i++) {
+        if (status == PS_OK)
+            cache_commit(caches[i], &changes[i]);
+        else
+            cache_abandon(caches[i]);
+    }
     unguard_all(caches, count);
     return status;
 }

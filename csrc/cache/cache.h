@@ -8,6 +8,7 @@
 
 struct ps_cache {
     guard guard;
+    uint64_t version; /* counts its changes */
     int64_t window;
     size_t kv_heads;
     page_format format;
@@ -38,7 +39,7 @@ static inline size_t window_first(const ps_cache *c, size_t position) {
 ps_status cache_shape(ps_cache *c, size_t kv_heads, size_t key_dim, size_t value_dim);
 /* Makes the pages for the arriving tokens its own. Follow with one of the next two. */
 ps_status cache_reserve(ps_cache *c);
-void cache_commit(ps_cache *c);
+void cache_commit(ps_cache *c, ps_cache_change *change);
 void cache_abandon(ps_cache *c);
 
 /* append.c: writes the arriving tokens. */

@@ -37,15 +37,55 @@ static void keep_pages_up_to(ps_cache *c, size_t length) {
         release(c->pages[--c->page_count]);
 }
 
-static void keep_pages_from(ps_cache *c, size_t token) {
-    if (token / PAGE_TOKENS <= c->first_page)
+static ps_cache_change begin_change(ps_cache *c) {
+    return (ps_cache_change){.cache = c,
+                             .version = ++c->version,
+                             .length = c->length,
+                             .kv_heads = c->newly_shaped ? 0 : c->kv_heads,
+                             .first_page = c->first_page};
+}
+
+/* Moves some pages of the table, from the `first` on, to a change. False if memory ran out. */
+static bool hand_over_pages(ps_cache *c, size_t first, size_t count, ps_cache_change *change) {
+    if (!count)
+        return true;
+    if (!(change->pages = malloc(count * sizeof *c->pages)))
+        return false;
+    memcpy(change->pages, c->pages + first, count * sizeof *c->pages);
+    change->page_count = count;
+    c->page_count -= count;
+    memmove(c->pages + first, c->pages + first + count, (c->page_count - first) * sizeof *c->pages);
+    return true;
+}
+
+void ps_cache_undo(ps_cache_change *change) {
+    ps_cache *c = change->cache;
+    if (!c)
         return;
-    size_t dropped = token / PAGE_TOKENS - c->first_page;
-    for (size_t i = 0; i < dropped; i++)
-        release(c->pages[i]);
-    c->first_page += dropped;
-    c->page_count -= dropped;
-    memmove(c->pages, c->pages + dropped, c->page_count * sizeof *c->pages);
+    guard_one(c);
+    if (c->version == change->version) {
+        /* A window lets go of the first pages, and a rewind of the last. */
+        size_t count = change->page_count;
+        size_t place = c->first_page > change->first_page ? 0 : c->page_count;
+        if (count) {
+            memmove(c->pages + place + count, c->pages + place,
+                    (c->page_count - place) * sizeof *c->pages);
+            memcpy(c->pages + place, change->pages, count * sizeof *c->pages);
+        }
+        c->page_count += count;
+        change->page_count = 0;
+        c->first_page = change->first_page;
+        c->kv_heads = change->kv_heads;
+        keep_pages_up_to(c, c->length = change->length);
+    }
+    unguard_one(c);
+    change->cache = NULL;
+}
+
+void ps_cache_close(ps_cache_change *change) {
+    for (size_t i = 0; i < change->page_count; i++)
+        release(change->pages[i]);
+    free(change->pages);
 }
 
 static bool grow_table(ps_cache *c, size_t pages) {
@@ -111,26 +151,29 @@ ps_status cache_reserve(ps_cache *c) {
     return PS_OK;
 }
 
-void cache_commit(ps_cache *c) {
+void cache_commit(ps_cache *c, ps_cache_change *change) {
+    *change = begin_change(c);
     /* After a rewind of these tokens, the one before them must still be able to attend. */
-    if (c->arriving && c->length)
-        keep_pages_from(c, window_first(c, c->length - 1));
+    size_t needed = c->arriving && c->length ? window_first(c, c->length - 1) / PAGE_TOKENS : 0;
+    if (needed > c->first_page && hand_over_pages(c, 0, needed - c->first_page, change))
+        c->first_page = needed;
     c->length += c->arriving;
     c->arriving = 0;
     c->newly_shaped = false;
 }
 
 void cache_abandon(ps_cache *c) {
+    c->version++; /* It may have written over tokens that undoing a rewind would bring back. */
     keep_pages_up_to(c, c->length);
     c->kv_heads = c->newly_shaped ? 0 : c->kv_heads;
     c->arriving = 0;
     c->newly_shaped = false;
 }
 
-ps_cache *ps_cache_new(int number_bytes, int64_t window) {
+ps_cache *ps_cache_new(ps_precision precision, int64_t window) {
     ps_cache *c = guards_ready() ? malloc(sizeof *c) : NULL;
     if (c)
-        *c = (ps_cache){.window = window, .format.number_bytes = (size_t)number_bytes};
+        *c = (ps_cache){.window = window, .format.number_bytes = 4 >> precision};
     return c;
 }
 
@@ -173,14 +216,22 @@ ps_cache_counts ps_cache_count(ps_cache *c) {
     return counts;
 }
 
-int ps_cache_rewind(ps_cache *c, int64_t count) {
+static ps_status rewind_to(ps_cache *c, size_t length, ps_cache_change *change) {
+    if (window_first(c, length) < first_token(c))
+        return PS_FREED;
+    size_t kept = ceil_div(length, PAGE_TOKENS) - c->first_page;
+    *change = begin_change(c);
+    if (!hand_over_pages(c, kept, c->page_count - kept, change))
+        return PS_NO_MEMORY;
+    c->length = length;
+    return PS_OK;
+}
+
+int ps_cache_rewind(ps_cache *c, int64_t count, ps_cache_change *change) {
     guard_one(c);
-    size_t length = c->length - (size_t)count;
-    ps_status status = (uint64_t)count > c->length                ? PS_BAD_COUNT
-                       : window_first(c, length) < first_token(c) ? PS_FREED
-                                                                  : PS_OK;
-    if (status == PS_OK)
-        keep_pages_up_to(c, c->length = length);
+    ps_status status = (uint64_t)count > c->length
+                           ? PS_BAD_COUNT
+                           : rewind_to(c, c->length - (size_t)count, change);
     unguard_one(c);
     return status;
 }

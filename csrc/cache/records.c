@@ -82,7 +82,9 @@ int ps_cache_load(ps_cache *c, const ps_cache_counts *n, const char *records, si
         return PS_BAD_COUNT;
     if (cache_reserve(c) != PS_OK)
         return PS_NO_MEMORY;
-    cache_commit(c);
+    c->length += c->arriving;
+    c->arriving = 0;
+    c->newly_shaped = false;
     move_records(false, c, (char *)records);
     return PS_OK;
 }

@@ -59,10 +59,12 @@
 
 #if defined(__GNUC__) || defined(__clang__)
 #define NOINLINE __attribute__((noinline))
+#define THREAD_LOCAL _Thread_local
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
 #define PREFETCH_TO_L2(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
 #define NOINLINE __declspec(noinline)
+#define THREAD_LOCAL __declspec(thread)
 #define PREFETCH(address) ((void)(address))
 #define PREFETCH_TO_L2(address) ((void)(address))
 #endif

@@ -5,18 +5,38 @@
 /* Under the lock. */
 static size_t holders, forks_waiting;
 
+/* How many of those forks are this thread's, whose own calls must not wait for them. */
+static THREAD_LOCAL size_t own_forks;
+
 static void wait_for_holders(void) {
     forks_waiting++;
+    own_forks++;
     while (holders)
         os_wait(GUARD_FREED);
 }
 
 static void resume_parent(void) {
     forks_waiting--;
+    own_forks--;
     os_wake_all(GUARD_FREED);
 }
 
-static void resume_child(void) { forks_waiting = 0; }
+static void resume_child(void) { forks_waiting = own_forks = 0; }
+
+void ps_before_fork(void) {
+    if (!guards_ready())
+        return;
+    os_lock();
+    wait_for_holders();
+    os_unlock();
+}
+
+void ps_after_fork(void) {
+    os_lock();
+    if (own_forks)
+        resume_parent();
+    os_unlock();
+}
 
 static guard *guard_of(const void *objects, size_t index) {
     guard *g;
@@ -37,7 +57,7 @@ bool guards_ready(void) {
 
 void guard_all(const void *objects, size_t count) {
     os_lock();
-    while (forks_waiting || any_held(objects, count))
+    while ((forks_waiting && !own_forks) || any_held(objects, count))
         os_wait(GUARD_FREED);
     for (size_t i = 0; i < count; i++)
         guard_of(objects, i)->held = true;

@@ -2,18 +2,15 @@
 
 #include <stdatomic.h>
 
+#include "tuning.h"
+
 /* Fresh memory costs a fault for each page, which is more than most jobs' work. So a few
  * allocations are kept for the next teams, one for each thread that may be calling. */
 enum { KEPT_ALLOCATIONS = 8 };
-#ifdef PS_SANITIZED
-enum { MOST_KEPT_BYTES_EACH = 0 }; /* A sanitizer sees only the ends of a whole allocation. */
-#else
-enum { MOST_KEPT_BYTES_EACH = 32 << 20 };
-#endif
 
 typedef struct allocation {
     size_t bytes;
-    bool keep;
+    size_t uses_left; /* before it is freed, unless a job needs it to be this large */
 } allocation;
 
 static _Atomic(allocation *) kept[KEPT_ALLOCATIONS];
@@ -26,7 +23,7 @@ static allocation *take_kept(void) {
 }
 
 static void give_back(allocation *a) {
-    for (int i = 0; i < KEPT_ALLOCATIONS && a && a->keep; i++)
+    for (int i = 0; i < KEPT_ALLOCATIONS && a && a->uses_left; i++)
         a = atomic_exchange(&kept[i], a);
     free(a);
 }
@@ -36,24 +33,31 @@ void ps_free_scratch(void) {
         free(a);
 }
 
-static allocation *allocate(size_t bytes, bool keep) {
+static allocation *allocate(size_t bytes, size_t workers) {
+#ifdef PS_SANITIZED
+    bool keep = false; /* A sanitizer sees only the ends of a whole allocation. */
+#else
+    bool keep = bytes <= workers * MOST_KEPT_SCRATCH;
+#endif
     allocation *a = keep ? take_kept() : NULL;
-    if (a && a->bytes >= bytes)
+    if (a && a->bytes >= bytes) {
+        bool oversized = a->bytes > max_size(ORDINARY_SCRATCH, 4 * bytes);
+        a->uses_left = oversized ? a->uses_left - 1 : USES_OF_OVERSIZED_SCRATCH;
         return a;
+    }
     free(a);
-    a = bytes < TOO_LARGE ? malloc(sizeof *a + CACHE_LINE + bytes) : NULL;
-    /* Take the faults now: which pages a call touches depends on its data and on who wakes first.
-     */
-    for (size_t i = 0; a && keep && i < bytes; i += MEMORY_PAGE)
+    if (bytes >= TOO_LARGE || !(a = malloc(sizeof *a + CACHE_LINE + bytes)))
+        return NULL;
+    *a = (allocation){bytes, keep ? USES_OF_OVERSIZED_SCRATCH : 0};
+    /* Take the faults now: which pages a job touches depends on its data and on who wakes first. */
+    for (size_t i = 0; bytes <= workers * ORDINARY_SCRATCH && i < bytes; i += MEMORY_PAGE)
         ((volatile char *)(a + 1))[i] = 0;
-    if (a)
-        *a = (allocation){bytes, keep};
     return a;
 }
 
 bool team_start(team *t) {
     size_t bytes = size_product(t->bytes_each, t->workers) + t->shared_bytes;
-    t->allocation = allocate(bytes, bytes <= t->workers * MOST_KEPT_BYTES_EACH);
+    t->allocation = allocate(bytes, t->workers);
     if (!t->allocation)
         return false;
     t->memory = align_to_line(t->allocation + 1);
@@ -80,13 +84,11 @@ static void run_task(const void *context, size_t task, size_t worker) {
 }
 
 void team_for(const team *t, loop_body *body, const void *job, size_t items, double nanoseconds) {
-    /* Long enough that taking a task costs next to nothing. */
-    const double task_nanoseconds = 10e3;
-    if (t->workers > 1 && items > 1 && nanoseconds > 2 * task_nanoseconds) {
+    if (t->workers > 1 && items > 1 && nanoseconds > 2 * TASK_NANOSECONDS) {
         loop l = {t, body, job, items,
-                  1 + (size_t)(task_nanoseconds / nanoseconds * (double)items)};
+                  1 + (size_t)(TASK_NANOSECONDS / nanoseconds * (double)items)};
         size_t tasks = ceil_div(items, l.per_task);
-        pool_run(run_task, &l, tasks, min_size(t->workers, tasks));
+        run_tasks(run_task, &l, tasks, min_size(t->workers, tasks));
     } else if (items) {
         body(job, 0, items, team_scratch(t, 0));
     }

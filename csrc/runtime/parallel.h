@@ -5,7 +5,7 @@
 
 #include "runtime/arena.h"
 #include "runtime/fp_mode.h"
-#include "runtime/pool.h"
+#include "runtime/threads.h"
 
 /* Does items [first, end). Results must not depend on the worker, or on the order of the calls. */
 typedef void loop_body(const void *job, size_t first, size_t end, arena scratch);

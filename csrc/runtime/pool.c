@@ -8,8 +8,6 @@
 #include "runtime/fp_mode.h"
 #include "runtime/os.h"
 
-/* Waking a worker takes tens of microseconds, so each thread should have this much to do. */
-#define WORKER_NANOSECONDS 60e3
 /* About as long as it takes to fall asleep and be woken. */
 #define POLLS_BEFORE_SLEEP 100000
 #define YIELDS_BEFORE_SLEEP 100
@@ -22,7 +20,6 @@ typedef struct {
     atomic_size_t next_task, helpers;
 } posting;
 
-static atomic_int thread_limit = 1;
 static atomic_bool busy;
 static atomic_size_t postings;
 
@@ -30,15 +27,6 @@ static atomic_size_t postings;
 static posting *posted;
 static size_t threads;
 static int callers_cpu;
-
-int ps_get_num_threads(void) { return thread_limit; }
-
-size_t workers_for(size_t tasks, double nanoseconds) {
-    size_t workers = min_size(tasks, (size_t)thread_limit);
-    if (nanoseconds < (double)workers * WORKER_NANOSECONDS)
-        workers = (size_t)(nanoseconds / WORKER_NANOSECONDS);
-    return max_size(workers, 1);
-}
 
 static void take_tasks(posting *p, size_t worker) {
     for (size_t task; (task = p->next_task++) < p->tasks;)
@@ -92,10 +80,9 @@ static void forget_threads(void) {
     busy = false;
 }
 
-/* Forks are watched from here on: by the time of a job, one may already be under way. */
-void ps_set_num_threads(int count) {
+bool pool_ready(void) {
     static const fork_hooks hooks = {.in_child = forget_threads};
-    thread_limit = os_on_fork(POOL_HOOKS, &hooks) && count > 1 ? count : 1;
+    return os_on_fork(POOL_HOOKS, &hooks);
 }
 
 void pool_run(task_function *function, const void *job, size_t tasks, size_t workers) {

@@ -23,6 +23,16 @@ static void subtract_draft(double *p, double p_sum, double *q, double q_sum, siz
         memcpy(p, q, n * sizeof(double));
 }
 
+/* The rule is exact only if its numbers are independent of those that drew the draft, and users
+ * seed both alike. So each number is hashed to another that is just as uniform, by the mixing
+ * function of SplitMix64. */
+static double scrambled(double u) {
+    uint64_t x = (uint64_t)(u * 0x1p53) + 0x9e3779b97f4a7c15u;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return (double)((x ^ x >> 31) >> 11) * 0x1p-53;
+}
+
 /* Rows after the first rejection are loaded too, so that a bad one is an error whatever u is. */
 static ps_status verify_row(const weights_job *job, size_t index, const weights_workspace *w) {
     row_view tokens = batch_row(&job->batch, index, &job->tokens);
@@ -33,7 +43,7 @@ static ps_status verify_row(const weights_job *job, size_t index, const weights_
     size_t length = 0;
     while (length < tokens.length && integer_at(&tokens, length) != -1)
         length++;
-    for (size_t step = length + 1; step <= tokens.length; step++)
+    for (size_t step = 0; step <= tokens.length; step++)
         ids[step] = -1;
     for (size_t step = 0; step <= length; step++) {
         bool drafted = step < length;
@@ -41,13 +51,15 @@ static ps_status verify_row(const weights_job *job, size_t index, const weights_
         double q_sum =
             drafted && job->draft.dtype ? load_step(job, &job->draft, index, step, q) : 1;
         uint64_t token = drafted ? (uint64_t)integer_at(&tokens, step) : 0;
-        if (p_sum == 0 || q_sum == 0)
-            return PS_BAD_WEIGHTS;
-        if (token >= job->n)
-            return PS_BAD_ID;
-        ids[step] = done ? -1 : (int64_t)token;
-        if (done ||
-            (drafted && u[step] * (job->draft.dtype ? q[token] / q_sum : 1) < p[token] / p_sum))
+        if (p_sum == 0 || q_sum == 0 || token >= job->n) {
+            ids[step] = p_sum == 0 ? PS_BAD_WEIGHTS : q_sum == 0 ? PS_BAD_DRAFT : PS_BAD_ID;
+            return (ps_status)ids[step];
+        }
+        if (done)
+            continue;
+        ids[step] = (int64_t)token;
+        double chance = drafted && job->draft.dtype ? q[token] / q_sum : 1;
+        if (drafted && scrambled(u[step]) * chance < p[token] / p_sum)
             continue;
         if (drafted && !job->draft.dtype) {
             memset(q, 0, job->n * sizeof(double));
@@ -56,7 +68,7 @@ static ps_status verify_row(const weights_job *job, size_t index, const weights_
         if (drafted)
             subtract_draft(p, p_sum, q, q_sum, job->n);
         size_t last = accumulate(p, job->n, p);
-        ids[step] = (int64_t)search(p, p[last], 0, last, u[tokens.length]);
+        ids[step] = (int64_t)search(p, p[last], 0, last, scrambled(u[tokens.length]));
         done = true;
     }
     return PS_OK;

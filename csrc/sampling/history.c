@@ -24,7 +24,7 @@ bool history_reserve(history *h, size_t length) {
 }
 
 bool history_copy(history *to, const history *from) {
-    return copy_with_room(to, from, from->length);
+    return copy_with_room(to, from, from->capacity);
 }
 
 void history_free(history *h) { free(h->mus); }

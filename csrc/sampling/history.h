@@ -4,7 +4,7 @@
 
 #include "runtime/base.h"
 
-typedef struct {
+typedef struct history {
     double *mus;     /* mirostat's after each token, or NaN before its first draw */
     int32_t *tokens; /* in the same allocation */
     size_t length, prompt_length, capacity;

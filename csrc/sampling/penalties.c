@@ -32,7 +32,7 @@ static bool tally_token(penalties *p, const history *h, size_t place, int change
 }
 
 void penalties_truncate(penalties *p, const history *h, size_t length) {
-    while (p->up_to_date && p->end > max_size(length, p->first))
+    while (p->knows_history && p->end > max_size(length, p->first))
         tally_token(p, h, --p->end, -1);
     if (p->first > length)
         p->first = p->end = length;
@@ -52,21 +52,48 @@ static bool tally_window(penalties *p, const history *h, size_t first) {
     return true;
 }
 
-/* Begins again, with the tokens that the settings name. */
-static ps_status restart(penalties *p, size_t vocabulary, size_t capacity) {
-    const sampler_settings *s = p->settings;
-    size_t head_bytes = round_up(ceil_div(vocabulary, BUCKET) * sizeof(uint32_t), sizeof(double));
-    if (!p->bucket_heads || vocabulary != p->vocabulary || capacity > p->capacity) {
-        penalties_free(p);
-        *p = (penalties){s, .bucket_heads = malloc(head_bytes + capacity * sizeof(tally) + 1)};
-        if (!p->bucket_heads)
-            return PS_NO_MEMORY;
-        p->tallies = (tally *)((char *)p->bucket_heads + head_bytes);
-        p->vocabulary = vocabulary;
-        p->capacity = capacity;
-    }
-    memset(p->bucket_heads, 0, head_bytes);
+static size_t head_bytes(size_t vocabulary) {
+    return round_up(ceil_div(vocabulary, BUCKET) * sizeof(uint32_t), sizeof(double));
+}
+
+/* Gives `to` room for this many tallies, and those of `from`, which may be the same. */
+static bool copy_with_room(penalties *to, const penalties *from, size_t capacity) {
+    size_t heads = head_bytes(from->vocabulary);
+    char *memory = malloc(heads + capacity * sizeof(tally) + 1);
+    if (!memory)
+        return false;
+    if (from->bucket_heads)
+        memcpy(memory, from->bucket_heads, heads + from->count * sizeof(tally));
+    penalties copy = *from;
+    copy.bucket_heads = (uint32_t *)memory;
+    copy.tallies = (tally *)(memory + heads);
+    copy.capacity = capacity;
+    penalties_free(to);
+    *to = copy;
+    return true;
+}
+
+bool penalties_copy(penalties *to, const penalties *from) {
+    return !from->knows_history || copy_with_room(to, from, from->capacity);
+}
+
+/* Begins again with no tallies, and room for this many. */
+static bool restart(penalties *p, size_t vocabulary, size_t capacity) {
+    p->knows_history = p->knows_settings = false;
+    if ((!p->bucket_heads || vocabulary != p->vocabulary || capacity > p->capacity) &&
+        !copy_with_room(p, &(penalties){.vocabulary = vocabulary}, capacity))
+        return false;
+    memset(p->bucket_heads, 0, head_bytes(vocabulary));
     p->first = p->end = p->count = 0;
+    p->knows_history = true;
+    return true;
+}
+
+/* Clears what other settings have left on the tallies, and marks the tokens that these name. */
+static ps_status mark_named_tokens(penalties *p) {
+    const sampler_settings *s = p->settings;
+    for (tally *t = p->tallies; t < p->tallies + p->count; t++)
+        *t = (tally){.id = t->id, .next = t->next, .count = t->count, .generated = t->generated};
     for (const named_token *named = s->named; named < s->named + s->named_count; named++) {
         if (named->role == LEADING)
             continue;
@@ -154,16 +181,15 @@ ps_status penalties_update(penalties *p, const sampler_settings *s, const histor
         uses_history(settings) ? window_start(h, settings[PS_PENALTY_WINDOW]) : h->length;
     size_t n = h->length - first, dry = dry_length(settings, h);
     size_t most_new = s->named_count + max_size(n, dry);
-    p->settings = s;
     /* Tallies of tokens that have left the window stay, until they fill the room. */
     bool fits = min_size(p->count + most_new, vocabulary) <= p->capacity;
-    if (!p->up_to_date || !fits || vocabulary != p->vocabulary) {
-        p->up_to_date = false;
-        ps_status status = restart(p, vocabulary, min_size(3 * most_new, vocabulary));
-        if (status != PS_OK)
-            return status;
-        p->up_to_date = true;
-    }
+    if ((!p->knows_history || !fits || vocabulary != p->vocabulary) &&
+        !restart(p, vocabulary, min_size(3 * most_new, vocabulary)))
+        return PS_NO_MEMORY;
+    p->settings = s;
+    if (!p->knows_settings && mark_named_tokens(p) != PS_OK)
+        return PS_BAD_ID;
+    p->knows_settings = true;
     if (!tally_window(p, h, first))
         return PS_BAD_ID;
     if (settings[PS_NO_REPEAT_NGRAM_SIZE] != 0)

@@ -26,7 +26,7 @@ typedef struct {
     tally *tallies;
     size_t count, capacity;
     size_t unbroken; /* how many of the last tokens DRY may match */
-    bool up_to_date;
+    bool knows_history, knows_settings;
 } penalties;
 
 /* Call before each step. `matches` is scratch for a number for each token of the history. */
@@ -34,8 +34,12 @@ ps_status penalties_update(penalties *p, const sampler_settings *settings, const
                            size_t vocabulary, uint32_t *matches);
 /* Call before the history is cut to this length. */
 void penalties_truncate(penalties *p, const history *h, size_t length);
-/* Call when the settings or the prompt change. */
-static inline void penalties_forget(penalties *p) { p->up_to_date = false; }
+/* Call when the prompt changes. */
+static inline void penalties_forget_history(penalties *p) { p->knows_history = false; }
+/* Call when the settings change. The counts stay, so a long history is not tallied again. */
+static inline void penalties_forget_settings(penalties *p) { p->knows_settings = false; }
+/* Into an empty one. False if memory ran out. */
+bool penalties_copy(penalties *to, const penalties *from);
 void penalties_free(penalties *p);
 
 /* Whether the history can make a token likelier. */

@@ -5,7 +5,7 @@ ps_sampler *ps_sampler_new(void) {
     static const ps_sampler_settings none;
     ps_sampler *s = guards_ready() ? malloc(sizeof *s) : NULL;
     if (s)
-        *s = (ps_sampler){.settings = settings_new(&none), .lent = NAN};
+        *s = (ps_sampler){.settings = settings_new(&none)};
     if (s && s->settings)
         return s;
     free(s);
@@ -16,6 +16,7 @@ void ps_sampler_free(ps_sampler *s) {
     history_free(&s->history);
     penalties_free(&s->penalties);
     free(s->settings);
+    free(s->unused);
     free(s);
 }
 
@@ -24,14 +25,41 @@ ps_sampler *ps_sampler_copy(ps_sampler *s) {
     if (!copy)
         return NULL;
     guard_one(s);
-    *copy = (ps_sampler){
-        .settings = settings_copy(s->settings), .lent = s->lent, .numbers_used = s->numbers_used};
-    bool whole = copy->settings && history_copy(&copy->history, &s->history);
+    *copy = (ps_sampler){.settings = settings_copy(s->settings), .numbers_used = s->numbers_used};
+    bool whole = copy->settings && history_copy(&copy->history, &s->history) &&
+                 penalties_copy(&copy->penalties, &s->penalties);
     unguard_one(s);
     if (whole)
         return copy;
     ps_sampler_free(copy);
     return NULL;
+}
+
+ps_sampler_history ps_sampler_view(const ps_sampler *s) {
+    const history *h = &s->history;
+    return (ps_sampler_history){h->tokens, h->mus, h->length, h->prompt_length, s->numbers_used};
+}
+
+void ps_sampler_start_stream(ps_sampler *s, ps_stream stream) {
+    guard_one(s);
+    s->stream = stream;
+    s->numbers_used = 0;
+    s->unused_count = 0;
+    unguard_one(s);
+}
+
+bool reserve_number(ps_sampler *s) {
+    if (s->unused_count < s->unused_room)
+        return true;
+    double *larger = malloc((2 * s->unused_room + 1) * sizeof *larger);
+    if (!larger)
+        return false;
+    for (size_t i = 0; i < s->unused_count; i++)
+        larger[i] = s->unused[i];
+    free(s->unused);
+    s->unused = larger;
+    s->unused_room = 2 * s->unused_room + 1;
+    return true;
 }
 
 int ps_sampler_configure(ps_sampler *s, const ps_sampler_settings *given) {
@@ -41,87 +69,91 @@ int ps_sampler_configure(ps_sampler *s, const ps_sampler_settings *given) {
     guard_one(s);
     free(s->settings);
     s->settings = settings;
-    penalties_forget(&s->penalties);
+    penalties_forget_settings(&s->penalties);
     unguard_one(s);
     return PS_OK;
 }
 
-static ps_status write_tokens(history *h, size_t first, const ps_array *array,
-                              const ps_array *mus) {
+/* There must be room for them. */
+static void push_tokens(history *h, const ps_array *array, const ps_array *mus) {
     row_view tokens = only_row(array), mu_row = only_row(mus);
-    if (!history_reserve(h, first + tokens.length))
-        return PS_NO_MEMORY;
-    h->length = first;
     for (size_t i = 0; i < tokens.length; i++)
         history_push(h, (int32_t)clamp(integer_at(&tokens, i), INT32_MIN, INT32_MAX),
                      mus->dtype ? real_at(&mu_row, i) : last_mu(h));
+}
+
+static void swap_history(ps_sampler *s, history *other) {
+    history own = s->history;
+    s->history = *other;
+    *other = own;
+    penalties_forget_history(&s->penalties);
+}
+
+int ps_sampler_reset(ps_sampler *s, ps_array prompt, ps_sampler_change *change) {
+    history fresh = {.prompt_length = axis_size(&prompt, -1)}, *h = malloc(sizeof *h);
+    if (!h || !history_reserve(&fresh, fresh.prompt_length)) {
+        free(h);
+        return PS_NO_MEMORY;
+    }
+    push_tokens(&fresh, &prompt, &(ps_array){0});
+    *h = fresh;
+    guard_one(s);
+    *change = begin_change(s);
+    swap_history(s, change->replaced = h);
+    unguard_one(s);
     return PS_OK;
 }
 
-int ps_sampler_reset(ps_sampler *s, ps_array prompt) {
+int ps_sampler_accept(ps_sampler *s, ps_array tokens, ps_array mus, ps_sampler_change *change) {
     guard_one(s);
-    ps_status status = write_tokens(&s->history, 0, &prompt, &(ps_array){0});
-    if (status == PS_OK)
-        s->history.prompt_length = s->history.length;
-    penalties_forget(&s->penalties);
+    bool has_room = history_reserve(&s->history, s->history.length + axis_size(&tokens, -1));
+    if (has_room) {
+        *change = begin_change(s);
+        push_tokens(&s->history, &tokens, &mus);
+    }
     unguard_one(s);
-    return status;
+    return has_room ? PS_OK : PS_NO_MEMORY;
 }
 
-int ps_sampler_accept(ps_sampler *s, ps_array tokens, ps_array mus) {
-    guard_one(s);
-    ps_status status = write_tokens(&s->history, s->history.length, &tokens, &mus);
-    unguard_one(s);
-    return status;
+/* Tokens that were just rewound still lie past the end, so the history may also grow. */
+static void set_length(ps_sampler *s, size_t length) {
+    penalties_truncate(&s->penalties, &s->history, length);
+    s->history.length = length;
 }
 
-int ps_sampler_rewind(ps_sampler *s, int64_t count, int64_t numbers) {
-    history *h = &s->history;
+int ps_sampler_rewind(ps_sampler *s, int64_t count, ps_sampler_change *change) {
     guard_one(s);
-    bool possible = (uint64_t)count <= h->length - h->prompt_length;
+    bool possible = (uint64_t)count <= s->history.length - s->history.prompt_length;
     if (possible) {
-        penalties_truncate(&s->penalties, h, h->length - (size_t)count);
-        h->length -= (size_t)count;
-        s->numbers_used -= numbers;
+        *change = begin_change(s);
+        set_length(s, s->history.length - (size_t)count);
     }
     unguard_one(s);
     return possible ? PS_OK : PS_BAD_COUNT;
 }
 
-ps_sampler_counts ps_sampler_count(ps_sampler *s) {
-    const history *h = &s->history;
+void ps_sampler_undo(ps_sampler_change *change) {
+    ps_sampler *s = change->sampler;
+    if (!s)
+        return;
     guard_one(s);
-    ps_sampler_counts counts = {(int64_t)h->length, (int64_t)h->prompt_length, s->numbers_used};
-    unguard_one(s);
-    return counts;
-}
-
-int ps_sampler_history(ps_sampler *s, ps_array tokens, ps_array mus) {
-    guard_one(s);
-    size_t count = min_size(s->history.length, axis_size(&tokens, -1));
-    if (count) {
-        memcpy(tokens.data, s->history.tokens, count * sizeof(int32_t));
-        memcpy(mus.data, s->history.mus, count * sizeof(double));
+    if (s->version == change->version) {
+        s->version--;
+        if (change->replaced)
+            swap_history(s, change->replaced);
+        else
+            set_length(s, change->length);
+        if (change->used_stream && reserve_number(s)) {
+            s->unused[s->unused_count++] = change->number;
+            s->numbers_used--;
+        }
     }
     unguard_one(s);
-    return PS_OK;
+    change->sampler = NULL;
 }
 
-double ps_sampler_lend(ps_sampler *s, double number) {
-    guard_one(s);
-    double before = s->lent;
-    s->lent = number;
-    unguard_one(s);
-    return before;
-}
-
-int ps_sampler_supply(ps_sampler *s, int64_t first, ps_array numbers) {
-    row_view row = only_row(&numbers);
-    guard_one(s);
-    s->first_number = first;
-    s->number_count = (int64_t)min_size(row.length, PS_SUPPLY);
-    for (int64_t i = 0; i < s->number_count; i++)
-        s->numbers[i] = real_at(&row, (size_t)i);
-    unguard_one(s);
-    return PS_OK;
+void ps_sampler_close(ps_sampler_change *change) {
+    if (change->replaced)
+        history_free(change->replaced);
+    free(change->replaced);
 }

@@ -1,4 +1,4 @@
-/* A sampler: settings, a history, and a stretch of its stream of uniform numbers. */
+/* A sampler: settings, a history, and a stream of uniform numbers. */
 #ifndef PS_SAMPLER_H
 #define PS_SAMPLER_H
 
@@ -7,14 +7,26 @@
 
 struct ps_sampler {
     guard guard;
+    uint64_t version; /* counts the changes to the history */
     sampler_settings *settings;
     history history;
     penalties penalties;
     double drawn_logprob; /* within a step */
-    /* A step uses a number and adds a token as one act, so the two never disagree. */
-    double lent; /* from a generator that others use too, or NaN */
-    int64_t numbers_used, first_number, number_count;
-    double numbers[PS_SUPPLY];
+
+    /* A step uses a number and adds a token as one act, so the two never disagree. A stream can't
+     * go back, so the numbers of steps that failed or were undone wait here, the next one last. */
+    ps_stream stream;
+    int64_t numbers_used;
+    double *unused;
+    size_t unused_count, unused_room;
 };
+
+/* Makes sure that one more number fits in `unused`. */
+bool reserve_number(ps_sampler *s);
+
+/* Call just before the history changes. */
+static inline ps_sampler_change begin_change(ps_sampler *s) {
+    return (ps_sampler_change){.sampler = s, .version = ++s->version, .length = s->history.length};
+}
 
 #endif

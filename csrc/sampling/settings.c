@@ -3,16 +3,8 @@
 #include "runtime/arena.h"
 
 #define DEFAULT_OF(NAME, name, initial) initial,
-#define NAME_OF(NAME, name, initial) #name,
 
 const recipe default_recipe = {.settings = {PS_ALL_SETTINGS(DEFAULT_OF)}};
-
-const char *ps_setting_name(int setting) {
-    static const char *const names[] = {PS_ALL_SETTINGS(NAME_OF)};
-    return setting >= 0 && setting < PS_SETTINGS ? names[setting] : NULL;
-}
-
-int ps_is_stage(int setting) { return setting < PS_STAGES; }
 
 static size_t length_of(const ps_array *vector) {
     return vector->dtype ? axis_size(vector, -1) : 0;

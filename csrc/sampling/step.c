@@ -9,7 +9,7 @@ typedef struct {
     ps_sampler *const *samplers;
     ps_array logits, allowed;
     batch_shape batch;
-    row_view u;
+    const double *u;
     int64_t *ids;
     float *probs; /* Only find these. */
     size_t longest_history;
@@ -25,18 +25,11 @@ static void lay_out(const step_job *job, step_workspace *w, arena *a) {
     w->matches = arena_take(a, job->longest_history, sizeof(uint32_t));
 }
 
-static bool has_number(const ps_sampler *s) {
-    return !isnan(s->lent) ||
-           (uint64_t)(s->numbers_used - s->first_number) < (uint64_t)s->number_count;
-}
-
-static double next_number(const ps_sampler *s) {
-    return isnan(s->lent) ? s->numbers[s->numbers_used - s->first_number] : s->lent;
-}
-
-static void use_number(ps_sampler *s) {
-    s->numbers_used += isnan(s->lent) != 0;
-    s->lent = NAN;
+/* It stays among the unused numbers until its step has succeeded. */
+static double next_number(ps_sampler *s) {
+    if (!s->unused_count)
+        s->unused[s->unused_count++] = s->stream.next(s->stream.state);
+    return s->unused[s->unused_count - 1];
 }
 
 /* Mirostat 2 keeps the tokens whose surprise, in bits, is at most mu, and steers that toward tau.
@@ -76,7 +69,7 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
         distribution_write(&d, vocabulary, job->probs);
         return PS_OK;
     }
-    double u = job->u.dtype ? real_at(&job->u, row) : next_number(s);
+    double u = isnan(job->u[row]) ? next_number(s) : job->u[row];
     size_t place = s->settings->recipe.settings[PS_GUMBEL] != 0
                        ? distribution_race(&d, job->table, u)
                        : distribution_draw(&d, u);
@@ -125,34 +118,37 @@ int ps_sampler_probs(ps_sampler *s, ps_array logits, ps_array allowed, ps_array 
     return status;
 }
 
-static ps_status make_room(const step_job *job) {
-    ps_status status = PS_OK;
+static bool make_room(const step_job *job) {
     for (size_t row = 0; row < job->batch.count; row++) {
         ps_sampler *s = job->samplers[row];
-        job->ids[row] = job->u.dtype || has_number(s) ? PS_OK : PS_NO_NUMBERS;
-        status = job->ids[row] ? PS_NO_NUMBERS : status;
-        if (!history_reserve(&s->history, s->history.length + 1))
-            return PS_NO_MEMORY;
+        if (!history_reserve(&s->history, s->history.length + 1) || !reserve_number(s))
+            return false;
     }
-    return status;
+    return true;
 }
 
-int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, ps_array u,
-                    int64_t *ids, double *logprobs) {
+static ps_sampler_change accept_draw(ps_sampler *s, int64_t token, bool used_stream) {
+    ps_sampler_change change = begin_change(s);
+    history_push(&s->history, (int32_t)token, mu_after_draw(s));
+    if (used_stream) {
+        change.used_stream = true;
+        change.number = s->unused[--s->unused_count];
+        s->numbers_used++;
+    }
+    return change;
+}
+
+int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, const double *u,
+                    int64_t *ids, double *logprobs, ps_sampler_change *changes) {
     step_job job = make_job(samplers, logits, allowed);
-    job.u = only_row(&u);
+    job.u = u;
     job.ids = ids;
     guard_all(samplers, job.batch.count);
-    ps_status status = make_room(&job);
-    if (status == PS_OK)
-        status = run(&job);
+    ps_status status = make_room(&job) ? run(&job) : PS_NO_MEMORY;
     for (size_t row = 0; status == PS_OK && row < job.batch.count; row++) {
-        ps_sampler *s = samplers[row];
-        history_push(&s->history, (int32_t)ids[row], mu_after_draw(s));
+        changes[row] = accept_draw(samplers[row], ids[row], isnan(u[row]));
         if (logprobs)
-            logprobs[row] = s->drawn_logprob;
-        if (!u.dtype)
-            use_number(s);
+            logprobs[row] = samplers[row]->drawn_logprob;
     }
     unguard_all(samplers, job.batch.count);
     return status;

@@ -14,7 +14,7 @@ import transformers
 from transformers.cache_utils import CacheLayerMixin
 
 import pysoftmax as ps
-from pysoftmax._cache import CacheType
+from pysoftmax._attention.cache import CacheType
 from pysoftmax.hf._operators import detached
 
 

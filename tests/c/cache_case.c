@@ -5,7 +5,7 @@ enum { CACHES = 2, MAX_TOKENS = 1500, MAX_KV_HEADS = 2, MAX_DIM = 150 };
 
 typedef struct {
     ps_cache *cache;
-    int bytes;
+    ps_precision precision;
     int64_t window;
     size_t length;
     float k[MAX_TOKENS][MAX_KV_HEADS][MAX_DIM], v[MAX_TOKENS][MAX_KV_HEADS][MAX_DIM];
@@ -15,7 +15,7 @@ static model models[CACHES];
 static size_t kv_heads, group, dim, value_dim;
 
 static double tolerance(const model *m) {
-    return m->bytes == 1 ? 0.05 : m->bytes == 2 ? 1e-3 : 3e-6;
+    return m->precision == PS_INT8 ? 0.05 : m->precision == PS_INT16 ? 1e-3 : 3e-6;
 }
 
 /* `row` counts over the heads of q and out, and `position` in the cache. */
@@ -52,6 +52,22 @@ static void remember(model *m, const ps_array *k, const ps_array *v, size_t firs
     }
 }
 
+/* Returns whether the change stays. */
+static bool keep_or_undo(ps_cache_change *change) {
+    bool stays = pick(6) != 5;
+    if (!stays)
+        ps_cache_undo(change);
+    ps_cache_close(change);
+    return stays;
+}
+
+static int rewind_cache(model *m, size_t count) {
+    ps_cache_change change = {0};
+    int status = ps_cache_rewind(m->cache, (int64_t)count, &change);
+    m->length -= keep_or_undo(&change) && !status ? count : 0;
+    return status == PS_NO_MEMORY ? status : PS_OK;
+}
+
 static int attend(void) {
     size_t counts[CACHES], total = 0, heads = kv_heads * group;
     ps_array lengths = any_array(PS_I64, SHAPE(CACHES)), none = {0};
@@ -74,8 +90,11 @@ static int attend(void) {
     if (wild && pick(3) == 2)
         options.mask = filled(any_array(pick(2) ? PS_BOOL : PS_F32, SHAPE(any_size(MAX_TOKENS))),
                               ONE_OF(-1, -1e9), 1);
-    int status = ps_cache_attend(caches, CACHES, q, k, v, &options, out, none);
-    for (size_t i = 0, first = 0; i < CACHES && !status; first += counts[i++]) {
+    ps_cache_change changes[CACHES] = {{0}};
+    int status = ps_cache_attend(caches, CACHES, q, k, v, &options, out, none, changes);
+    for (size_t i = 0, first = 0; i < CACHES; first += counts[i++]) {
+        if (!keep_or_undo(&changes[i]) || status)
+            continue;
         remember(&models[i], &k, &v, first, counts[i]);
         for (int trial = 0; trial < 2 && counts[i] && q.dtype && !wild; trial++) {
             size_t head = pick(heads), query = pick(counts[i]);
@@ -102,7 +121,7 @@ static int store_and_read(model *m) {
            bytes = held * (size_t)counts.record_bytes;
     char *records = plain_array(PS_BOOL, SHAPE(bytes)).data;
     ps_cache_save(m->cache, records);
-    ps_cache *loaded = ps_cache_new(m->bytes, m->window);
+    ps_cache *loaded = ps_cache_new(m->precision, m->window);
     if (!loaded)
         return PS_NO_MEMORY;
     bool damaged = wild && pick(2);
@@ -136,10 +155,10 @@ int cache_case(void) {
     value_dim = any_size(MAX_DIM);
     int status = PS_OK;
     for (model *m = models; m < models + CACHES; m++) {
-        m->bytes = 1 << pick(3);
+        m->precision = (ps_precision)pick(PS_PRECISIONS);
         m->window = (int64_t)ONE_OF(-1, -1, 0, 70);
         m->length = 0;
-        status = (m->cache = ps_cache_new(m->bytes, m->window)) ? status : PS_NO_MEMORY;
+        status = (m->cache = ps_cache_new(m->precision, m->window)) ? status : PS_NO_MEMORY;
     }
     for (size_t step = status ? 0 : pick(8); step-- > 0 && (wild || !status); free_arrays()) {
         size_t action = pick(6), which = pick(CACHES), count = pick(200);
@@ -148,8 +167,7 @@ int cache_case(void) {
         else if (action == 1)
             status = store_and_read(&models[which]);
         else if (action == 2)
-            models[which].length -=
-                ps_cache_rewind(models[which].cache, (int64_t)count) ? 0 : count;
+            status = rewind_cache(&models[which], count);
         else
             status = attend();
         for (model *m = models; m < models + CACHES; m++)

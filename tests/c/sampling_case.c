@@ -155,20 +155,18 @@ static int configure(ps_sampler *sampler, size_t n) {
         sampler, &(ps_sampler_settings){settings, order, ids, biases, breakers, ids, banned});
 }
 
-static int sampler_step(ps_sampler *sampler, size_t n) {
+/* A stream that remembers its last number. */
+static double next_number(void *last) { return *(double *)last = (double)pick(1000) / 1000; }
+
+static int sampler_step(ps_sampler *sampler, size_t n, ps_sampler_change *change) {
     ps_array logits = filled(any_array(any_float(), SHAPE(1, n)), ONE_OF(-8, 4), 4), none = {0};
     ps_array allowed = wild ? any_allowed(n) : none, probs = plain_array(PS_F32, SHAPE(n));
     ps_array u = filled(plain_array(PS_F64, SHAPE(1)), 0, 1), ids = plain_array(PS_I64, SHAPE(1));
     int status = ps_sampler_probs(sampler, logits, allowed, probs);
-    size_t source = pick(3);
-    double logprob;
-    if (source == 1)
-        ps_sampler_supply(sampler, ps_sampler_count(sampler).numbers_used, u);
-    if (source == 2)
-        ps_sampler_lend(sampler, get(&u, 0));
-    status =
-        status ? status
-               : ps_sampler_step(&sampler, logits, allowed, source ? none : u, ids.data, &logprob);
+    double logprob, given = pick(2) ? get(&u, 0) : NAN;
+    ps_sampler_start_stream(sampler, (ps_stream){u.data, next_number});
+    status = status ? status
+                    : ps_sampler_step(&sampler, logits, allowed, &given, ids.data, &logprob, change);
     if (!status)
         CHECK(get(&ids, 0) >= 0 && get(&ids, 0) < (double)n);
     if (!status && !wild)
@@ -195,19 +193,25 @@ int sampler_case(void) {
         return PS_NO_MEMORY;
     int status = configure(sampler, n);
     for (size_t step = pick(12); step-- > 0 && (wild || !status);) {
-        size_t action = pick(8);
+        size_t action = pick(8), length = ps_sampler_view(sampler).length;
+        ps_sampler_change change = {0};
         if (action == 0)
-            status = ps_sampler_reset(sampler, filled(any_array(PS_I64, SHAPE(any_size(500))), 0,
-                                                      ONE_OF(3, (double)n / 2)));
+            status = ps_sampler_reset(
+                sampler, filled(any_array(PS_I64, SHAPE(any_size(500))), 0, ONE_OF(3, (double)n / 2)), &change);
         else if (action == 1)
             status = ps_sampler_accept(sampler, filled(any_array(PS_I32, SHAPE(1 + pick(3))), 0, 3),
-                                       (ps_array){0});
+                                       (ps_array){0}, &change);
         else if (action == 2)
-            ps_sampler_rewind(sampler, (int64_t)pick(5) - wild, 0);
+            ps_sampler_rewind(sampler, (int64_t)pick(5) - wild, &change);
         else if (action == 3)
             status = pick(2) ? configure(sampler, n) : replace_by_copy(&sampler);
         else
-            status = sampler_step(sampler, wild && pick(5) == 4 ? any_size(MAX_VOCABULARY) : n);
+            status = sampler_step(sampler, wild && pick(5) == 4 ? any_size(MAX_VOCABULARY) : n, &change);
+        if (pick(6) == 5) {
+            ps_sampler_undo(&change);
+            CHECK(ps_sampler_view(sampler).length == length);
+        }
+        ps_sampler_close(&change);
     }
     ps_sampler_free(sampler);
     return status;

@@ -1,0 +1,234 @@
+/* KVCache. Another thread may be using a cache, so even counting is done without the GIL. */
+#include "python/bindings.h"
+#include "python/objects.h"
+#include "python/scores.h"
+
+/* Each head of each page costs memory, however few numbers it has. */
+#define MOST_HEADS ((size_t)1 << 16)
+
+static void free_cache(void *cache) { ps_cache_free(cache); }
+static void destroy(PyObject *core) { free_cache(PyCapsule_GetPointer(core, "KVCache")); }
+static void undo(void *change) { ps_cache_undo(change); }
+static void close_change(void *change) { ps_cache_close(change); }
+static const object_type cache_type = {"KVCache", destroy, sizeof(ps_cache_change), undo,
+                                       close_change};
+
+static ps_cache_counts counts_of(call *c, const objects *caches, size_t index) {
+    ps_cache_counts counts = {0};
+    if (start_work(c, ANY_WORK)) {
+        counts = ps_cache_count(caches->pointers[index]);
+        finish_work(c, PS_OK);
+    }
+    return counts;
+}
+
+PyObject *py_cache_new(call *c) {
+    PyObject *window = argument(c, name.window);
+    int64_t precision = read_integer_from(c, argument(c, name.precision), name.precision);
+    int64_t left = window == Py_None ? NO_LIMIT : read_count_from(c, window, name.window);
+    return new_core(c, &cache_type, ps_cache_new((ps_precision)precision, left), free_cache);
+}
+
+PyObject *py_cache_fork(call *c) {
+    objects cache = read_object(c, name.cache, &cache_type);
+    if (!start_work(c, ANY_WORK))
+        return NULL;
+    ps_cache *fork = ps_cache_fork(cache.pointers[0]);
+    finish_work(c, PS_OK);
+    return new_core(c, &cache_type, fork, free_cache);
+}
+
+PyObject *py_cache_counts(call *c) {
+    objects cache = read_object(c, name.cache, &cache_type);
+    ps_cache_counts n = counts_of(c, &cache, 0);
+    return HOLD(c, Py_BuildValue("LLLLLL", (long long)n.kv_heads, (long long)n.key_dim,
+                                 (long long)n.value_dim, (long long)n.length, (long long)n.first,
+                                 (long long)n.page_bytes));
+}
+
+PyObject *py_cache_rewind(call *c) {
+    objects cache = read_object(c, name.cache, &cache_type);
+    PyObject *given = argument(c, name.n);
+    int64_t n = read_count_from(c, given, name.n);
+    ps_cache_change *change = record_changes(c, &cache, &cache_type);
+    ps_status status =
+        start_work(c, ANY_WORK) ? finish_work(c, ps_cache_rewind(cache.pointers[0], n, change)) : PS_OK;
+    if (status == PS_FREED)
+        fail(c, PyExc_ValueError, "can't rewind %S tokens: the window has freed keys from before them",
+             given);
+    else if (status)
+        fail(c, PyExc_ValueError, "n must be at most the %lld tokens in the cache, not %S",
+             (long long)counts_of(c, &cache, 0).length, given);
+    return Py_None;
+}
+
+/* Appending and attending */
+
+typedef struct {
+    objects caches;
+    bool stacked; /* whether the arrays have a leading axis with an entry for each cache */
+    ps_array q, k, v, q_lengths;
+} step;
+
+static void check_axes(call *c, const step *s, const ps_array *a, PyObject *keyword) {
+    size_t count = s->stacked ? s->caches.count : 1;
+    check_limits(c, a, keyword, MOST_HEADS);
+    if (!a->dtype || (a->ndim == 4 && axis_size(a, -4) == count))
+        return;
+    if (s->stacked)
+        fail_shapes(c, "%zu caches need (%zu, heads, tokens, head size)", count, count);
+    else if (a->ndim != 2 && a->ndim != 3)
+        fail_shapes(c, "arrays must be (heads, tokens, head size), perhaps after an axis of 1");
+}
+
+static void check_shapes(call *c, const step *s) {
+    const ps_array *q = &s->q, *k = &s->k, *v = &s->v;
+    if (!k->dtype != !v->dtype)
+        fail(c, PyExc_ValueError, "k and v must be given together");
+    check_axes(c, s, q, name.q);
+    check_axes(c, s, k, name.k);
+    check_axes(c, s, v, name.v);
+    if (axis_size(k, -3) != axis_size(v, -3) || axis_size(k, -2) != axis_size(v, -2) ||
+        !axis_size(k, -3))
+        fail_shapes(c, "k and v must have the same heads, 1 or more, and length");
+    if (q->dtype && k->dtype && axis_size(q, -1) != axis_size(k, -1))
+        fail_shapes(c, "q and k must have the same head size");
+    if (!s->q_lengths.dtype)
+        return;
+    check_parts(c, &s->q_lengths, "q_lengths", axis_size(q, -2), "the number of queries");
+    if (axis_size(&s->q_lengths, -1) != s->caches.count ||
+        (k->dtype && axis_size(k, -2) != axis_size(q, -2)))
+        fail_shapes(c, "q_lengths must cut q, k and v alike, for %zu caches", s->caches.count);
+}
+
+static size_t value_dim_of(call *c, const step *s) {
+    if (s->v.dtype)
+        return axis_size(&s->v, -1);
+    for (size_t i = 0; i < s->caches.count; i++) {
+        ps_cache_counts counts = counts_of(c, &s->caches, i);
+        if (counts.kv_heads)
+            return (size_t)counts.value_dim;
+    }
+    fail(c, PyExc_ValueError, "nothing has been appended to the cache yet, so pass k and v");
+    return 0;
+}
+
+/* The most that any cache will hold once the new tokens are in. */
+static size_t most_keys(call *c, const step *s) {
+    size_t most = 0;
+    if (!start_work(c, ANY_WORK))
+        return 0;
+    for (size_t i = 0; i < s->caches.count; i++) {
+        size_t arriving = !s->k.dtype          ? 0
+                          : s->q_lengths.dtype ? (size_t)integer_in(&s->q_lengths, i)
+                                               : axis_size(&s->k, -2);
+        most = max_size(most, (size_t)ps_cache_count(s->caches.pointers[i]).length + arriving);
+    }
+    finish_work(c, PS_OK);
+    return most;
+}
+
+/* Names the first cache whose sizes differ from those of the arrays, or from the first cache's. */
+static void explain_shapes(call *c, const step *s, size_t value_dim) {
+    size_t kv_heads = s->k.dtype ? axis_size(&s->k, -3) : 0;
+    size_t key_dim = axis_size(s->k.dtype ? &s->k : &s->q, -1);
+    for (size_t i = 0; i < s->caches.count && !c->failed; i++) {
+        ps_cache_counts n = counts_of(c, &s->caches, i);
+        shape held = SHAPE((size_t)n.kv_heads, (size_t)n.key_dim, (size_t)n.value_dim);
+        kv_heads = kv_heads ? kv_heads : (size_t)n.kv_heads;
+        if (n.kv_heads && !same_shape(held, SHAPE(kv_heads, key_dim, value_dim)))
+            fail_shapes(c, "the shapes don't fit, since (Hkv, D, Dv) is %R in the cache",
+                        shown(c, held));
+    }
+    fail_shapes(c, "the shapes don't fit, since H must be a multiple of Hkv, which is %zu", kv_heads);
+}
+
+static void run_step(call *c, const step *s, const ps_attention_options *options,
+                     const attention_results *r) {
+    ps_cache_change *changes = s->k.dtype ? record_changes(c, &s->caches, &cache_type) : NULL;
+    if (!start_work(c, ANY_WORK))
+        return;
+    ps_status status = finish_work(
+        c, ps_cache_attend((ps_cache *const *)s->caches.pointers, s->caches.count, s->q, s->k, s->v,
+                           options, r->out.array, r->lse.array, changes));
+    if (status == PS_BAD_SHAPE)
+        explain_shapes(c, s, axis_size(s->v.dtype ? &s->v : &r->out.array, -1));
+    else if (status == PS_FREED)
+        fail(c, PyExc_ValueError, "q has queries so old that the window has freed keys which they see");
+    else if (status)
+        fail(c, PyExc_ValueError, "mask no longer covers the tokens of a cache that another thread uses");
+}
+
+PyObject *py_cache_append(call *c) {
+    step s = {.caches = read_object(c, name.cache, &cache_type)};
+    s.k = read_array(c, name.k, FLOATS);
+    s.v = read_array(c, name.v, FLOATS);
+    check_shapes(c, &s);
+    run_step(c, &s, &(ps_attention_options){0}, &(attention_results){NO_RESULT, NO_RESULT});
+    return Py_None;
+}
+
+static PyObject *attend(call *c, objects caches, bool is_batch) {
+    step s = {.caches = caches, .q = read_array(c, name.q, FLOATS)};
+    s.k = read_optional(c, name.k, FLOATS);
+    s.v = read_optional(c, name.v, FLOATS);
+    s.q_lengths = read_optional(c, name.q_lengths, INTEGERS);
+    s.stacked = is_batch && !s.q_lengths.dtype;
+    check_shapes(c, &s);
+
+    ps_attention_options options = {.left = NO_LIMIT, .right = NO_LIMIT, .q_lengths = s.q_lengths};
+    read_score_options(c, &s.q, SHAPE(caches.count), &options);
+    if (is_given(c, name.mask)) {
+        shape rows = SHAPE(axis_size(&s.q, -4), axis_size(&s.q, -3), axis_size(&s.q, -2));
+        options.mask = read_mask(c, rows, most_keys(c, &s), is_batch);
+    }
+    shape result_shape = joined(c, all_but_last(shape_of(&s.q), 1), SHAPE(value_dim_of(c, &s)));
+    attention_results r = open_results(c, &s.q, result_shape);
+    run_step(c, &s, &options, &r);
+    return close_results(c, &r);
+}
+
+PyObject *py_cache_attend(call *c) { return attend(c, read_object(c, name.cache, &cache_type), false); }
+PyObject *py_attend_batch(call *c) { return attend(c, read_objects(c, name.caches, &cache_type), true); }
+
+/* The rest take a cache that no other thread knows. */
+
+PyObject *py_cache_read(call *c) {
+    objects cache = read_object(c, name.cache, &cache_type);
+    ps_cache_counts n = counts_of(c, &cache, 0);
+    size_t kv_heads = (size_t)n.kv_heads, held = (size_t)(n.length - n.first);
+    result k = new_result(c, PS_F32, SHAPE(kv_heads, held, (size_t)n.key_dim), false);
+    result v = new_result(c, PS_F32, SHAPE(kv_heads, held, (size_t)n.value_dim), false);
+    if (start_work(c, ANY_WORK))
+        finish_work(c, ps_cache_read(cache.pointers[0], k.array, v.array));
+    return with_extra(c, k.object, v.object);
+}
+
+PyObject *py_cache_save(call *c) {
+    objects cache = read_object(c, name.cache, &cache_type);
+    ps_cache_counts n = counts_of(c, &cache, 0);
+    PyObject *records =
+        HOLD(c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)((n.length - n.first) * n.record_bytes)));
+    char *bytes = c->failed ? NULL : PyBytes_AsString(records);
+    if (start_work(c, ANY_WORK))
+        finish_work(c, ps_cache_save(cache.pointers[0], bytes));
+    return records;
+}
+
+PyObject *py_cache_load(call *c) {
+    objects cache = read_object(c, name.cache, &cache_type);
+    ps_array given = read_array(c, name.counts, INTEGERS);
+    char *records;
+    Py_ssize_t bytes;
+    if (c->failed || (c->failed = PyBytes_AsStringAndSize(argument(c, name.records), &records, &bytes)))
+        return NULL;
+    ps_cache_counts n = {integer_in(&given, 0), integer_in(&given, 1), integer_in(&given, 2),
+                         integer_in(&given, 3), integer_in(&given, 4), 0, 0};
+    shape held = SHAPE((size_t)n.kv_heads, (size_t)n.length - (size_t)n.first,
+                       max_size((size_t)n.key_dim, (size_t)n.value_dim));
+    check_limits(c, &(ps_array){.ndim = 3, .shape = held.sizes}, name.cache, MOST_HEADS);
+    if (start_work(c, ANY_WORK) &&
+        finish_work(c, ps_cache_load(cache.pointers[0], &n, records, (size_t)bytes)))
+        fail(c, PyExc_ValueError, "its sizes don't agree");
+    return Py_None;
+}

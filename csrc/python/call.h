@@ -1,0 +1,132 @@
+/* One call from Python, whose arguments all have names. One that is left out counts as None.
+ *
+ * The first error sticks: after it, readers return nothing and checks do nothing. So a binding
+ * reads and checks from top to bottom, and asks only once, in start_work, whether all went well. */
+#ifndef PS_PYTHON_CALL_H
+#define PS_PYTHON_CALL_H
+
+#include <Python.h>
+
+#include "runtime/layout.h"
+
+/* Every name of an argument, and of an attribute that C looks up. */
+/* clang-format off */
+#define NAMES(X)                                                                                   \
+    X(x) X(logits) X(axis) X(temperature) X(where) X(lengths) X(out) X(b) X(keepdims)              \
+    X(return_sign) X(targets) X(ignore_index)                                                      \
+    X(q) X(k) X(v) X(scale) X(causal) X(mask) X(q_offset) X(q_lengths) X(kv_lengths) X(window)     \
+    X(softcap) X(alibi_slopes) X(sinks) X(block_table) X(return_lse) X(outputs) X(lses)            \
+    X(cache) X(caches) X(precision) X(n) X(counts) X(records)                                      \
+    X(weights) X(size) X(replace) X(generator) X(u) X(target_probs) X(draft_tokens)                \
+    X(draft_probs) X(top_k) X(top_p) X(min_p) X(allowed) X(check_allowed) X(return_logprob)        \
+    X(sampler) X(samplers) X(numbers) X(order) X(bias_ids) X(biases) X(breakers) X(stop_ids)       \
+    X(banned_sequences) X(shared) X(lent) X(tokens) X(mus) X(draft) X(changes) X(change)           \
+    X(_core) X(random) X(bit_generator) X(state) X(requires_grad) X(is_neg)                        \
+    X(__dlpack_c_exchange_api__)
+/* clang-format on */
+
+#define DECLARE_NAME(word) PyObject *word;
+/* Interned strings, so a keyword is found by its address. */
+extern struct names {
+    NAMES(DECLARE_NAME)
+} name;
+
+/* The module pysoftmax._boundary.convert, which gets whatever C can't read as it is. */
+extern PyObject *converters;
+
+enum { MAX_AXES = 64, MOST_ARGUMENTS = 24, MOST_HELD = 96 };
+
+typedef struct {
+    int ndim;
+    const intptr_t *sizes;
+} shape;
+
+typedef struct {
+    PyObject *name;
+    ps_array array;
+} named_array;
+
+typedef struct {
+    bool failed;
+    int argument_count, held_count, input_count;
+    PyObject *keywords[MOST_ARGUMENTS], *const *values;
+    PyObject *held[MOST_HELD];
+    named_array inputs[MOST_ARGUMENTS];
+    PyObject *bfloat16;       /* NumPy's type, if the first input has it */
+    PyObject *out, *stand_in; /* see results.c */
+    PyThreadState *thread;
+    /* Shapes and strides are copied here: without the GIL, another thread may replace an array's.
+     */
+    size_t words_used;
+    intptr_t words[3 * MAX_AXES * MOST_ARGUMENTS];
+} call;
+
+/* It returns a borrowed or held reference, which is ignored if the call has failed. */
+typedef PyObject *binding(call *c);
+PyObject *run_binding(binding *function, PyObject *const *values, PyObject *keywords);
+
+PyObject *argument(const call *c, PyObject *keyword);
+static inline bool is_given(const call *c, PyObject *keyword) {
+    return argument(c, keyword) != Py_None;
+}
+
+/* Keeps a new reference until the call ends. NULL fails the call, and gives None. */
+PyObject *hold(call *c, PyObject *object);
+/* As hold, but nothing is evaluated once the call has failed. */
+#define HOLD(c, object) ((c)->failed ? Py_None : hold(c, object))
+/* Memory that lasts as long as the call. */
+intptr_t *take_words(call *c, size_t count);
+/* The same for any size, zeroed. NULL if the call has failed. */
+void *take_memory(call *c, size_t count, size_t item_size);
+/* Calls a function of `converters` on a value and its name. */
+PyObject *convert(call *c, const char *function, PyObject *value, PyObject *keyword);
+
+/* Formats are those of PyUnicode_FromFormat. */
+void fail(call *c, PyObject *type, const char *format, ...);
+/* A ValueError that ends with the shape of every array read so far. */
+void fail_shapes(call *c, const char *format, ...);
+
+int64_t read_integer_from(call *c, PyObject *value, PyObject *keyword);
+/* Not negative. One beyond any array's size is cut down. */
+int64_t read_count_from(call *c, PyObject *value, PyObject *keyword);
+double read_number(call *c, PyObject *keyword);
+double read_positive(call *c, PyObject *keyword);
+bool read_flag(call *c, PyObject *keyword);
+
+/* False if the call has failed. Else it releases the GIL, unless the work on so few elements is
+ * over sooner than another thread could take it. Work that may wait passes ANY_WORK. */
+bool start_work(call *c, size_t elements);
+#define ANY_WORK SIZE_MAX
+/* Takes the GIL back and reports a lack of memory. Returns any other status, for the binding to
+ * explain. */
+ps_status finish_work(call *c, int status);
+
+static inline shape shape_of(const ps_array *a) { return (shape){a->ndim, a->shape}; }
+static inline shape all_but_last(shape s, int axes) {
+    return (shape){s.ndim > axes ? s.ndim - axes : 0, s.sizes};
+}
+static inline size_t count_of(shape s) {
+    return batch_of(&(ps_array){.ndim = s.ndim, .shape = s.sizes}, 0).count;
+}
+static inline shape last_axes(shape s, int axes) {
+    return s.ndim > axes ? (shape){axes, s.sizes + s.ndim - axes} : s;
+}
+
+/* A shape from its sizes, which lasts until the end of the block. */
+#define SHAPE(...)                                                                                 \
+    ((shape){(int)(sizeof((size_t[]){__VA_ARGS__}) / sizeof(size_t)),                              \
+             (const intptr_t *)(size_t[]){__VA_ARGS__}})
+#define SCALAR ((shape){0, NULL})
+
+/* shapes.c */
+bool same_shape(shape a, shape b);
+shape joined(call *c, shape first, shape second);
+/* False if the two don't broadcast. */
+bool broadcast(call *c, shape a, shape b, shape *both);
+/* `meaning` says in words what `to` is. An absent array passes. */
+void check_broadcasts(call *c, const ps_array *a, PyObject *keyword, shape to, const char *meaning);
+/* Held tuples, for messages. */
+PyObject *shown(call *c, shape s);
+PyObject *shown_index(call *c, shape s, size_t flat_index);
+
+#endif

@@ -1,0 +1,248 @@
+/* Sampling without a history. */
+#include "python/draws.h"
+
+#include "python/bindings.h"
+
+ps_array read_logits(call *c) {
+    ps_array logits = read_rows(c, name.logits);
+    if (axis_size(&logits, -1) > INT32_MAX)
+        fail(c, PyExc_ValueError, "logits has %zu tokens; at most %d are allowed",
+             axis_size(&logits, -1), INT32_MAX);
+    return logits;
+}
+
+ps_array read_allowed(call *c, const ps_array *logits) {
+    if (!is_given(c, name.allowed))
+        return (ps_array){0};
+    PyObject *sizes = shown(c, shape_of(logits));
+    PyObject *mask = HOLD(c, PyObject_CallFunctionObjArgs(argument(c, name.check_allowed),
+                                                          argument(c, name.allowed), sizes, NULL));
+    ps_array allowed = read_array_from(c, mask, name.allowed, BOOLEANS_OR_BITS);
+    shape wanted = joined(c, all_but_last(shape_of(logits), 1), SHAPE(axis_size(&allowed, -1)));
+    check_broadcasts(c, &allowed, name.allowed, wanted, "the batch");
+    return allowed;
+}
+
+void check_fraction(call *c, double u) {
+    if (!(u >= 0 && u <= 1))
+        fail(c, PyExc_ValueError, "u must be from 0 to 1, not %R", HOLD(c, PyFloat_FromDouble(u)));
+}
+
+PyObject *draw_numbers(call *c, PyObject *generator, PyObject *size, size_t count) {
+    PyObject *changes = argument(c, name.changes);
+    if (changes != Py_None && !c->failed) {
+        PyObject *bits = PyObject_GetAttr(generator, name.bit_generator);
+        PyObject *state = bits ? PyObject_GetAttr(bits, name.state) : NULL;
+        PyObject *change = Py_BuildValue("NNn", bits, state, (Py_ssize_t)count);
+        c->failed = !change || PyList_Append(changes, change) != 0;
+        Py_XDECREF(change);
+    }
+    PyObject *numbers =
+        c->failed ? NULL : PyObject_CallMethodObjArgs(generator, name.random, size, NULL);
+    c->failed = !numbers;
+    return numbers;
+}
+
+/* The caller's `u` as plain float64, or else fresh numbers. */
+static ps_array read_uniforms(call *c, shape batch) {
+    bool has_size = is_given(c, name.size);
+    ps_array size = read_optional(c, name.size, INTEGERS);
+    if (size.ndim > 1 || axis_size(&size, -1) > MAX_AXES)
+        fail(c, PyExc_ValueError, "size must be a number or a shape");
+    intptr_t sizes[MAX_AXES];
+    shape draws = {has_size && !c->failed ? (int)axis_size(&size, -1) : 0, sizes};
+    for (int axis = 0; axis < draws.ndim; axis++)
+        if ((sizes[axis] = (intptr_t)integer_in(&size, (size_t)axis)) < 0)
+            fail(c, PyExc_ValueError, "size must be 0 or more, not %zd", sizes[axis]);
+    shape wanted = joined(c, batch, draws);
+    if (!is_given(c, name.u)) {
+        PyObject *numbers = draw_numbers(c, argument(c, name.generator), shown(c, wanted), count_of(wanted));
+        return read_array_from(c, hold(c, numbers), name.u, FLOATS);
+    }
+
+    ps_array u = read_array(c, name.u, FLOATS);
+    shape start = {has_size || u.ndim < batch.ndim ? u.ndim : batch.ndim, u.shape};
+    if (!same_shape(start, wanted))
+        fail(c, PyExc_ValueError, "u has shape %R; it must %s %R", shown(c, shape_of(&u)),
+             has_size ? "be" : "start with the batch's,", shown(c, wanted));
+    bool plain = u.dtype == PS_F64 && is_contiguous(&u, false) && (uintptr_t)u.data % 8 == 0;
+    ps_array numbers = plain ? u : new_result(c, PS_F64, shape_of(&u), false).array;
+    double *values = numbers.data;
+    batch_shape all = batch_of(&u, 0);
+    for (size_t i = 0; i < all.count && !c->failed; i++) {
+        if (!plain)
+            values[i] = read_real(u.dtype, batch_item(&all, i, &u, 0));
+        check_fraction(c, values[i]);
+    }
+    return numbers;
+}
+
+/* Errors */
+
+PyObject *row_name(call *c, shape batch, size_t row) {
+    return batch.ndim > 1 ? shown_index(c, batch, row) : HOLD(c, PyLong_FromSize_t(row));
+}
+
+void fail_row(call *c, shape batch, size_t row, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *message = HOLD(c, PyUnicode_FromFormatV(format, values));
+    va_end(values);
+    PyObject *index = shown_index(c, batch, row);
+    PyObject *error = HOLD(c, PyObject_CallFunctionObjArgs(PyExc_ValueError, message, NULL));
+    if (!c->failed && PyObject_SetAttrString(error, "row", index) == 0)
+        PyErr_SetObject(PyExc_ValueError, error);
+    c->failed = true;
+}
+
+size_t failed_row(const int64_t *ids, size_t count, shape batch) {
+    size_t row = 0, per_row = count / count_of(batch);
+    while (ids[row * per_row] >= 0)
+        row++;
+    return row;
+}
+
+void fail_logits(call *c, ps_status status, shape batch, size_t row) {
+    fail_row(c, batch, row, "logits row %S %s", row_name(c, batch, row),
+             status == PS_NAN_LOGITS ? "holds a NaN"
+                                     : "has no candidate left: every token is -inf or banned");
+}
+
+static void fail_weights(call *c, PyObject *keyword, shape batch, size_t row) {
+    fail_row(c, batch, row,
+             "%U row %S is not a distribution: weights must be finite and not negative, and not all "
+             "zero",
+             keyword, row_name(c, batch, row));
+}
+
+static size_t first_failed(const result *ids, shape batch) {
+    return failed_row(ids->array.data, count_of(shape_of(&ids->array)), batch);
+}
+
+/* Weights */
+
+PyObject *py_cdf(call *c) {
+    ps_array weights = read_rows(c, name.weights);
+    shape batch = all_but_last(shape_of(&weights), 1);
+    result out = new_result(c, PS_F64, shape_of(&weights), false);
+    if (!count_of(shape_of(&weights)))
+        return out.object;
+    result statuses = new_result(c, PS_I64, batch, false);
+    if (start_work(c, ANY_WORK) && finish_work(c, ps_cdf(weights, out.array, statuses.array)))
+        fail_weights(c, name.weights, batch, first_failed(&statuses, batch));
+    return out.object;
+}
+
+PyObject *py_categorical(call *c) {
+    ps_array weights = read_rows(c, name.weights);
+    shape batch = all_but_last(shape_of(&weights), 1);
+    bool replace = read_flag(c, name.replace);
+    ps_array u = read_uniforms(c, batch);
+    result ids = new_result(c, PS_I64, shape_of(&u), false);
+    ps_status status =
+        start_work(c, ANY_WORK) ? finish_work(c, ps_categorical(weights, u, replace, ids.array)) : PS_OK;
+    size_t row = status ? first_failed(&ids, batch) : 0;
+    if (status == PS_BAD_COUNT)
+        fail_row(c, batch, row, "weights row %S has too few above 0 for %zu draws without replacement",
+                 row_name(c, batch, row), count_of(shape_of(&u)) / count_of(batch));
+    else if (status)
+        fail_weights(c, name.weights, batch, row);
+    return as_python_scalar(c, &ids);
+}
+
+static void explain_draft(call *c, ps_status status, const ps_array *tokens, const ps_array *ids,
+                          size_t vocabulary) {
+    size_t steps = axis_size(ids, -1), step = steps - 1;
+    const int64_t *marks = ids->data;
+    size_t row = failed_row(marks, count_of(shape_of(ids)), all_but_last(shape_of(ids), 1));
+    while (marks[row * steps + step] != status)
+        step--;
+    size_t drafted = row * (steps - 1) + step;
+    if (status == PS_BAD_WEIGHTS)
+        fail_weights(c, name.target_probs, shape_of(ids), row * steps + step);
+    else if (status == PS_BAD_DRAFT)
+        fail_weights(c, name.draft_probs, shape_of(tokens), drafted);
+    else
+        fail(c, PyExc_ValueError, "draft_tokens holds %lld; ids must be from 0 to %zu",
+             (long long)(count_of(shape_of(tokens)) ? integer_in(tokens, drafted) : 0), vocabulary - 1);
+}
+
+PyObject *py_verify_draft(call *c) {
+    ps_array target = read_rows(c, name.target_probs);
+    ps_array tokens = read_array(c, name.draft_tokens, INTEGERS);
+    ps_array draft = is_given(c, name.draft_probs) ? read_rows(c, name.draft_probs) : (ps_array){0};
+    size_t vocabulary = axis_size(&target, -1);
+    shape drafted = joined(c, all_but_last(shape_of(&target), 2), SHAPE(axis_size(&target, -2) - 1));
+    if (target.ndim < 2 || !same_shape(shape_of(&tokens), drafted))
+        fail(c, PyExc_ValueError,
+             "target_probs must be (..., n + 1, V) and draft_tokens (..., n), not %R and %R",
+             shown(c, shape_of(&target)), shown(c, shape_of(&tokens)));
+    if (draft.dtype &&
+        (!same_shape(all_but_last(shape_of(&draft), 1), drafted) || axis_size(&draft, -1) > vocabulary))
+        fail(c, PyExc_ValueError, "draft_probs has shape %R; it must be %R, or narrower",
+             shown(c, shape_of(&draft)), shown(c, joined(c, drafted, SHAPE(vocabulary))));
+    ps_array u = read_uniforms(c, all_but_last(shape_of(&target), 1));
+    result ids = new_result(c, PS_I64, shape_of(&u), false);
+    ps_status status =
+        start_work(c, ANY_WORK) ? finish_work(c, ps_verify_draft(target, tokens, draft, u, ids.array)) : PS_OK;
+    if (status)
+        explain_draft(c, status, &tokens, &ids.array, vocabulary);
+    return ids.object;
+}
+
+/* Logits */
+
+PyObject *py_greedy(call *c) {
+    ps_array logits = read_rows(c, name.logits), allowed = read_allowed(c, &logits);
+    shape batch = all_but_last(shape_of(&logits), 1);
+    result ids = new_result(c, PS_I64, batch, false);
+    ps_status status =
+        start_work(c, ANY_WORK) ? finish_work(c, ps_greedy(logits, allowed, ids.array)) : PS_OK;
+    if (status)
+        fail_logits(c, status, batch, first_failed(&ids, batch));
+    return as_python_scalar(c, &ids);
+}
+
+/* Python has checked the settings' values. */
+static ps_sampling_options read_settings(call *c, const ps_array *logits) {
+    PyObject *keywords[PS_ROW_STAGES] = {name.temperature, name.top_k, name.top_p, name.min_p};
+    ps_sampling_options options = {.allowed = read_allowed(c, logits)};
+    for (int i = 0; i < PS_ROW_STAGES; i++) {
+        options.settings[i] = read_array(c, keywords[i], i == PS_TOP_K ? INTEGERS : FLOATS);
+        check_broadcasts(c, &options.settings[i], keywords[i], all_but_last(shape_of(logits), 1),
+                         "the batch");
+    }
+    return options;
+}
+
+static void run_sample(call *c, ps_array logits, const ps_sampling_options *options, ps_array u,
+                       const result *ids, ps_array logprobs, ps_array probs) {
+    shape batch = all_but_last(shape_of(&logits), 1);
+    if (!start_work(c, ANY_WORK))
+        return;
+    ps_status status = finish_work(c, ps_sample(logits, options, u, ids->array, logprobs, probs));
+    if (status)
+        fail_logits(c, status, batch, first_failed(ids, batch));
+}
+
+PyObject *py_sample(call *c) {
+    ps_array logits = read_logits(c);
+    ps_sampling_options options = read_settings(c, &logits);
+    bool wants_logprobs = read_flag(c, name.return_logprob);
+    ps_array u = read_uniforms(c, all_but_last(shape_of(&logits), 1));
+    result ids = new_result(c, PS_I64, shape_of(&u), false);
+    result logprobs = wants_logprobs ? new_result(c, PS_F64, shape_of(&u), false) : NO_RESULT;
+    run_sample(c, logits, &options, u, &ids, logprobs.array, (ps_array){0});
+    return with_extra(c, as_python_scalar(c, &ids), as_python_scalar(c, &logprobs));
+}
+
+PyObject *py_sampling_probs(call *c) {
+    ps_array logits = read_logits(c), none = {0};
+    ps_sampling_options options = read_settings(c, &logits);
+    result probs = new_result(c, PS_F32, shape_of(&logits), false);
+    if (!count_of(shape_of(&logits)))
+        return probs.object;
+    result statuses = new_result(c, PS_I64, all_but_last(shape_of(&logits), 1), false);
+    run_sample(c, logits, &options, none, &statuses, none, probs.array);
+    return probs.object;
+}

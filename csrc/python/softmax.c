@@ -1,0 +1,172 @@
+/* The softmax family. */
+#include "python/bindings.h"
+
+static ps_dtype at_least_float32(ps_dtype dtype) { return dtype == PS_F64 ? PS_F64 : PS_F32; }
+
+static uint64_t axis_bit(call *c, PyObject *value, int ndim) {
+    int64_t axis = read_integer_from(c, value, name.axis);
+    if (axis >= -ndim && axis < ndim)
+        return (uint64_t)1 << (axis < 0 ? -1 - axis : ndim - 1 - axis);
+    convert(c, "refuse_axis", value, HOLD(c, PyLong_FromLong(ndim)));
+    return 0;
+}
+
+/* One bit for each axis of a row. The lowest is the last axis. */
+static uint64_t read_axes(call *c, int ndim) {
+    PyObject *given = argument(c, name.axis);
+    if (given == Py_None)
+        return UINT64_MAX >> (64 - ndim);
+    if (!PyTuple_Check(given) && !PyList_Check(given) && !PyRange_Check(given))
+        return axis_bit(c, given, ndim);
+    uint64_t axes = 0;
+    PyObject *entries = HOLD(c, PySequence_Tuple(given));
+    for (Py_ssize_t i = 0; !c->failed && i < PyTuple_Size(entries); i++) {
+        uint64_t bit = axis_bit(c, PyTuple_GetItem(entries, i), ndim);
+        if (axes & bit)
+            fail(c, PyExc_ValueError, "axis names an axis twice: %S", given);
+        axes |= bit;
+    }
+    return axes;
+}
+
+static bool is_one_axis(uint64_t axes) { return axes && !(axes & (axes - 1)); }
+static bool in_row(const ps_array *x, uint64_t axes, int axis) {
+    return axes >> (x->ndim - 1 - axis) & 1;
+}
+
+static ps_array read_where(call *c, const ps_array *x) {
+    ps_array where = read_optional(c, name.where, BOOLEANS);
+    check_broadcasts(c, &where, name.where, shape_of(x), "the shape of x");
+    return where;
+}
+
+static ps_array read_segments(call *c, const ps_array *x, uint64_t axes) {
+    ps_array lengths = read_optional(c, name.lengths, INTEGERS);
+    if (lengths.dtype && !(x->ndim && is_one_axis(axes)))
+        fail(c, PyExc_ValueError, "lengths cuts one axis, but axis is %S and x has shape %R",
+             argument(c, name.axis), shown(c, shape_of(x)));
+    for (int axis = 0; lengths.dtype && axis < x->ndim; axis++)
+        if (in_row(x, axes, axis))
+            check_parts(c, &lengths, "lengths", (size_t)x->shape[axis], "the axis's size");
+    return lengths;
+}
+
+/* A row's axes go, or keep one entry for each segment, or with keepdims one. */
+static shape reduced_shape(call *c, const ps_array *x, const ps_softmax_options *options) {
+    bool keeps = read_flag(c, name.keepdims) || options->lengths.dtype;
+    intptr_t *sizes = take_words(c, (size_t)x->ndim);
+    int ndim = 0;
+    for (int axis = 0; axis < x->ndim; axis++) {
+        if (!in_row(x, options->axes, axis))
+            sizes[ndim++] = x->shape[axis];
+        else if (keeps)
+            sizes[ndim++] = (intptr_t)axis_size(&options->lengths, -1);
+    }
+    return (shape){ndim, sizes};
+}
+
+/* `dtype` is the result's. */
+static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array b, ps_dtype dtype) {
+    ps_softmax_options options = {.b = b};
+    options.axes = read_axes(c, x.ndim ? x.ndim : 1);
+    options.temperature = read_positive(c, name.temperature);
+    options.where = read_where(c, &x);
+    options.lengths = read_segments(c, &x, options.axes);
+    bool reduces = op == PS_LOGSUMEXP || op == PS_ENTROPY;
+    shape s = reduces ? reduced_shape(c, &x, &options) : shape_of(&x);
+
+    /* Along one axis, an array in Fortran order keeps that order, as in NumPy. */
+    bool fortran = x.ndim > 1 && !is_contiguous(&x, false) && is_contiguous(&x, true) &&
+                   is_one_axis(options.axes);
+    result out = open_output(c, dtype, s, fortran, reduces ? NULL : &x), signs = NO_RESULT;
+    if (read_flag(c, name.return_sign)) {
+        static double one = 1;
+        signs = new_result(c, dtype, s, false);
+        options.b = b.dtype ? b : (ps_array){.data = &one, .dtype = PS_F64};
+    }
+    if (start_work(c, count_of(shape_of(&x))) &&
+        finish_work(c, ps_softmax(op, x, &options, out.array, signs.array)))
+        fail(c, PyExc_RuntimeError, "lengths changed during the call");
+    return with_extra(c, close_output(c, &out), as_scalar(c, signs.object));
+}
+
+PyObject *py_softmax(call *c) {
+    ps_array x = read_array(c, name.x, FLOATS);
+    return run(c, PS_SOFTMAX, x, (ps_array){0}, x.dtype);
+}
+
+PyObject *py_log_softmax(call *c) {
+    ps_array x = read_array(c, name.x, FLOATS);
+    return run(c, PS_LOG_SOFTMAX, x, (ps_array){0}, x.dtype);
+}
+
+PyObject *py_entropy(call *c) {
+    ps_array x = read_array(c, name.logits, FLOATS);
+    return run(c, PS_ENTROPY, x, (ps_array){0}, at_least_float32(x.dtype));
+}
+
+PyObject *py_logsumexp(call *c) {
+    ps_array x = read_array(c, name.x, FLOATS), b = read_optional(c, name.b, FLOATS);
+    shape both;
+    if (!b.dtype)
+        return run(c, PS_LOGSUMEXP, x, b, x.dtype);
+    if (!broadcast(c, shape_of(&x), shape_of(&b), &both)) {
+        fail(c, PyExc_ValueError, "b has shape %R, and does not broadcast with x's, %R",
+             shown(c, shape_of(&b)), shown(c, shape_of(&x)));
+        return NULL;
+    }
+    /* As in NumPy, a Python number takes the other's type. */
+    PyObject *given = argument(c, name.b);
+    bool keeps_type = b.dtype == x.dtype || PyLong_CheckExact(given) || PyFloat_CheckExact(given);
+    ps_dtype wider = b.dtype == PS_F64 ? PS_F64 : at_least_float32(x.dtype);
+    return run(c, PS_LOGSUMEXP, broadcast_to(c, &x, both), b, keeps_type ? x.dtype : wider);
+}
+
+/* A copy in which ignored targets are -1. */
+static ps_array read_targets(call *c, const ps_array *logits) {
+    ps_array given = read_array(c, name.targets, INTEGERS);
+    shape batch = all_but_last(shape_of(logits), 1);
+    if (!same_shape(shape_of(&given), batch))
+        fail(c, PyExc_ValueError, "targets has shape %R; logits of shape %R need %R",
+             shown(c, shape_of(&given)), shown(c, shape_of(logits)), shown(c, batch));
+    PyObject *ignore_index = argument(c, name.ignore_index);
+    bool ignores = ignore_index != Py_None;
+    int64_t ignored = ignores ? read_integer_from(c, ignore_index, name.ignore_index) : 0;
+
+    ps_array copy = new_result(c, PS_I64, batch, false).array;
+    int64_t *ids = copy.data, vocabulary = (int64_t)axis_size(logits, -1);
+    for (size_t i = 0, count = count_of(batch); i < count && !c->failed; i++) {
+        ids[i] = integer_in(&given, i);
+        if (ignores && ids[i] == ignored)
+            ids[i] = -1;
+        else if (ids[i] < 0 || ids[i] >= vocabulary)
+            fail(c, PyExc_ValueError,
+                 "targets holds %lld; ids must be from 0 to %lld, or ignore_index",
+                 (long long)ids[i], (long long)vocabulary - 1);
+    }
+    return copy;
+}
+
+PyObject *py_token_logprobs(call *c) {
+    ps_array x = read_rows(c, name.logits), targets = read_targets(c, &x), where = read_where(c, &x);
+    double divisor = read_positive(c, name.temperature);
+    result out = new_result(c, at_least_float32(x.dtype), shape_of(&targets), false);
+    if (start_work(c, count_of(shape_of(&x))))
+        finish_work(c, ps_token_logprobs(x, targets, divisor, where, out.array));
+    return as_scalar(c, out.object);
+}
+
+PyObject *py_top_logprobs(call *c) {
+    ps_array x = read_rows(c, name.logits), where = read_where(c, &x);
+    double divisor = read_positive(c, name.temperature);
+    size_t k = (size_t)read_count_from(c, argument(c, name.k), name.k);
+    if (k > axis_size(&x, -1))
+        fail(c, PyExc_ValueError, "k must be at most the vocabulary size, %zu, not %S",
+             axis_size(&x, -1), argument(c, name.k));
+    shape s = joined(c, all_but_last(shape_of(&x), 1), SHAPE(k));
+    result out = new_result(c, at_least_float32(x.dtype), s, false);
+    result ids = new_result(c, PS_I64, s, false);
+    if (start_work(c, count_of(shape_of(&x))))
+        finish_work(c, ps_top_logprobs(x, divisor, where, out.array, ids.array));
+    return with_extra(c, out.object, ids.object);
+}

@@ -1,0 +1,1 @@
+"""Attention, on arrays and on a KV cache."""

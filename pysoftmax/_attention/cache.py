@@ -1,0 +1,379 @@
+"""A KV cache that owns its layout and its numbers."""
+
+import zlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, overload
+
+import numpy as np
+
+from pysoftmax._attention.arrays import ScoreOptions
+from pysoftmax._boundary import all_or_nothing, native
+from pysoftmax._boundary.convert import integer
+from pysoftmax._stored import ReadOnly, Stored
+from pysoftmax._types import Array, ArrayLike, DType, Flag, Integer, Real, Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+CacheType: TypeAlias = (
+    Literal["int16", "int8", "float32"] | DType | type[np.int16] | type[np.int8] | type[np.float32]
+)
+_TYPES = ["float32", "int16", "int8"]  # in the order of ps_precision
+
+
+class _Counts(NamedTuple):
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    length: int
+    first: int  # of the tokens that it still holds
+    page_bytes: int
+
+
+_STORED_COUNTS = _Counts._fields[:5]
+
+
+def _counts(cache: Any) -> _Counts:
+    return _Counts(*native.cache_counts(cache=cache))
+
+
+def _type_name(dtype: Any) -> str:
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+    problem = f"dtype must be one of {_TYPES}, not {dtype!r}"
+    if not isinstance(name, str):
+        raise TypeError(problem)
+    if name not in _TYPES:
+        raise ValueError(problem)
+    return name
+
+
+def _checksum(state: dict[str, Any]) -> int:
+    header = repr([state[name] for name in ("version", "dtype", "window", *_STORED_COUNTS)])
+    return zlib.crc32(state["records"], zlib.crc32(header.encode()))
+
+
+class KVCache(Stored):
+    """One layer's keys and values for one sequence.
+
+    It grows by pages, and the first append fixes the number of heads and their sizes. It can be
+    pickled and deep-copied. With an integer type, a token's result has the same bits in any chunks
+    and any batch.
+
+    Parameters
+    ----------
+    dtype : {"int16", "int8", "float32"}
+        "int16" is more precise than float16, and "int8" has an error near 1%.
+    window : int, optional
+        A query sees its own key and this many before it. Pages beyond that are freed.
+
+    Examples
+    --------
+    >>> cache = ps.KVCache()
+    >>> prompt, token = np.ones((2, 100, 64)), np.ones((2, 1, 64))
+    >>> cache.attend(prompt, prompt, prompt).shape
+    (2, 100, 64)
+    >>> cache.attend(token, token, token).shape, len(cache)
+    ((2, 1, 64), 101)
+    """
+
+    _STATE_VERSION, _OWN_ATTRIBUTES = 1, ("_core", "_dtype", "_window")
+
+    def __init__(self, dtype: CacheType = "int16", *, window: Integer | None = None) -> None:
+        self._dtype = _type_name(dtype)
+        self._core = native.cache_new(precision=_TYPES.index(self._dtype), window=window)
+        self._window = None if window is None else integer(window, "window")
+
+    @ReadOnly
+    def dtype(self) -> str:
+        """The name of the type in which it keeps its numbers.
+
+        Examples
+        --------
+        >>> ps.KVCache().dtype
+        'int16'
+        """
+        return self._dtype
+
+    @ReadOnly
+    def window(self) -> int | None:
+        """How many earlier keys a query sees, or None for all.
+
+        Examples
+        --------
+        >>> ps.KVCache(window=128).window
+        128
+        """
+        return self._window
+
+    def append(self, k: ArrayLike, v: ArrayLike) -> None:
+        """Add tokens.
+
+        Parameters
+        ----------
+        k : array_like, shape (Hkv, n, D)
+        v : array_like, shape (Hkv, n, Dv)
+
+        Examples
+        --------
+        >>> cache = ps.KVCache()
+        >>> cache.append(np.ones((2, 5, 64)), np.ones((2, 5, 32)))
+        >>> len(cache)
+        5
+        """
+        all_or_nothing(native.cache_append, cache=self, k=k, v=v)
+
+    @overload
+    def attend(
+        self,
+        q: ArrayLike,
+        k: ArrayLike | None = None,
+        v: ArrayLike | None = None,
+        *,
+        return_lse: Literal[False] = False,
+        **options: "Unpack[ScoreOptions]",
+    ) -> Array: ...
+    @overload
+    def attend(
+        self,
+        q: ArrayLike,
+        k: ArrayLike | None = None,
+        v: ArrayLike | None = None,
+        *,
+        return_lse: Literal[True],
+        **options: "Unpack[ScoreOptions]",
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def attend(
+        self,
+        q: ArrayLike,
+        k: ArrayLike | None = None,
+        v: ArrayLike | None = None,
+        *,
+        return_lse: Flag,
+        **options: "Unpack[ScoreOptions]",
+    ) -> Any: ...
+    def attend(
+        self,
+        q: ArrayLike,
+        k: ArrayLike | None = None,
+        v: ArrayLike | None = None,
+        *,
+        causal: Flag = True,
+        scale: Real | None = None,
+        mask: ArrayLike | None = None,
+        softcap: Real | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        return_lse: Flag = False,
+        out: Tensor | None = None,
+    ) -> Any:
+        """Append `k` and `v` if they are given, and return `attention` over all the tokens.
+
+        Parameters
+        ----------
+        q : array_like, shape (H, L, D) or (1, H, L, D)
+            The queries of the newest L tokens.
+        k, v : array_like, optional
+            As for `append`.
+        causal, scale, mask, softcap, alibi_slopes, sinks, return_lse, out
+            As for `attention`. The mask counts all tokens, also those that a window has freed.
+
+        Returns
+        -------
+        output : ndarray, shape (H, L, Dv) or (1, H, L, Dv)
+        lse : ndarray of float32
+            Only with `return_lse`.
+
+        Examples
+        --------
+        >>> zeros = np.zeros((1, 3, 4))
+        >>> ps.KVCache().attend(zeros, zeros, [[[3], [6], [9]]]).ravel().round(3)
+        array([3. , 4.5, 6. ], dtype=float32)
+        """
+        return all_or_nothing(
+            native.cache_attend,
+            cache=self,
+            q=q,
+            k=k,
+            v=v,
+            causal=causal,
+            scale=scale,
+            mask=mask,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            return_lse=return_lse,
+            out=out,
+        )
+
+    def rewind(self, n: Integer) -> None:
+        """Forget the last `n` tokens. With a window, those of the last call can always be rewound.
+
+        Examples
+        --------
+        >>> cache = ps.KVCache()
+        >>> cache.append(np.ones((2, 5, 8)), np.ones((2, 5, 8)))
+        >>> cache.rewind(2)
+        >>> len(cache)
+        3
+        """
+        all_or_nothing(native.cache_rewind, cache=self, n=n)
+
+    def fork(self) -> "KVCache":
+        """Return a new cache with the same tokens. The two share pages, but not later changes.
+
+        Examples
+        --------
+        >>> cache = ps.KVCache()
+        >>> cache.append(np.ones((2, 5, 8)), np.ones((2, 5, 8)))
+        >>> branch = cache.fork()
+        >>> branch.rewind(5)
+        >>> len(cache), len(branch)
+        (5, 0)
+        """
+        return self._twin(_core=native.cache_fork(cache=self))
+
+    def read(self) -> tuple[Array, Array]:
+        """Return the keys and values that the cache still holds, as it has rounded them.
+
+        Returns
+        -------
+        k, v : ndarray of float32, shapes (Hkv, n, D) and (Hkv, n, Dv)
+
+        Examples
+        --------
+        >>> cache = ps.KVCache("int8")
+        >>> cache.append([[[1, 0.1]]], [[[5]]])
+        >>> cache.read()[0].round(3)
+        array([[[1.   , 0.102]]], dtype=float32)
+        """
+        return native.cache_read(cache=native.cache_fork(cache=self))
+
+    def __len__(self) -> int:
+        return _counts(self).length
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its pages, including those that it shares.
+
+        Examples
+        --------
+        >>> ps.KVCache().nbytes
+        0
+        """
+        return _counts(self).page_bytes
+
+    def __repr__(self) -> str:
+        window = "" if self._window is None else f", window={self._window}"
+        return f"<KVCache({self._dtype!r}{window}) of {len(self)} tokens>"
+
+    def _save(self) -> dict[str, Any]:
+        snapshot = native.cache_fork(cache=self)
+        state = {"version": self._STATE_VERSION, "dtype": self._dtype, "window": self._window}
+        state |= dict(zip(_STORED_COUNTS, _counts(snapshot), strict=False))
+        state["records"] = native.cache_save(cache=snapshot)
+        return state | {"crc": _checksum(state)}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if _checksum(state) != state["crc"]:
+            raise ValueError("its checksum is wrong")
+        loaded = KVCache(state["dtype"], window=state["window"])
+        counts = [integer(state[name], name) for name in _STORED_COUNTS]
+        native.cache_load(cache=loaded, counts=counts, records=state["records"])
+        vars(self).update(vars(loaded))
+
+
+@overload
+def attend_batch(
+    caches: Sequence[KVCache],
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    q_lengths: ArrayLike | None = None,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[ScoreOptions]",
+) -> Array: ...
+@overload
+def attend_batch(
+    caches: Sequence[KVCache],
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    q_lengths: ArrayLike | None = None,
+    return_lse: Literal[True],
+    **options: "Unpack[ScoreOptions]",
+) -> tuple[Array, Array]: ...
+@overload
+def attend_batch(
+    caches: Sequence[KVCache],
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    q_lengths: ArrayLike | None = None,
+    return_lse: Flag,
+    **options: "Unpack[ScoreOptions]",
+) -> Any: ...
+def attend_batch(
+    caches: Sequence[KVCache],
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    q_lengths: ArrayLike | None = None,
+    causal: Flag = True,
+    scale: Real | None = None,
+    mask: ArrayLike | None = None,
+    softcap: Real | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: Flag = False,
+    out: Tensor | None = None,
+) -> Any:
+    """Run `KVCache.attend` on many caches in one parallel call. If it fails, no cache changes.
+
+    Parameters
+    ----------
+    caches : sequence of KVCache
+        B distinct caches. Their types and windows may differ.
+    q : array_like, shape (B, H, L, D), or with `q_lengths` (H, T, D)
+    k, v : array_like, optional
+        Likewise.
+    q_lengths : array_like of int, shape (B,), optional
+        How many of the T tokens, which lie end to end, belong to each cache. A length may be 0.
+    causal, scale, mask, softcap, alibi_slopes, sinks, return_lse, out
+        As for `attention`. The mask counts each cache's tokens from its first, and covers the
+        longest.
+
+    Returns
+    -------
+    output : ndarray, shape (B, H, L, Dv) or (H, T, Dv)
+    lse : ndarray of float32
+        Only with `return_lse`.
+
+    Examples
+    --------
+    >>> caches, x = [ps.KVCache(), ps.KVCache()], np.ones((2, 7, 8))
+    >>> ps.attend_batch(caches, x, x, x, q_lengths=[6, 1]).shape
+    (2, 7, 8)
+    >>> [len(cache) for cache in caches]
+    [6, 1]
+    """
+    return all_or_nothing(
+        native.attend_batch,
+        caches=caches,
+        q=q,
+        k=k,
+        v=v,
+        q_lengths=q_lengths,
+        causal=causal,
+        scale=scale,
+        mask=mask,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+        out=out,
+    )

@@ -1,0 +1,52 @@
+"""The one way into C.
+
+Each function of `native` takes a public function's arguments by name, as they came. It checks them,
+does the work and returns the result. csrc/python/bindings.h lists them.
+"""
+
+import copy
+import pickle
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import _cffi_backend  # noqa: F401  (C imports it, where PyInstaller and its kin can't see)
+import numpy as np
+
+from pysoftmax._boundary import convert
+from pysoftmax._core import ffi, lib
+
+native: Any = ModuleType("pysoftmax._boundary.native")
+
+_numpy_core = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
+_numpy_api = sys.modules[f"{_numpy_core}._multiarray_umath"]._ARRAY_API
+if _problem := lib.pysoftmax_set_up(id(native), id(convert), id(_numpy_api)):
+    raise ImportError(ffi.string(_problem).decode())
+
+
+def all_or_nothing(function: Callable[..., Any], **arguments: Any) -> Any:
+    """Call a function that changes caches, samplers or generators, and undo that if it raises.
+
+    The exception may also be a signal handler's, which Python runs just as C returns.
+    """
+    changes: list[Any] = []
+    try:
+        return function(changes=changes, **arguments)
+    except BaseException:
+        for change in reversed(changes):
+            if type(change) is tuple:
+                _put_numbers_back(*change)
+            else:
+                native.undo(change=change)
+        raise
+
+
+def _put_numbers_back(bits: Any, earlier_state: Any, count: int) -> None:
+    """If another thread has drawn meanwhile, the generator stays, so that no number repeats."""
+    replay = copy.deepcopy(bits)
+    replay.state = earlier_state
+    np.random.Generator(replay).random(count)
+    with bits.lock:
+        if pickle.dumps(replay.state) == pickle.dumps(bits.state):
+            bits.state = earlier_state

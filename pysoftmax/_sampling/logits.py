@@ -1,0 +1,147 @@
+"""Choosing tokens from logits, with no history."""
+
+from typing import Any
+
+from pysoftmax._boundary import native
+from pysoftmax._sampling.allowed import check_allowed
+from pysoftmax._sampling.random import draw
+from pysoftmax._sampling.rules import COUNT_OR_OFF, FRACTION, NOT_NEGATIVE
+from pysoftmax._types import Allowed, Array, ArrayLike, Flag, PerRow, Seed, Size
+
+
+def _stages(temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
+    return {
+        "temperature": NOT_NEGATIVE.per_row(temperature, "temperature", off=1.0),
+        "top_k": COUNT_OR_OFF.per_row(top_k, "top_k", off=0),
+        "top_p": FRACTION.per_row(top_p, "top_p", off=1.0),
+        "min_p": FRACTION.per_row(min_p, "min_p", off=0.0),
+    }
+
+
+def greedy(logits: ArrayLike, *, allowed: Allowed = None) -> PerRow:
+    """Return the best id of each row. Ties go to the lowest.
+
+    Parameters
+    ----------
+    logits : array_like, shape (..., V)
+    allowed : array_like, optional
+        As for `sample`.
+
+    Returns
+    -------
+    int or ndarray of int64, shape (...)
+
+    Raises
+    ------
+    ValueError
+        If a row holds a NaN, or nothing but -inf.
+
+    Examples
+    --------
+    >>> ps.greedy([1.0, 4.0, 4.0])
+    1
+    """
+    return native.greedy(logits=logits, allowed=allowed, check_allowed=check_allowed)
+
+
+def sample(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike | None = 1.0,
+    top_k: ArrayLike | None = 0,
+    top_p: ArrayLike | None = 1.0,
+    min_p: ArrayLike | None = 0.0,
+    allowed: Allowed = None,
+    size: Size | None = None,
+    rng: Seed = None,
+    u: ArrayLike | None = None,
+    return_logprob: Flag = False,
+) -> PerRow:
+    """Draw a token from each row of logits.
+
+    The stages run in the order of the parameters, each on what the earlier ones kept. Each setting
+    is a scalar, or an array that broadcasts to the batch.
+
+    Parameters
+    ----------
+    logits : array_like, shape (..., V)
+    temperature : float
+        Divides the logits. 0 keeps only the best token.
+    top_k : int
+        Keep the best k tokens; 0 or -1 keeps all. Ties go to the lowest id.
+    top_p : float
+        Keep the fewest best tokens whose probabilities add up to this.
+    min_p : float
+        Keep the tokens that are at least this times as likely as the best.
+    allowed : array_like, optional
+        Booleans of shape (..., V), or an int32 bitmask in which token t is bit ``t % 32`` of word
+        ``t // 32``. For (B, V), also a list of such masks, with None for a row that has none.
+    size : int or tuple of int, optional
+        The shape of the draws from each row.
+    rng : optional
+        Anything that `numpy.random.default_rng` takes.
+    u : array_like, optional
+        The uniform numbers, from 0 to 1, in the batch's shape. Further axes give many draws a row.
+    return_logprob : bool
+        Also return each token's log-probability under `sampling_probs`.
+
+    Returns
+    -------
+    ids : int or ndarray of int64, shape ``logits.shape[:-1] + size``
+    logprobs : float or ndarray of float64
+        Only with `return_logprob`.
+
+    Raises
+    ------
+    ValueError
+        If a row holds a NaN, or has no candidate left.
+
+    Examples
+    --------
+    >>> ps.sample([[1, 2, 3], [1, 2, 3]], temperature=[0, 1], u=[0.2, 0.2])
+    array([2, 1])
+    """
+    return draw(
+        native.sample,
+        rng,
+        u,
+        logits=logits,
+        allowed=allowed,
+        check_allowed=check_allowed,
+        size=size,
+        return_logprob=return_logprob,
+        **_stages(temperature, top_k, top_p, min_p),
+    )
+
+
+def sampling_probs(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike | None = 1.0,
+    top_k: ArrayLike | None = 0,
+    top_p: ArrayLike | None = 1.0,
+    min_p: ArrayLike | None = 0.0,
+    allowed: Allowed = None,
+) -> Array:
+    """Return the distribution that `sample` draws from.
+
+    Parameters
+    ----------
+    logits, temperature, top_k, top_p, min_p, allowed
+        As for `sample`.
+
+    Returns
+    -------
+    ndarray of float32, shape (..., V)
+
+    Examples
+    --------
+    >>> ps.sampling_probs([1, 4, 4, 4], top_k=2)
+    array([0. , 0.5, 0.5, 0. ], dtype=float32)
+    """
+    return native.sampling_probs(
+        logits=logits,
+        allowed=allowed,
+        check_allowed=check_allowed,
+        **_stages(temperature, top_k, top_p, min_p),
+    )
