@@ -9,23 +9,35 @@ import pysoftmax as ps
 
 
 def _bare_list(words: list[str]) -> str:
-    """Take off what NumPy and PyTorch print around numbers, and refuse what is ambiguous."""
+    """Take off what NumPy and PyTorch print around numbers."""
     text = " ".join(words).replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r",\s*(dtype|device|grad_fn|requires_grad|shape)=.*", "", text, flags=re.S)
-    text = re.sub(r"(\w+\.)*(array|tensor|float\d+|int\d+)\s*(?=\()", "", text, flags=re.I)
-    if re.search(r"\][\s,;]*\[", text):
-        raise ValueError("these are several rows, but explain takes one row of logits")
-    other_separators = re.search(r"\d[\s;]+[-+.\d]", text)
-    if joined := re.search(r"\d+,\d+" if other_separators else r"\d+,0\d\d\b", text):
+    text = re.sub(r",\s*(dtype|device|grad_fn|requires_grad|shape)=(\(.*?\)|[^,)]*)", "", text)
+    maker = r"(?i)(?:\w+\.)*(?:array|tensor|float\d+|int\d+)\s*"
+    text = re.sub(maker + r"\(([^()\[\],]*)\)", r"\1", text)  # around one number
+    return re.sub(maker + r"(?=\()", "", text)
+
+
+def _check_is_one_row(text: str) -> None:
+    inside = text.strip("[](),; \t\r\n")
+    # Within brackets, a new line is only NumPy wrapping a long row.
+    parts = re.split(r";" if "[" in text else r"[;\n]", inside)
+    has_columns = any(re.search(r"[^\s,][\s,]+[^\s,]", part) for part in parts)
+    has_inner_brackets = re.search(r"[\[\]()]", inside)
+    other_separators = re.search(r"\d[\s;]+[-+.\d]", inside)
+    joined = re.search(r"\d+,\d+" if other_separators else r"\d+,0\d\d\b", inside)
+    if joined and not has_inner_brackets:
         raise ValueError(
-            f"the comma in {joined[0]!r} may be part of a number; write numbers without commas"
+            f"the comma in {joined[0]!r} may be part of a number; "
+            "write one row, and its numbers without commas"
         )
-    return text
+    if has_inner_brackets or (len(parts) > 1 and has_columns):
+        raise ValueError("these are several rows, but explain takes one row of logits")
 
 
 def _numbers(words: list[str]) -> list[float]:
-    numbers = []
-    for word in re.findall(r"[^\s,;\[\]()]+", _bare_list(words)):
+    text, numbers = _bare_list(words), []
+    _check_is_one_row(text)
+    for word in re.findall(r"[^\s,;\[\]()]+", text):
         try:
             numbers.append(float(word))
         except ValueError:
