@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import pysoftmax as ps
-from pysoftmax.cli import main
+from pysoftmax.cli import main, peers, plain_numpy
+from pysoftmax.cli.logits_file import load_logits
+from pysoftmax.cli.race import Contender
 
 from helpers import normal
 
@@ -67,6 +69,9 @@ def test_demo(run):
         "tensor([[1., 2., 3.]], grad_fn=<Add0>)",
         "1;2;3",
         "1,2,3",
+        "(1, 2, 3,)",
+        "[1; 2; 3]",
+        "[tensor(1., device='cuda:0'), tensor(2., grad_fn=<Add0>), tensor(3.)]",
         "[np.float64(1.0), np.float64(2.0), np.float64(3.0)]",
     ],
 )
@@ -93,6 +98,28 @@ def test_explain_names_the_cause(refusal, words, cause):
     assert cause in refusal("explain", *words.split())
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "(1,2),(3,4)",
+        "(1,2) (3,4)",
+        "[1 2; 3 4]",
+        "[1, 2; 3, 4]",
+        "[1,2;3,4]",
+        "1 2\n3 4",
+        "[1, 2], 3",
+        "array([1, 2], dtype=int8), array([3, 4], dtype=int8)",
+    ],
+)
+def test_explain_refuses_several_rows(refusal, rows):
+    assert "one row" in refusal("explain", rows)
+
+
+@pytest.mark.parametrize("row", ["1\n2\n3\n", "[1. 2.\n 3.]", "array([1, 2,\n 3], shape=(3,))"])
+def test_explain_takes_one_row_on_several_lines(run, row):
+    assert "sum to 1.5032" in run("explain", row)
+
+
 def test_bench_writes_a_table_json_and_a_chart(bench, run, tmp_path):
     text = run(
         "bench", "softmax 1 x 32", "9/3", "--json", tmp_path / "j", "--plot", tmp_path / "p.png"
@@ -108,6 +135,94 @@ def test_bench_writes_a_table_json_and_a_chart(bench, run, tmp_path):
 @pytest.mark.parametrize(("shape", "rows"), [("3x100", 8), ("1", 8), ("4x2x3x50x7", 1)])
 def test_bench_takes_a_shape(bench, run, shape, rows):
     assert len(json.loads(run("bench", "--shape", shape, "--json"))["rows"]) == rows
+
+
+@pytest.mark.parametrize(
+    "shape", ["(4, 100)", "[4,100]", "torch.Size([4, 100])", "4 100", "4 X 100", "4*100"]
+)
+def test_bench_takes_a_shape_as_people_write_it(bench, run, shape):
+    assert "logsumexp 4 x 100 " in run("bench", "logsumexp", "--shape", shape)
+
+
+@pytest.mark.parametrize("shape", ["1,024", "4x2x1x8,192", "4x0", "4x", "4x-1", "2.5", "()"])
+def test_bench_refuses_a_doubtful_shape(refusal, shape):
+    assert "sizes above 0" in refusal("bench", "--shape", shape)
+
+
+@pytest.fixture
+def bench_rows(bench, run, tmp_path):
+    def bench_rows(logits, *words):
+        np.save(tmp_path / "x.npy", logits)
+        return json.loads(run("bench", *words, "--logits", tmp_path / "x.npy", "--json"))["rows"]
+
+    return bench_rows
+
+
+@pytest.mark.parametrize("shape", [(500,), (4, 500)])
+@pytest.mark.parametrize("levels", [1, 3])
+def test_bench_takes_tied_logits(bench_rows, rng, shape, levels):
+    rows = bench_rows(rng.integers(levels, size=shape), "sample")
+    assert len(rows) == 5
+    assert all("NumPy" in row["seconds"] for row in rows)
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 50}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.61}])
+def test_the_baseline_cuts_ties_as_pysoftmax_does(rng, settings):
+    logits = rng.integers(3, size=(4, 500)).astype(float)
+    weights = plain_numpy.batch_weights(logits, **settings)
+    expected = ps.sampling_probs(logits, **settings)
+    np.testing.assert_allclose(weights / weights.sum(-1, keepdims=True), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("masked", "count"), [(1, 8), (2, 8), (3, 3)])
+def test_bench_takes_rows_of_minus_infinity(bench_rows, rng, masked, count):
+    logits = normal(rng, 3, 100)
+    logits[:masked] = -np.inf
+    rows = bench_rows(logits)
+    assert len(rows) == count
+    assert all(row["errors"]["pysoftmax"] < 1e-5 and not row["failures"] for row in rows)
+    assert all(f"without {masked} row(s)" in row["name"] for row in rows[3:])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.csv", b"1,2.5\n-inf,4\n"),
+        ("X.CSV", b'\xef\xbb\xbf"1", 2.5\r\n\r\n-Inf,4e0'),
+        ("x.tsv", b"1\t2.5\n-inf\t4\n"),
+        ("x.txt", b"1  2.5\n-inf 4\n"),
+        ("x.json", b"[[1, 2.5], [-Infinity, 4]]"),
+        ("x.json", '{"logits": [[1, 2.5], [-Infinity, 4]]}'.encode("utf-16")),
+    ],
+)
+def test_logits_are_read_from_text(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    expected = np.array([[1, 2.5], [-np.inf, 4]], np.float32)
+    np.testing.assert_array_equal(load_logits(tmp_path / name, -1, None), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("x.csv", "cat,dog\n1,2", "no header or labels: could not convert string 'cat'"),
+        ("x.csv", "1,5;2,5", "with commas between them"),
+        ("x.csv", "1,2\n3", "number of columns changed"),
+        ("x.csv", "0,1,2\n.5,3,1", "first row"),
+        ("x.csv", "0,7\n1,.5\n2,3", "first column"),
+        ("x.csv", "#N/A,2\n3,4", "'#N/A'"),
+        ("x.csv", "", "must hold logits"),
+        ("x.json", "[1, 2]\n[3, 4]", "not one JSON value"),
+        ("x.json", "[[1, 2], [3]]", "differ in length"),
+        ("x.json", "[1, null]", "must hold real numbers"),
+        ("x.json", '{"a": [1], "b": [2]}', "one array, but holds ['a', 'b']"),
+        ("x.dat", "1,2", "text needs the suffix .csv"),
+    ],
+)
+def test_bench_names_the_cause_for_bad_text(bench, refusal, tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    message = refusal("bench", "--logits", tmp_path / name).replace(str(tmp_path), "")
+    assert cause in message
+    assert "pickle" not in message
 
 
 def test_bench_takes_logits(bench, run, rng, tmp_path):
@@ -181,6 +296,87 @@ def test_bench_checks_its_outputs_first(bench, refusal, words, cause):
 def test_bench_refuses_to_time_a_wrong_result(bench, refusal, monkeypatch):
     monkeypatch.setattr(ps, "softmax", ps.log_softmax)
     assert "result of pysoftmax is off" in refusal("bench", "1 x 32")
+
+
+def fail_to_load(*_, **__):
+    raise OSError("no such\nlibrary")
+
+
+def fail_when_timed(_, inputs, **__):
+    return Contender(fail_to_load, ps.softmax(inputs[0]))
+
+
+def give_zeros(_, inputs, **__):
+    return Contender(list, np.zeros_like(inputs[0]))
+
+
+@pytest.mark.parametrize(
+    ("peer", "reason"),
+    [
+        (fail_to_load, "OSError: no such library"),
+        (fail_when_timed, "OSError: no such library"),
+        (give_zeros, "is off by 1"),
+    ],
+)
+def test_a_failing_peer_is_one_line(bench, run, monkeypatch, peer, reason):
+    monkeypatch.setattr(peers, "_has_onnx", lambda: True)
+    monkeypatch.setattr(peers, "_onnx", peer)
+    lines = run("bench", "softmax", "--shape", "3x9").splitlines()
+    (line,) = [line for line in lines if "ONNX Runtime" in line]
+    assert line.startswith("ONNX Runtime is left out of 2 row(s).")
+    assert line.endswith(reason)
+
+
+def test_array_libraries_stand_in_for_an_engine_that_fails_to_import(bench, run, monkeypatch):
+    monkeypatch.setattr(peers, "find_spec", lambda name: name == "openvino")
+    monkeypatch.setitem(sys.modules, "pysoftmax.cli.engines.openvino", None)
+    (row,) = json.loads(run("bench", "--shape", "2x1x20x40x16", "--dtype", "int8", "--json"))[
+        "rows"
+    ]
+    assert row["failures"]["OpenVINO u8"].startswith("ModuleNotFoundError")
+    assert row["fastest_peer"] == "NumPy float32"
+
+
+def test_bench_reports_a_row_without_peers(bench, run, monkeypatch, tmp_path):
+    monkeypatch.setattr(plain_numpy, "batch_draw", fail_to_load)
+    text = run("bench", "top-k", "--shape", "3x9", "--plot", tmp_path / "p.png")
+    assert " none " in text
+    assert "NumPy is left out of 1 row(s)" in text
+
+
+def needs_engine(package):
+    import pysoftmax.cli.engines  # noqa: F401  (turns OpenVINO's telemetry off)
+
+    pytest.importorskip(package)
+
+
+@pytest.mark.parametrize(
+    ("package", "words", "peer", "tolerance"),
+    [
+        ("ai_edge_litert", "softmax --shape 4x300", "XNNPACK", 1e-5),
+        ("openvino", "KVCache --shape 4x2x1x90x32 --dtype float32", "OpenVINO f32", 1e-5),
+        ("openvino", "--shape 4x4x40x40x32 --dtype int16", "OpenVINO f16", 2e-3),
+        ("openvino", "--shape 4x2x20x90x32 --dtype int8", "OpenVINO u8", 0.03),
+        ("llama_cpp", "--shape 4x2x20x90x32 --dtype int8", "llama.cpp flash q8_0", 0.03),
+        ("llama_cpp", "top-k --shape 300", "llama.cpp", 1e-5),
+    ],
+)
+def test_engine_runs(bench, run, monkeypatch, package, words, peer, tolerance):
+    needs_engine(package)
+    monkeypatch.setattr("pysoftmax.cli.cases._cache_layers", lambda *_: 2)
+    row = json.loads(run("bench", *words.split(), "--json"))["rows"][0]
+    assert row["failures"] == {}
+    assert peer in row["seconds"]
+    assert row["errors"][peer] < tolerance
+
+
+def test_engine_openvino_loads_no_telemetry(tmp_path):
+    needs_engine("openvino")
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('telemetry was loaded')")
+    code = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import pysoftmax.cli.engines.openvino"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_bench_lists_the_rows_if_none_matches(bench, refusal):

@@ -13,9 +13,15 @@ import pysoftmax as ps
 
 
 def _sizes(text: str) -> tuple[int, ...]:
-    parts = re.split("[x,]", text.replace(" ", ""))
-    if len(parts) not in (1, 2, 5) or not all(part.isdecimal() and int(part) for part in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one, two or five sizes above 0")
+    """Read 4x100, or a shape as Python prints it."""
+    bare = text.lower().removeprefix("torch.size").strip(" ()[],")
+    bare = re.sub(r"[*\N{MULTIPLICATION SIGN}]", "x", bare)
+    parts = re.split(r"\s*x\s*" if "x" in bare else r"\s*,\s*|\s+", bare)
+    # A leading zero would be the tail of a number such as 1,024.
+    if len(parts) not in (1, 2, 5) or not all(re.fullmatch(r"[1-9]\d*", part) for part in parts):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not one, two or five sizes above 0, as 4x100"
+        )
     return tuple(map(int, parts))
 
 
@@ -38,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
         type=_sizes,
         help="time your own shape: ROWSxLENGTH, or HEADSxKV_HEADSxQUERIESxKEYSxDIM for attention",
     )
-    bench.add_argument("--logits", metavar="FILE", help="time a .npy or .npz file as it is")
+    bench.add_argument(
+        "--logits", metavar="FILE", help="time a .npy, .npz, .csv, .tsv, .txt or .json file"
+    )
     bench.add_argument("--axis", type=int, default=-1, help="of your shape or logits (default: -1)")
     bench.add_argument(
         "--dtype",

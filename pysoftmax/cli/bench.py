@@ -1,9 +1,9 @@
 """`pysoftmax bench`: checks and times each case."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 from rich.console import Console
@@ -11,40 +11,11 @@ from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 import pysoftmax as ps
-from pysoftmax._arrays import floats
-from pysoftmax._types import Array
 from pysoftmax.cli import cases, report
-from pysoftmax.cli.cases import OURS, Race
-from pysoftmax.cli.peers import Call
+from pysoftmax.cli.logits_file import load_logits
+from pysoftmax.cli.race import OURS, Call, Entries, Race
 
 TURN_SECONDS, CASE_SECONDS, LEAST_ROUNDS = 0.01, 1.0, 3
-
-
-def _read_array(path: str) -> Array:
-    try:
-        stored: Any = np.load(path)
-        arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
-    except (ValueError, EOFError, BadZipFile) as error:
-        raise ValueError(f"{path} is not a .npy file of numbers, or an .npz: {error}") from None
-    if len(arrays) != 1:
-        raise ValueError(f"{path} must hold one array, but holds {list(stored)}")
-    return floats(arrays[0], path)
-
-
-def _load_logits(path: str, axis: int, dtype: str | None) -> Array:
-    if dtype in cases.CACHE_TYPES[1:]:
-        raise ValueError(f"{dtype} is a type of KVCache, and not of logits")
-    logits = _read_array(path)
-    if not logits.ndim or not logits.size:
-        raise ValueError(f"{path} has shape {logits.shape}; it must hold logits, (..., V)")
-    with np.errstate(over="ignore"):
-        logits = logits.astype(dtype or logits.dtype, copy=False)
-    limit = np.finfo(np.float16 if logits.itemsize == 2 else np.float32)
-    if (bad := np.flatnonzero(~(abs(logits.max(axis)) <= limit.max))).size:
-        raise ValueError(
-            f"row {bad[0]} of {path} holds NaN, or its maximum is not a finite {limit.dtype}"
-        )
-    return logits if logits.ndim > 1 or axis == 0 else logits[None]
 
 
 def _check_output(path: str, row_names: list[str]) -> None:
@@ -66,30 +37,58 @@ def _take_turn(call: Call) -> float:
     return (time.perf_counter() - start) / len(calls)
 
 
-def _best_times(calls: dict[str, Call]) -> dict[str, float]:
+@contextmanager
+def _noting_failure(contender: str, failures: dict[str, str]) -> Iterator[None]:
+    """Whatever goes wrong with a peer costs only that peer its place."""
+    try:
+        yield
+    except Exception as error:
+        if contender == OURS:
+            raise
+        failures[contender] = " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def _best_times(calls: dict[str, Call], failures: dict[str, str]) -> dict[str, float]:
     """Contenders take turns and keep their best, so that a noisy machine costs them alike."""
-    rounds: list[dict[str, float]] = []
+    best, rounds = dict.fromkeys(calls, np.inf), 0
     deadline = time.perf_counter() + CASE_SECONDS
-    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append({name: _take_turn(call) for name, call in calls.items()})
-    return {name: min(times[name] for times in rounds) for name in calls}
+    while rounds < LEAST_ROUNDS or time.perf_counter() < deadline:
+        for name in best:
+            with _noting_failure(name, failures):
+                best[name] = min(best[name], _take_turn(calls[name]))
+        best = {name: seconds for name, seconds in best.items() if name not in failures}
+        rounds += 1
+    return best
 
 
 def _measure(name: str, race: Race) -> report.Row:
-    errors = {contender: race.error(contender) for contender in race.contenders}
-    for contender, error in errors.items():
-        if not error < race.tolerance:
-            raise ValueError(f"{name}: the result of {contender} is off by {error:.2g}")
-    seconds = _best_times({**race.contenders, "limit": race.limit})
+    errors: dict[str, float] = {}
+    failures: dict[str, str] = {}
+
+    def checked_calls(entries: Entries) -> dict[str, Call]:
+        calls = {}
+        for contender, entry in entries.items():
+            with _noting_failure(contender, failures):
+                call, result = entry()
+                if not (error := race.error(result)) < race.tolerance:
+                    raise ValueError(f"{name}: the result of {contender} is off by {error:.2g}")
+                calls[contender], errors[contender] = call, error
+        return calls
+
+    calls = checked_calls(race.entries)
+    if calls.keys() == {OURS}:
+        calls |= checked_calls(race.stand_ins)
+    seconds = _best_times({**calls, "limit": race.limit}, failures)
     seconds = {contender: time / race.layers for contender, time in seconds.items()}
     limit = seconds.pop("limit") * race.limit_repeats / ps.get_num_threads()
-    peer = min(seconds.keys() - {OURS}, key=seconds.__getitem__)
+    peer = min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
     return {
         "name": name,
         "seconds": seconds,
         "errors": errors,
+        "failures": failures,
         "fastest_peer": peer,
-        "ratio": seconds[peer] / seconds[OURS],
+        "ratio": seconds[peer] / seconds[OURS] if peer else None,
         "limit": race.limit_name,
         "share_of_limit": limit / seconds[OURS],
     }
@@ -109,8 +108,10 @@ def run(
 
     if not shape and not logits and (dtype or axis != -1):
         raise ValueError("--axis and --dtype need --shape or --logits")
+    if logits and dtype in cases.CACHE_TYPES[1:]:
+        raise ValueError(f"{dtype} is a type of KVCache, and not of logits")
     table = cases.shape_cases(shape, axis, dtype) if shape else {}
-    table |= cases.logits_cases(_load_logits(logits, axis, dtype), axis) if logits else {}
+    table |= cases.logits_cases(load_logits(logits, axis, dtype), axis) if logits else {}
     table = table or cases.standard_cases()
     names = [name for name in table if any(word in name for word in words or [""])]
     if not names:
@@ -121,7 +122,8 @@ def run(
     if plot:
         report.check_can_plot(plot)
 
-    with threadpool_limits(threads):
+    # NumPy and SciPy make NaN of a row of -inf, which no check looks at.
+    with threadpool_limits(threads), np.errstate(invalid="ignore", divide="ignore"):
         progress = track(
             names, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False
         )

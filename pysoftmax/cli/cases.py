@@ -1,7 +1,6 @@
 """The table of benchmark cases, for `pysoftmax bench` and for tests/benchmarks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -12,34 +11,9 @@ from pysoftmax._core import lib
 from pysoftmax._types import Array
 from pysoftmax.cli import peers, plain_numpy
 from pysoftmax.cli.demo import next_token_row
-from pysoftmax.cli.peers import Call
+from pysoftmax.cli.race import OURS, Call, Contender, Entries, Race, by_own_result, in_turn
 
-OURS = "pysoftmax"
 CACHE_TYPES = ("float32", "int16", "int8")
-
-
-@dataclass
-class Race:
-    contenders: dict[str, Call]
-    exact: Array
-    # The work that can't be avoided takes as long as `limit_repeats` calls of `limit`.
-    limit_name: str
-    limit: Call
-    limit_repeats: float = 1
-    # What to compare with `exact`, for contenders whose own result is random.
-    results: dict[str, Call] = field(default_factory=dict)
-    tolerance: float = 0.01  # far above any contender's rounding
-    layers: int = 1  # that one call goes through
-
-    def error(self, contender: str) -> float:
-        """The largest difference from float64, relative to the largest value."""
-        result = np.asarray(self.results.get(contender, self.contenders[contender])())
-        finite = np.isfinite(self.exact)
-        exact = self.exact[finite]
-        difference = result.reshape(self.exact.shape)[finite] - exact
-        return float(abs(difference).max() / (abs(exact).max() or 1))
-
-
 Cases: TypeAlias = dict[str, Callable[[], Race]]
 
 
@@ -60,18 +34,12 @@ def _softmax(make_input: Callable[[], Array], name: str = "softmax", axis: int =
     reuse = x.size > 1 << 20 and name != "logsumexp"
     buffer = _buffer_like(x)
     ours = partial(getattr(ps, name), x, axis, **({"out": buffer} if reuse else {}))
-    contenders: dict[str, Call] = {OURS: ours, **peers.softmax_family(name, x, axis, reuse)}
+    entries: Entries = {OURS: partial(by_own_result, ours)}
+    entries |= peers.softmax_family(name, x, axis, reuse)
     exact = getattr(plain_numpy, name)(x.astype(np.float64), axis)
     if name == "logsumexp":
-        return Race(contenders, exact, "one read", x.ravel("K").argmax)
-    race = Race(contenders, exact, "a copy", partial(np.copyto, buffer, x))
-    for engine, (call, output) in peers.softmax_engines(name, x, axis).items():
-        race.contenders[engine], race.results[engine] = call, output.copy
-    return race
-
-
-def _in_turn(calls: list[Call]) -> Call:
-    return lambda: [call() for call in calls]
+        return Race(entries, exact, "one read", x.ravel("K").argmax)
+    return Race(entries, exact, "a copy", partial(np.copyto, buffer, x))
 
 
 def _cache_layers(kv_heads: int, queries: int, keys: int, dim: int) -> int:
@@ -83,29 +51,29 @@ def _cache(heads: int, kv_heads: int, queries: int, keys: int, dim: int, dtype: 
     q, (k, v) = _normal(heads, queries, dim), _normal(2, kv_heads, keys, dim, seed=1)
     layers, new = _cache_layers(kv_heads, queries, keys, dim), (k[:, -queries:], v[:, -queries:])
 
-    def step(cache: ps.KVCache) -> Array:
-        output = cache.attend(q, *new)
-        cache.rewind(queries)
-        return output
-
-    caches = [ps.KVCache(dtype) for _ in range(layers)]
-    for cache in caches:
+    def our_layer() -> Contender:
+        cache = ps.KVCache(dtype)
         cache.append(k[:, :-queries], v[:, :-queries])
-    made: dict[str, tuple[list[Call], Array]] = {
-        OURS: ([partial(step, c) for c in caches], step(caches[0]))
-    }
-    made |= peers.cache_engines(q, k, v, dtype, layers)
-    if len(made) == 1:  # without an engine, the array libraries stand in
-        each = [peers.attention(q, k.copy(), v.copy(), True) for _ in range(layers)]
-        made |= {f"{n} float32": ([layer[n] for layer in each], each[0][n]()) for n in each[0]}
 
+        def step() -> Array:
+            output = cache.attend(q, *new)
+            cache.rewind(queries)
+            return output
+
+        return by_own_result(step)
+
+    def array_library(name: str) -> Contender:
+        return in_turn(
+            [peers.attention(q, k.copy(), v.copy(), True)[name]() for _ in range(layers)]
+        )
+
+    entries: Entries = {OURS: lambda: in_turn([our_layer() for _ in range(layers)])}
+    entries |= peers.cache_engines(q, k, v, dtype, layers)
     exact = plain_numpy.attention(q.astype(float), k.astype(float), v.astype(float))
     words = np.ones(layers * k.size * np.dtype(dtype).itemsize // 2, np.float32)
-    race = Race(
-        {n: _in_turn(calls) for n, (calls, _) in made.items()}, exact, "one read", words.argmax
-    )
-    race.results = {name: partial(np.asarray, output) for name, (_, output) in made.items()}
-    race.tolerance, race.layers = 0.05, layers
+    race = Race(entries, exact, "one read", words.argmax, tolerance=0.05, layers=layers)
+    for name in peers.attention(q, k, v, True):
+        race.stand_ins[f"{name} float32"] = partial(array_library, name)
     if queries > 16:
         race.limit_name, race.limit, race.limit_repeats = _fma_peak(heads, queries, keys, dim, True)
     return race
@@ -130,13 +98,14 @@ def _attention(
 ) -> Race:
     q, kv = _normal(heads, queries, dim), _normal(2, kv_heads, keys, dim, seed=1).astype(cache)
     ours = partial(ps.attention, q, *kv, causal=causal)
-    contenders: dict[str, Call] = {OURS: ours, **peers.attention(q, kv[0], kv[1], causal)}
+    entries: Entries = {OURS: partial(by_own_result, ours)}
+    entries |= peers.attention(q, kv[0], kv[1], causal)
     k, v = kv.astype(np.float64)
     exact = plain_numpy.attention(q.astype(np.float64), k, v, causal)
     if queries * heads <= 8 * kv_heads:
         words = kv.ravel()[: kv.size // 2 * 2].view(np.float32)
-        return Race(contenders, exact, "one read", words.argmax)
-    return Race(contenders, exact, *_fma_peak(heads, queries, keys, dim, causal))
+        return Race(entries, exact, "one read", words.argmax)
+    return Race(entries, exact, *_fma_peak(heads, queries, keys, dim, causal))
 
 
 def _at_least_float32(x: Array) -> Array:
@@ -153,16 +122,17 @@ def _batch_sampling(x: Array, **settings: Any) -> Race:
         """The mean probability of a row's likeliest token. A tie at a cut barely moves it."""
         return np.atleast_1d((weights.max(-1) / weights.sum(-1, np.float64)).mean())
 
-    contenders: dict[str, Call] = {
-        OURS: partial(ps.sample, x, rng=rng, **settings),
-        "NumPy": lambda: plain_numpy.batch_draw(weights(x), rng),
-    }
-    results: dict[str, Call] = {
-        OURS: lambda: mean_of_the_best(ps.sampling_probs(x, **settings)),
-        "NumPy": lambda: mean_of_the_best(weights(x)),
+    entries: Entries = {
+        OURS: lambda: Contender(
+            partial(ps.sample, x, rng=rng, **settings),
+            mean_of_the_best(ps.sampling_probs(x, **settings)),
+        ),
+        "NumPy": lambda: Contender(
+            lambda: plain_numpy.batch_draw(weights(x), rng), mean_of_the_best(weights(x))
+        ),
     }
     exact = mean_of_the_best(weights(x.astype(np.float64)))
-    return Race(contenders, exact, "one read", x.ravel("K").argmax, results=results, tolerance=0.1)
+    return Race(entries, exact, "one read", x.ravel("K").argmax, tolerance=0.1)
 
 
 def _sampling(x: Array, **settings: Any) -> Race:
@@ -177,18 +147,18 @@ def _sampling(x: Array, **settings: Any) -> Race:
         shares: Array = mass / mass[-1]
         return shares
 
-    contenders: dict[str, Call] = {
-        OURS: partial(sampler.sample, x),
-        "NumPy": lambda: plain_numpy.draw(*candidates(x), rng),
+    def by_mass(entry: Callable[[], Contender]) -> Contender:
+        call, weights = entry()
+        return Contender(call, mass_of_the_best(weights))
+
+    by_weights: Entries = {
+        OURS: lambda: Contender(partial(sampler.sample, x), sampler.probs(x)),
+        "NumPy": lambda: Contender(lambda: plain_numpy.draw(*candidates(x), rng), candidates(x)[1]),
+        **peers.sampling_engines(x, **settings),
     }
-    results: dict[str, Call] = {
-        OURS: lambda: mass_of_the_best(sampler.probs(x)),
-        "NumPy": lambda: mass_of_the_best(candidates(x)[1]),
-    }
-    for engine, (call, probs) in peers.sampling_engines(x, **settings).items():
-        contenders[engine], results[engine] = call, partial(mass_of_the_best, probs)
+    entries: Entries = {name: partial(by_mass, entry) for name, entry in by_weights.items()}
     exact = mass_of_the_best(candidates(x.astype(np.float64))[1])
-    return Race(contenders, exact, "one read", x.argmax, results=results)
+    return Race(entries, exact, "one read", x.argmax)
 
 
 def _sampling_cases(rows: Array, label: str) -> Cases:
@@ -219,6 +189,11 @@ def logits_cases(x: Array, axis: int = -1) -> Cases:
     label = ", ".join([" x ".join(map(str, x.shape)), *(note for note in notes if notes[note])])
     names = ("softmax", "log_softmax", "logsumexp")
     family: Cases = {f"{name} {label}": partial(_softmax, lambda: x, name, axis) for name in names}
+    masked = np.isneginf(rows).all(-1)  # Such a row has a softmax, but no token to draw.
+    if masked.all():
+        return family
+    if masked.any():
+        rows, label = rows[~masked], f"{label}, without {masked.sum()} row(s) of -inf,"
     return family | _sampling_cases(rows, label)
 
 

@@ -1,18 +1,16 @@
 """The calls of the other libraries in a benchmark. Each library takes part if it is installed."""
 
-import sys
-from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 import pysoftmax as ps
 from pysoftmax._types import Array
 from pysoftmax.cli import plain_numpy
-
-Call: TypeAlias = Callable[[], Any]
+from pysoftmax.cli.race import Contender, Entries, by_own_result
 
 
 def _has_onnx() -> bool:
@@ -26,7 +24,7 @@ def _torch() -> Any:
     return torch
 
 
-def _onnx_call(operator: str, inputs: list[Array], **attributes: int) -> Call:
+def _onnx(operator: str, inputs: list[Array], **attributes: int) -> Contender:
     import onnxruntime
     from onnx import helper
 
@@ -42,82 +40,91 @@ def _onnx_call(operator: str, inputs: list[Array], **attributes: int) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = ps.get_num_threads()
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, feed)[0]
+    return by_own_result(lambda: session.run(None, feed)[0])
 
 
-def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> dict[str, Call]:
-    calls: dict[str, Call] = {"NumPy": partial(getattr(plain_numpy, name), x, axis)}
-    if x.itemsize == 2:  # NumPy is slow and imprecise in float16
-        calls["NumPy"] = lambda: getattr(plain_numpy, name)(x.astype(np.float32), axis)
-    elif find_spec("scipy"):
-        import scipy.special
+def _engine(module: str, function: str, *arguments: Any, **settings: Any) -> Contender:
+    engine = import_module(f"pysoftmax.cli.engines.{module}")
+    contender: Contender = getattr(engine, function)(*arguments, **settings)
+    return contender
 
-        calls["SciPy"] = partial(getattr(scipy.special, name), x, axis)
-    if find_spec("torch"):
+
+def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> Entries:
+    half = x.itemsize == 2
+
+    def with_numpy() -> Contender:
+        function = getattr(plain_numpy, name)
+        if half:  # NumPy is slow and imprecise in float16
+            return by_own_result(lambda: function(x.astype(np.float32), axis))
+        return by_own_result(partial(function, x, axis))
+
+    def with_scipy() -> Contender:
+        return by_own_result(partial(getattr(import_module("scipy.special"), name), x, axis))
+
+    def with_torch() -> Contender:
         tensor = _torch().from_numpy(x)
         out = {"out": tensor.clone()} if reuse_output else {}
-        calls["PyTorch"] = partial(getattr(_torch(), name), tensor, axis, **out)
+        return by_own_result(partial(getattr(_torch(), name), tensor, axis, **out))
+
+    entries: Entries = {"NumPy": with_numpy}
+    if find_spec("scipy") and not half:
+        entries["SciPy"] = with_scipy
+    if find_spec("torch"):
+        entries["PyTorch"] = with_torch
     if _has_onnx() and name != "logsumexp":
-        calls["ONNX Runtime"] = _onnx_call(name.title().replace("_", ""), [x], axis=axis)
-    return calls
+        entries["ONNX Runtime"] = partial(_onnx, name.title().replace("_", ""), [x], axis=axis)
+    # XNNPACK is handed no array, so it would be flattered on a tiny one.
+    suits = name == "softmax" and axis in (-1, x.ndim - 1) and x.dtype == np.float32
+    if suits and x.flags.c_contiguous and x.size > 1000 and find_spec("ai_edge_litert"):
+        entries["XNNPACK"] = partial(_engine, "xnnpack", "softmax", x)
+    return entries
 
 
-def attention(q: Array, k: Array, v: Array, causal: bool) -> dict[str, Call]:
+def attention(q: Array, k: Array, v: Array, causal: bool) -> Entries:
     """The peers get a float32 cache, on which they are fastest."""
     k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
-    calls: dict[str, Call] = {"NumPy": partial(plain_numpy.attention, q, k, v, causal)}
     queries, keys = q.shape[1], k.shape[1]
     square = causal and queries == keys
     needs_mask = causal and 1 < queries < keys
     arrays = [q[None], k[None], v[None]]
     if needs_mask:
         arrays.append(np.tri(queries, keys, keys - queries, np.bool_))
-    if find_spec("torch"):
-        calls["PyTorch"] = partial(
-            _torch().nn.functional.scaled_dot_product_attention,
-            *map(_torch().from_numpy, arrays),
-            is_causal=square,
-            enable_gqa=len(q) != len(k),
+
+    def with_torch() -> Contender:
+        attend = _torch().nn.functional.scaled_dot_product_attention
+        tensors = map(_torch().from_numpy, arrays)
+        return by_own_result(
+            partial(attend, *tensors, is_causal=square, enable_gqa=len(q) != len(k))
         )
+
+    entries: Entries = {
+        "NumPy": lambda: by_own_result(partial(plain_numpy.attention, q, k, v, causal))
+    }
+    if find_spec("torch"):
+        entries["PyTorch"] = with_torch
     if _has_onnx():
-        calls["ONNX Runtime"] = _onnx_call("Attention", arrays, is_causal=int(square))
-    return calls
+        entries["ONNX Runtime"] = partial(_onnx, "Attention", arrays, is_causal=int(square))
+    return entries
 
 
-def softmax_engines(name: str, x: Array, axis: int) -> dict[str, tuple[Call, Array]]:
-    """XNNPACK is handed no array, so it would be flattered on a tiny one."""
-    suits = name == "softmax" and axis in (-1, x.ndim - 1) and x.dtype == np.float32
-    if not (suits and x.flags.c_contiguous and x.size > 1000 and find_spec("ai_edge_litert")):
-        return {}
-    from pysoftmax.cli.engines import xnnpack
-
-    return {"XNNPACK": xnnpack.softmax(x)}
-
-
-def sampling_engines(x: Array, **settings: Any) -> dict[str, tuple[Call, Array]]:
+def sampling_engines(x: Array, **settings: Any) -> Entries:
+    """Their results are the probabilities of the tokens that they keep."""
     if not find_spec("llama_cpp"):
         return {}
-    from pysoftmax.cli.engines import llama_sampler
-
-    return {"llama.cpp": llama_sampler.sampling(x, **settings)}
+    return {"llama.cpp": partial(_engine, "llama_sampler", "sampling", x, **settings)}
 
 
-def cache_engines(
-    q: Array, k: Array, v: Array, dtype: str, layers: int
-) -> dict[str, tuple[list[Call], Array]]:
+def cache_engines(q: Array, k: Array, v: Array, dtype: str, layers: int) -> Entries:
     """Each with its cache type of the same width."""
-    made = {}
+    entries: Entries = {}
     if find_spec("llama_cpp") and (dtype != "int8" or q.shape[-1] % 32 == 0):
-        from pysoftmax.cli.engines import ggml
-
         kind = {"float32": "f32", "int16": "f16", "int8": "q8_0"}[dtype]
-        made[f"llama.cpp {kind}"] = ggml.attention(q, k, v, layers, kind, False)
-        made[f"llama.cpp flash {kind}"] = ggml.attention(q, k, v, layers, kind, True)
+        ggml = partial(_engine, "ggml", "attention", q, k, v, layers, kind)
+        entries[f"llama.cpp {kind}"] = partial(ggml, flash=False)
+        entries[f"llama.cpp flash {kind}"] = partial(ggml, flash=True)
     if find_spec("openvino") and q.shape[-1] % 16 == 0:
-        # Its converter, which comes with the import, would report to Intel.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        from pysoftmax.cli.engines import openvino
-
         kind = {"float32": "f32", "int16": "f16", "int8": "u8"}[dtype]
-        made[f"OpenVINO {kind}"] = openvino.attention(q, k, v, layers, kind)
-    return made
+        entries[f"OpenVINO {kind}"] = partial(
+            _engine, "openvino", "attention", q, k, v, layers, kind
+        )
+    return entries

@@ -75,19 +75,28 @@ def draw(ids: "Array | None", weights: Array, rng: np.random.Generator) -> int:
     return int(place if ids is None else ids[place])
 
 
+def _keep_best(weights: Array, counts: "Array | int", least: Array) -> None:
+    """Zero all but each row's best. Of those that tie at the cut, the lowest ids stay."""
+    kept = weights >= least
+    surplus = np.count_nonzero(kept, axis=-1, keepdims=True) - counts
+    if surplus.any():
+        tied = weights == least
+        kept &= ~tied | (tied[..., ::-1].cumsum(-1)[..., ::-1] > surplus)
+    weights *= kept
+
+
 def batch_weights(
     logits: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0
 ) -> Array:
     """For many rows at once, with 0 for the tokens that are not kept."""
     weights: Array = np.exp((logits - logits.max(-1, keepdims=True)) / temperature)
     if 0 < top_k < logits.shape[-1]:
-        weights *= weights >= np.partition(weights, -top_k)[..., -top_k, None]
+        _keep_best(weights, top_k, np.partition(weights, -top_k)[..., -top_k, None])
     if top_p < 1:
         falling = np.sort(weights)[..., ::-1]
         mass = falling.cumsum(-1, np.float64)
-        weights *= weights >= np.take_along_axis(
-            falling, (mass < top_p * mass[..., -1:]).sum(-1, keepdims=True), -1
-        )
+        last = (mass < top_p * mass[..., -1:]).sum(-1, keepdims=True)
+        _keep_best(weights, last + 1, np.take_along_axis(falling, last, -1))
     if min_p:
         weights *= weights >= min_p
     return weights

@@ -3,7 +3,8 @@
 import pytest
 
 import pysoftmax as ps
-from pysoftmax.cli.cases import OURS, standard_cases
+from pysoftmax.cli.cases import standard_cases
+from pysoftmax.cli.race import OURS
 
 CASES = standard_cases()
 
@@ -12,6 +13,7 @@ CASES = standard_cases()
 def test_speed(benchmark, name):
     ps.set_num_threads(1)
     race = CASES[name]()
-    assert race.error(OURS) < (race.tolerance if "KVCache int" in name else 1e-5)
+    call, result = race.entries[OURS]()
+    assert race.error(result) < (race.tolerance if "KVCache int" in name else 1e-5)
     benchmark.group = name.split()[0]
-    benchmark(race.contenders[OURS])
+    benchmark(call)

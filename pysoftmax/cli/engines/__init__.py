@@ -1,5 +1,10 @@
 """Drives the kernels of inference engines for `pysoftmax bench`, which is their only user.
 
 An attention function takes q (H, L, D) and all of k and v (Hkv, S, D). It is causal, with the
-queries as the newest tokens. It returns a call for each layer's own cache, and the first's output.
+queries as the newest tokens. A call goes through all the layers, each with its own cache.
 """
+
+import sys
+
+# Importing OpenVINO reports to Intel, unless this module can't be imported.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ import numpy as np
 
 import pysoftmax as ps
 from pysoftmax._types import Array
-from pysoftmax.cli.peers import Call
+from pysoftmax.cli.race import Contender, in_turn
 
 _TYPES = {"f32": 0, "f16": 1, "q8_0": 8}
 # ggml's functions: the result, then the arguments. p is a pointer, n a count, i an int, f a float.
@@ -41,7 +41,10 @@ class _Room(ctypes.Structure):
 @functools.cache
 def _load() -> tuple[Any, int]:
     package: Any = find_spec("llama_cpp")
-    lib = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/*ggml-cpu.*"))))
+    path = next(Path(package.origin).parent.glob("lib/*ggml-cpu.*"), None)
+    if path is None:
+        raise FileNotFoundError("llama_cpp has no ggml-cpu library in its lib folder")
+    lib = ctypes.CDLL(str(path))
     lib.ggml_init.restype, lib.ggml_init.argtypes = ctypes.c_void_p, [_Room]
     for name, prototype in _PROTOTYPES.items():
         function = getattr(lib, f"ggml_{name}")
@@ -49,7 +52,7 @@ def _load() -> tuple[Any, int]:
     return lib, lib.ggml_backend_cpu_init()
 
 
-def _layer(q: Array, k: Array, v: Array, mask: Array, kind: str, flash: bool) -> tuple[Call, Array]:
+def _layer(q: Array, k: Array, v: Array, mask: Array, kind: str, flash: bool) -> Contender:
     lib, backend = _load()
     context, pending = lib.ggml_init(_Room(1 << 20, None, True)), []
 
@@ -79,16 +82,13 @@ def _layer(q: Array, k: Array, v: Array, mask: Array, kind: str, flash: bool) ->
     weakref.finalize(call, lambda: (lib.ggml_backend_buffer_free(buffer), lib.ggml_free(context)))
     call()
     output = np.frombuffer(ctypes.string_at(lib.ggml_get_data(result), 4 * q.size), np.float32)
-    return call, output.reshape(queries, heads, dim).swapaxes(0, 1) if flash else output
+    return Contender(call, output.reshape(queries, heads, dim).swapaxes(0, 1) if flash else output)
 
 
-def attention(
-    q: Array, k: Array, v: Array, layers: int, kind: str, flash: bool
-) -> tuple[list[Call], Array]:
+def attention(q: Array, k: Array, v: Array, layers: int, kind: str, flash: bool) -> Contender:
     """The cache is padded to 256 tokens, as llama.cpp's is. Its append is not timed."""
     queries, keys = q.shape[1], k.shape[1]
     k, v = (np.pad(x, [(0, 0), (0, -keys % 256), (0, 0)]) for x in (k, v))
     positions = np.minimum(np.arange(queries + -queries % 64) + keys - queries, keys - 1)
     mask = np.where(np.arange(k.shape[1]) > positions[None, :, None], -np.inf, 0)
-    made = [_layer(q, k, v, mask, kind, flash) for _ in range(layers)]
-    return [call for call, _ in made], made[0][1]
+    return in_turn([_layer(q, k, v, mask, kind, flash) for _ in range(layers)])

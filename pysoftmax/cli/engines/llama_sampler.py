@@ -7,12 +7,12 @@ import llama_cpp as llama
 import numpy as np
 
 from pysoftmax._types import Array
-from pysoftmax.cli.peers import Call
+from pysoftmax.cli.race import Contender
 
 
 def sampling(
     x: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0
-) -> tuple[Call, Array]:
+) -> Contender:
     """Return a draw, which first refills the list of tokens, and the probabilities it keeps."""
     chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     for stage in (
@@ -34,4 +34,4 @@ def sampling(
         return int(candidates.size)
 
     weakref.finalize(draw, llama.llama_sampler_free, chain)
-    return draw, tokens["p"][: draw()].copy()
+    return Contender(draw, tokens["p"][: draw()].copy())

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import openvino as ov
 from openvino import _offline_transformations, opset13
-from openvino._pyopenvino import InferRequest
 from openvino.op import util
 
 import pysoftmax as ps
 from pysoftmax._types import Array
-from pysoftmax.cli.peers import Call
+from pysoftmax.cli.race import Contender, in_turn
 
 _PAGE_TOKENS = 32
 
@@ -53,11 +52,12 @@ def _paged_layer(heads: int, kv_heads: int, dim: int) -> Any:
     mask = op.unsqueeze(op.convert(given["attention_mask"], np.float32), [1, 2])
     output = op.scaled_dot_product_attention(*operands, mask, op.constant(np.float32(dim**-0.5)))
     model = ov.Model([op.result(op.transpose(output, swap))], stores, list(given.values()))
+    # Private, but no public call makes a PagedAttention node.
     _offline_transformations.paged_attention_transformation(model)
     return model
 
 
-def attention(q: Array, k: Array, v: Array, layers: int, kind: str) -> tuple[list[Call], Array]:
+def attention(q: Array, k: Array, v: Array, layers: int, kind: str) -> Contender:
     """A call appends the queries' tokens, and attends."""
     (heads, queries, dim), (kv_heads, keys, _) = q.shape, k.shape
     settings = {"INFERENCE_NUM_THREADS": ps.get_num_threads(), "ENABLE_CPU_PINNING": False}
@@ -97,5 +97,5 @@ def attention(q: Array, k: Array, v: Array, layers: int, kind: str) -> tuple[lis
             pool.copy_to(own[name])
         requests.append(request_for(q, past, own))
     output = requests[0].get_output_tensor().data.reshape(queries, heads, dim).swapaxes(0, 1).copy()
-    # The plain binding, without the Python wrapper's own time.
-    return [functools.partial(InferRequest.infer, r, {}, True, False) for r in requests], output
+    calls = [functools.partial(request.infer, share_outputs=True) for request in requests]
+    return in_turn([Contender(call, output) for call in calls])

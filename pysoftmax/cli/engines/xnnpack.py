@@ -6,10 +6,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 import pysoftmax as ps
 from pysoftmax._types import Array
-from pysoftmax.cli.peers import Call
+from pysoftmax.cli.race import Contender
 
 
-def softmax(x: Array) -> tuple[Call, Array]:
+def softmax(x: Array) -> Contender:
     """It works in its own buffers, so a call copies and allocates nothing."""
     model, graph = schema.ModelT(), schema.SubGraphT()
     code, node = schema.OperatorCodeT(), schema.OperatorT()
@@ -32,4 +32,4 @@ def softmax(x: Array) -> tuple[Call, Array]:
     runner.allocate_tensors()
     runner.set_tensor(0, x)
     runner.invoke()
-    return runner.invoke, runner.get_tensor(1)
+    return Contender(runner.invoke, runner.get_tensor(1))
