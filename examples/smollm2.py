@@ -5,18 +5,18 @@ python examples/smollm2.py --perplexity "The quick brown fox jumps over the lazy
 """
 
 import argparse
+import codecs
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that the weights are stored in)
 import numpy as np
 from huggingface_hub import hf_hub_download
+from llguidance import LLTokenizer
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import pysoftmax as ps
 
@@ -45,8 +45,10 @@ class SmolLM2:
 
         config = json.loads(find("config.json").read_text())
         stored = load_file(find("model.safetensors"))
-        self.tokenizer = Tokenizer.from_file(str(find("tokenizer.json")))
         self.end_token, self.epsilon = config["eos_token_id"], config["rms_norm_eps"]
+        self.tokenizer_json = find("tokenizer.json").read_text("utf-8")
+        self.tokenizer = LLTokenizer(self.tokenizer_json, eos_token=self.end_token)
+        self.context = config["max_position_embeddings"]
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.dim = config["hidden_size"] // self.heads
 
@@ -61,6 +63,16 @@ class SmolLM2:
         theta = config.get("rope_parameters", config)["rope_theta"]
         self.frequencies = theta ** (-np.arange(0, self.dim, 2) / self.dim)
         self.attend: Callable[..., Array] = ps.attend_batch
+
+    def encode(self, text: str) -> list[int]:
+        """Markup such as <|im_end|> becomes its special token."""
+        return list(self.tokenizer.tokenize_str(text, parse_special=True))
+
+    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Give the text as the tokens come. One character may span several of them."""
+        ordinary = (token for token in tokens if not self.tokenizer.is_special_token(token))
+        pieces = (self.tokenizer.decode_bytes([token]) for token in ordinary)
+        return codecs.iterdecode(pieces, "utf-8", "replace")
 
     def new_cache(self) -> Cache:
         return [ps.KVCache() for _ in self.layers]
@@ -130,16 +142,15 @@ def main() -> None:
     try:
         sampler = ps.Sampler(rng=arguments.seed, temperature=arguments.temperature, top_p=0.95)
         model = SmolLM2(arguments.model)
-        tokens = model.tokenizer.encode(arguments.text).ids
+        tokens = model.encode(arguments.text)
         if len(tokens) < 1 + arguments.perplexity:
             raise ValueError("the text is too short")
         if arguments.perplexity:
             print(f"perplexity {model.perplexity(tokens):.2f} over {len(tokens) - 1} tokens")
             return
         print(arguments.text, end="")
-        stream = DecodeStream(skip_special_tokens=True)
-        for token in model.generate(tokens, sampler, arguments.tokens):
-            print(stream.step(model.tokenizer, token) or "", end="", flush=True)
+        for text in model.decode(model.generate(tokens, sampler, arguments.tokens)):
+            print(text, end="", flush=True)
         print()
     except (ValueError, OSError) as error:
         parser.error(str(error))
