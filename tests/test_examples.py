@@ -82,6 +82,8 @@ def test_why_root_d_draws_its_picture(tmp_path):
 @pytest.mark.models
 def test_served_answers_depend_on_neither_speculation_nor_chunks(serve, monkeypatch):
     model, lengths = serve.SmolLM2(), []
+    # With int16 caches, the chunks move logits by 2e-3, which can decide a near tie.
+    model.new_cache = lambda: [ps.KVCache("float32") for _ in model.layers]
     plain = {r.text: text for r, text in serve.Server(model, 500, 0).serve(serve.REQUESTS)}
     verify = ps.Sampler.verify
     monkeypatch.setattr(
