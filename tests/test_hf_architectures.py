@@ -13,6 +13,9 @@ torch = pytest.importorskip("torch")
 hf = pytest.importorskip("pysoftmax.hf")
 architectures = pytest.importorskip("architectures")
 hf.register()
+
+from tiny_models import CACHE  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 USES_OURS = """bart bert clip deepseek_v3 deepseek_v4 gemma2 gemma3_text gpt2 gpt_oss llama mistral
@@ -82,7 +85,7 @@ def cache_verdict(model_type):
         return None
     try:
         model.set_attn_implementation("pysoftmax")
-        ours = model.generate(**options, past_key_values=hf.Cache("float32"))
+        ours = model.generate(**options, **{CACHE: hf.Cache("float32")})
     except ValueError as error:
         if not re.search("pysoftmax|must be of type|not used by the model", str(error)):
             raise

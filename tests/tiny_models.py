@@ -1,9 +1,17 @@
 """Small random models for the plug-in's tests."""
 
+import inspect
+
 import numpy as np
 import torch
 import transformers
 
+# What the installed transformers calls the argument.
+CACHE = next(
+    name
+    for name in ("cache", "past_key_values")
+    if name in inspect.signature(transformers.LlamaModel.forward).parameters
+)
 SMALL = {
     "vocab_size": 97,
     "hidden_size": 32,

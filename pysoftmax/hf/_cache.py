@@ -5,6 +5,7 @@ function. What it gets here is no tensor but a `Stored`, which only our attentio
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -43,6 +44,7 @@ class Stored:
         self.caches, self.new_tokens = caches, new.shape[2]
         self.shape = torch.Size((*new.shape[:2], len(caches[0]), new.shape[3]))
         self.dtype, self.device, self.ndim = new.dtype, new.device, new.ndim
+        self.was_read = False
 
     def to(self, *_: Any, **__: Any) -> "Stored":
         return self
@@ -69,8 +71,10 @@ def _window_of(module: Any) -> int | None:
 def check(module: Any, q: Any, k: Any, v: Any, mask: Any) -> None:
     if not isinstance(k, Stored) or not isinstance(v, Stored) or k.caches is not v.caches:
         _unreadable()
-    if k.new_tokens != q.shape[2]:
+    # A later layer may share these keys, and keep only its last queries, as Gemma 4's do.
+    if k.new_tokens != q.shape[2] and not k.was_read:
         _refuse("stores keys that are not its queries' own, as cross-attention does")
+    k.was_read = True
     if (window := _window_of(module)) and (forgotten := k.shape[2] - k.new_tokens - window) >= 0:
         shown = torch.tensor(True) if mask is None else mask[..., -1, forgotten]
         if (shown if shown.dtype == torch.bool else shown > -1e4).any():
@@ -90,8 +94,8 @@ def attend(q: Any, k: Any, v: Any, options: dict[str, Any], with_weights: bool) 
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
-    is_sliding, is_croppable, supports_early_init = False, True, False
-    keys = values = property(_unreadable)
+    is_sliding, is_croppable, device = False, True, torch.device("cpu")
+    keys = values = property(_unreadable, _unreadable)
 
     def __init__(self, dtype: CacheType) -> None:
         self._dtype = dtype
@@ -139,7 +143,7 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
 
     def crop(self, tokens: int) -> None:
         """A negative number is how many to drop, and a positive one how many to keep."""
-        length = self.get_seq_length()
+        tokens, length = operator.index(tokens), self.get_seq_length()
         for cache in self.caches:
             cache.rewind(min(-tokens, length) if tokens <= 0 else max(length - tokens, 0))
 
@@ -156,7 +160,8 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
         self._keep_rows([row for row in range(len(self.caches)) for _ in range(repeats)])
 
 
-class Cache(transformers.Cache):  # type: ignore[misc]
+# Models and libraries take any other kind of cache for a static one.
+class Cache(transformers.DynamicCache):  # type: ignore[misc]
     """A cache that is written in place, and that the "pysoftmax" attention reads.
 
     It serves padded batches, sliding windows, beams and assisted generation. A model that can't use
@@ -172,13 +177,14 @@ class Cache(transformers.Cache):  # type: ignore[misc]
     >>> pysoftmax.hf.register()
     >>> model.set_attn_implementation("pysoftmax")
     >>> ids, cache = torch.tensor([[1, 2, 3]]), pysoftmax.hf.Cache(dtype="int16")
-    >>> model.generate(ids, past_key_values=cache, max_new_tokens=5).shape
+    >>> model.generate(ids, cache=cache, max_new_tokens=5).shape
     torch.Size([1, 8])
     """
 
     def __init__(self, dtype: CacheType = "int16") -> None:
         ps.KVCache(dtype)  # Refuse a bad type before the model runs.
-        super().__init__(layer_class_to_replicate=functools.partial(_Layer, dtype))
+        super().__init__()
+        self.layer_class_to_replicate = functools.partial(_Layer, dtype)
 
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
@@ -193,3 +199,15 @@ class Cache(transformers.Cache):  # type: ignore[misc]
     has_previous_state = get_conv_state = update_conv_state = _other_state
     get_recurrent_state = update_recurrent_state = _other_state
     get_compression_tail = update_compressed_states = update_indexer = _other_state
+
+
+def refuse_second_segment(model: Any, model_kwargs: dict[str, Any]) -> None:
+    """Whisper hands the caller's cache to each of its loops, and never empties it in between."""
+    if hasattr(model, "generate_with_fallback"):
+        for argument in model_kwargs.values():
+            cache = getattr(argument, "self_attention_cache", argument)
+            if isinstance(cache, Cache) and cache.get_seq_length():
+                raise ValueError(
+                    f"{type(model).__name__} would decode this segment on top of an earlier one, "
+                    "which is still in the pysoftmax.hf.Cache; pass no cache"
+                )
