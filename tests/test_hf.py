@@ -11,7 +11,9 @@ transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("pysoftmax.hf")
 hf.register()
 
-from tiny_models import CONFIGS, DECODERS, batch, tiny  # noqa: E402
+from transformers.masking_utils import create_causal_mask  # noqa: E402
+
+from tiny_models import CACHE, CONFIGS, DECODERS, SMALL, batch, tiny  # noqa: E402
 
 
 @pytest.fixture
@@ -132,6 +134,63 @@ def test_the_operators_are_well_formed():
 def test_a_subclass_without_source_keeps_our_attention(calls, model):
     kind = type("Mine", (type(model),), {"__module__": "a notebook"})
     kind._from_config(model.config, attn_implementation="pysoftmax").eval()(**batch(4))
+    assert calls
+
+
+class OwnAttention(transformers.PreTrainedModel):
+    """It declares SDPA support, but adds whatever mask it gets to its own scores."""
+
+    config_class = type("OwnConfig", (transformers.PreTrainedConfig,), {})
+    _supports_sdpa = True
+
+    def forward(self, x, padding):
+        mask = create_causal_mask(self.config, x, padding, **{CACHE: None})
+        return (x @ x.mT + (0 if mask is None else mask[:, 0])).softmax(-1) @ x
+
+
+class OwnAttentionOnLlama(OwnAttention, transformers.LlamaPreTrainedModel):
+    config_class = type("OwnLlamaConfig", (transformers.LlamaConfig,), {})
+
+
+@pytest.mark.parametrize("kind", [OwnAttention, OwnAttentionOnLlama])
+@pytest.mark.parametrize("real", [5, 3])
+def test_an_outside_model_with_its_own_attention_keeps_its_mask(kind, real):
+    x = torch.randn(1, 5, 4, generator=torch.Generator().manual_seed(0))
+    padding = torch.arange(5)[None] < real
+    eager, loaded = (
+        kind._from_config(kind.config_class(), attn_implementation=name)
+        for name in ("eager", "pysoftmax")
+    )
+    expected = eager(x, padding)
+    assert torch.equal(expected[0, 0], x[0, 0])  # The first token sees only itself.
+    assert torch.equal(loaded(x, padding), expected)
+    eager.set_attn_implementation("pysoftmax")
+    assert torch.equal(eager(x, padding), expected)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "siglip", "llama", "bart"])
+@pytest.mark.parametrize("asked_by", ["keyword", "config"])
+@torch.no_grad()
+def test_attention_weights_equal_eager(calls, name, asked_by):
+    if name == "siglip":
+        torch.manual_seed(0)
+        config = transformers.SiglipVisionConfig(**SMALL, image_size=32)
+        model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+        inputs = {"pixel_values": torch.randn(1, 3, 32, 32)}
+    else:
+        model, inputs = tiny(name), batch(6, 4)
+    if asked_by == "config":
+        model.config.output_attentions = True
+    else:
+        inputs["output_attentions"] = True
+
+    def weights():
+        return {key: value for key, value in model(**inputs).items() if "attentions" in key}
+
+    expected = weights()
+    model.set_attn_implementation("pysoftmax")
+    assert expected
+    torch.testing.assert_close(weights(), expected, atol=1e-4, rtol=1e-4)
     assert calls
 
 

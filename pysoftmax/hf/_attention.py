@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.output_capturing import _active_collector
 
 from pysoftmax.hf import _cache, _models, _operators
 
@@ -47,6 +48,15 @@ def _check(module: Any, dropout: float, sinks: Any, extra: dict[str, Any]) -> No
         )
 
 
+def _wants_weights(extra: dict[str, Any]) -> bool:
+    """Some models, such as GPT-2, tell only the hooks that collect their layers' outputs."""
+    if extra.get("output_attentions"):
+        return True
+    if torch.compiler.is_compiling() and not _active_collector.compiling:
+        return False  # The compiler can't read a collector that was set up outside its graph.
+    return any(name.endswith("attentions") for name in _active_collector.get() or ())
+
+
 def _attention(
     module: Any,
     query: Any,
@@ -77,11 +87,10 @@ def _attention(
         inputs = query, key, value, mask, sinks
         if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor in inputs):
             raise TypeError(_operators.NO_GRADIENTS)
+    with_weights = _wants_weights(extra)
     if stored:
-        keywords, with_weights = _operators.keywords(*options), bool(extra.get("output_attentions"))
+        keywords = _operators.keywords(*options)
         result: tuple[Any, Any] = _cache.attend(query, key, value, keywords, with_weights)
         return result
-    weights = None
-    if extra.get("output_attentions"):
-        weights = operators.attention_weights(query, key, *options)
+    weights = operators.attention_weights(query, key, *options) if with_weights else None
     return operators.attention(query, key, value, *options), weights

@@ -6,6 +6,7 @@ a model that was written for eager attention would add a boolean mask to its sco
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,21 +14,23 @@ import transformers
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 NAME = "pysoftmax"
-_STOCK_MODELS = "transformers.models."
 
 _logger = transformers.logging.get_logger("transformers.pysoftmax")
 # By the type of config, since that is all that masks and attention layers are given.
 _declares_sdpa: dict[type, bool] = {}
+# Those that a model from outside transformers has used. Whatever it declares, it may compute
+# attention itself, and then only eager attention's mask is safe.
+_used_outside: set[type] = set()
 
 
 def follows_sdpa(config: Any) -> bool:
-    """Whether masks may be boolean, and a missing one leaves causality to `is_causal`."""
+    """Whether a missing mask leaves causality to `is_causal`."""
     return _declares_sdpa.get(type(config), False)
 
 
 def make_mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
     """Booleans, or no mask at all, where that gives eager attention's results. They are faster."""
-    if follows_sdpa(config):
+    if follows_sdpa(config) and type(config) not in _used_outside:
         # Without a mask the queries count as the newest tokens, as they don't in a static cache.
         if kwargs.get("q_length") not in (1, kwargs["kv_length"]):
             kwargs["allow_is_causal_skip"] = False
@@ -40,28 +43,44 @@ def make_mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
     return eager_mask(*args, config=config, **kwargs)
 
 
-def _note_parts(config: Any, sdpa: bool) -> None:
-    """A part that is no model of its own is covered by what its parent declares."""
+def _parts(config: Any) -> Iterator[Any]:
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
-            _declares_sdpa.setdefault(type(part), sdpa)
-            _note_parts(part, sdpa)
+            yield part
+            yield from _parts(part)
+
+
+def _note_declarations(model: Any) -> None:
+    sdpa, parts = bool(model._supports_sdpa), [type(part) for part in _parts(model.config)]
+    _declares_sdpa[type(model.config)] = sdpa
+    for part in parts:  # One that is no model of its own is covered by what its parent declares.
+        _declares_sdpa.setdefault(part, sdpa)
+    if not _is_stock(type(model)):
+        _used_outside.update([type(model.config), *parts])
+
+
+def _is_stock(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
+
+
+def _picks_layers_by_name(kind: type) -> bool:
+    """Whether the class's module has a table of attention layers, which would lack ours."""
+    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    tables = (table for table in names.values() if isinstance(table, dict))
+    return any(isinstance(table.get("eager"), type) for table in tables)
 
 
 def _can_dispatch(kind: type, being_built: bool) -> bool:
     """transformers reads a class's source to find out, and a user's subclass may have none."""
-    stock: Any = next((p for p in kind.__mro__ if p.__module__.startswith(_STOCK_MODELS)), None)
-    if stock is None:
-        return True
-    tables = (x for x in vars(sys.modules[stock.__module__]).values() if isinstance(x, dict))
-    picks_layers_by_name = being_built and any("eager" in table for table in tables)
-    return bool(stock._can_set_attn_implementation()) and not picks_layers_by_name
+    stock: Any = next(filter(_is_stock, kind.__mro__), None)
+    if being_built and (_picks_layers_by_name(kind) or (stock and _picks_layers_by_name(stock))):
+        return False
+    return stock is None or bool(stock._can_set_attn_implementation())
 
 
 def _admit(model: Any, being_built: bool) -> str:
     """Return the implementation that a model gets when it asks for ours."""
-    _declares_sdpa[type(model.config)] = bool(model._supports_sdpa)
-    _note_parts(model.config, bool(model._supports_sdpa))
+    _note_declarations(model)
     if _can_dispatch(type(model), being_built):
         return NAME
     _logger.warning_once(
