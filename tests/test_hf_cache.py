@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("pysoftmax.hf")
 hf.register()
 
-from tiny_models import DECODERS, batch, tiny  # noqa: E402
+from tiny_models import CACHE, DECODER, DECODERS, SMALL, batch, recordings, tiny, whisper  # noqa: E402
 
 
 def test_docstring():
@@ -40,7 +40,7 @@ def test_generation_equals_eager(name, dtype, lengths, options):
         options["assistant_model"] = tiny(options["assistant_model"])
     expected, cache = model.generate(**options), hf.Cache(dtype)
     model.set_attn_implementation("pysoftmax")
-    assert torch.equal(model.generate(**options, past_key_values=cache), expected)
+    assert torch.equal(model.generate(**options, **{CACHE: cache}), expected)
     assert cache.get_seq_length() == expected.shape[1] - 1
 
 
@@ -50,8 +50,8 @@ def test_a_copied_cache_goes_on_with_a_chunk(dtype):
     model, ids, cache = tiny("llama").to(dtype), batch(20)["input_ids"], hf.Cache()
     expected = model(ids, output_attentions=True)
     model.set_attn_implementation("pysoftmax")
-    model(ids[:, :15], past_key_values=cache)
-    ours = model(ids[:, 15:], past_key_values=copy.deepcopy(cache), output_attentions=True)
+    model(ids[:, :15], **{CACHE: cache})
+    ours = model(ids[:, 15:], **{CACHE: copy.deepcopy(cache)}, output_attentions=True)
     error = {"atol": 0.2 if dtype == torch.bfloat16 else 5e-3, "rtol": 0}
     torch.testing.assert_close(ours.logits, expected.logits[:, 15:], **error)
     torch.testing.assert_close(ours.attentions[1], expected.attentions[1][:, :, 15:], **error)
@@ -64,7 +64,7 @@ def test_another_attention_is_named(name, attention):
     model = tiny(name)
     model.set_attn_implementation(attention)
     with pytest.raises(ValueError, match='only by the "pysoftmax" attention'):
-        model.generate(**batch(5), past_key_values=hf.Cache(), max_new_tokens=2)
+        model.generate(**batch(5), **{CACHE: hf.Cache()}, max_new_tokens=2)
 
 
 def test_an_encoder_decoder_takes_it_for_self_attention_only():
@@ -72,9 +72,129 @@ def test_an_encoder_decoder_takes_it_for_self_attention_only():
     expected = model.generate(**options)
     model.set_attn_implementation("pysoftmax")
     both = transformers.EncoderDecoderCache(hf.Cache(), transformers.DynamicCache())
-    assert torch.equal(model.generate(**options, past_key_values=both), expected)
+    assert torch.equal(model.generate(**options, **{CACHE: both}), expected)
     with pytest.raises(ValueError, match="cross-attention"):
-        model.generate(**options, past_key_values=hf.Cache())
+        model.generate(**options, **{CACHE: hf.Cache()})
+
+
+def public_facts(holder, names):
+    return {name: getattr(holder, name) for name in names}
+
+
+@pytest.mark.parametrize("history", ["new", "filled", "cropped", "emptied", "reset", "repeated"])
+@torch.no_grad()
+def test_it_answers_as_a_dynamic_cache_does(history):
+    model, ours, stock = tiny("llama"), hf.Cache(), transformers.DynamicCache()
+    model.set_attn_implementation("pysoftmax")
+    for cache in (ours, stock):
+        if history != "new":
+            model(**batch(6, 4), **{CACHE: cache})
+        if history in ("cropped", "emptied"):
+            cache.crop(torch.tensor(-2) if history == "cropped" else -9)
+        if history == "reset":
+            cache.reset()
+        if history == "repeated":
+            cache.batch_repeat_interleave(2)
+
+    def facts(holder):
+        """Every public attribute that is plain data, so that a new one can't go unnoticed."""
+        return {
+            name: value
+            for name in dir(holder)
+            if name[0] != "_" and isinstance(value := getattr(holder, name, None), int | list)
+            if name != "layers"
+        }
+
+    assert public_facts(ours, facts(stock)) == facts(stock)
+    assert ours.is_initialized == (history not in ("new", "reset"))
+    assert (len(ours), ours.get_seq_length()) == (len(stock), stock.get_seq_length())
+    assert ours.get_mask_sizes(3, 1) == stock.get_mask_sizes(3, 1)
+    for mine, theirs in zip(ours.layers, stock.layers, strict=True):
+        assert public_facts(mine, facts(theirs)) == facts(theirs)
+        assert mine.device == theirs.device
+
+
+@torch.no_grad()
+def test_its_keys_are_neither_read_nor_replaced():
+    model, cache = tiny("llama"), hf.Cache()
+    model.set_attn_implementation("pysoftmax")
+    model(**batch(3), **{CACHE: cache})
+    with pytest.raises(ValueError, match="can be read only"):
+        list(cache)
+    with pytest.raises(ValueError, match="can be read only"):
+        cache.layers[0].keys = torch.zeros(1, 2, 3, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, "int4", transformers.LlamaConfig()])
+def test_a_wrong_type_is_refused_at_once(dtype):
+    with pytest.raises((TypeError, ValueError), match="dtype"):
+        hf.Cache(dtype)
+
+
+@torch.no_grad()
+def test_paligemma_goes_on_causally_after_its_prefix():
+    torch.manual_seed(0)
+    config = transformers.PaliGemmaConfig(
+        text_config=DECODER | {"model_type": "gemma"},
+        vision_config=SMALL | {"model_type": "siglip_vision_model", "image_size": 16},
+        projection_dim=32,
+    )
+    model, ids = transformers.PaliGemmaForConditionalGeneration(config).eval(), batch(12)
+
+    def second_chunk(attention, cache):
+        model.set_attn_implementation(attention)
+        for chunk in ids["input_ids"].split(6, dim=1):
+            logits = model(chunk, token_type_ids=torch.zeros_like(chunk), **{CACHE: cache}).logits
+        return logits
+
+    expected = second_chunk("eager", transformers.DynamicCache())
+    ours = second_chunk("pysoftmax", hf.Cache("float32"))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lengths", [(3,), (9,), (9, 4)])
+def test_gemma_4_shares_its_keys_between_layers(lengths):
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 5}
+    config = transformers.Gemma4TextConfig(
+        **DECODER | sizes,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        global_head_dim=8,
+        vocab_size_per_layer_input=97,
+        hidden_size_per_layer_input=8,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    options = batch(*lengths) | {"max_new_tokens": 4}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.eval().generate(**options).logits
+    model.set_attn_implementation("pysoftmax")
+    ours = model.generate(**options, **{CACHE: hf.Cache("float32")}).logits
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", ["LoraConfig", "PrefixTuningConfig", "PromptTuningConfig"])
+def test_peft_generates_as_with_its_own_cache(method):
+    peft = pytest.importorskip("peft")
+    size = {"init_lora_weights": False} if method == "LoraConfig" else {"num_virtual_tokens": 3}
+    base, options = tiny("llama"), batch(6, 4) | {"max_new_tokens": 6}
+    model = peft.get_peft_model(base, getattr(peft, method)(task_type="CAUSAL_LM", **size)).eval()
+    expected = model.generate(**options)
+    base.set_attn_implementation("pysoftmax")
+    assert torch.equal(hf.generate(model, **options, **{CACHE: hf.Cache("float32")}), expected)
+
+
+def test_whisper_is_right_for_one_segment_and_refuses_a_second():
+    model, options = whisper(), {"max_new_tokens": 6, "return_timestamps": True, "language": "en"}
+    expected = model.generate(**recordings(40), max_new_tokens=6)
+    model.set_attn_implementation("pysoftmax")
+
+    def cache():
+        return {CACHE: transformers.EncoderDecoderCache(hf.Cache(), transformers.DynamicCache())}
+
+    assert torch.equal(model.generate(**recordings(40), max_new_tokens=6, **cache()), expected)
+    with pytest.raises(ValueError, match="on top of an earlier one"):
+        model.generate(**recordings(100), **options, **cache())
 
 
 TEXT = """The printing press reached Venice in 1469, and within thirty years the city had more
@@ -93,7 +213,7 @@ def test_the_divergence_on_real_models(name):
     exact = model(ids[:, :768]).logits.double().log_softmax(-1)
     model.set_attn_implementation("pysoftmax")
     for dtype, bound in (("int16", 2e-7), ("int8", 2.5e-4)):
-        ours = model(ids[:, :768], past_key_values=hf.Cache(dtype)).logits.double().log_softmax(-1)
+        ours = model(ids[:, :768], **{CACHE: hf.Cache(dtype)}).logits.double().log_softmax(-1)
         divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
         print(f"{name}, {dtype}: {divergence:.2g}")
         assert 0 < divergence < bound

@@ -1,6 +1,7 @@
 """The plug-in's generation, against stock `generate`."""
 
 import copy
+import functools
 import shutil
 import subprocess
 
@@ -11,6 +12,7 @@ import pysoftmax as ps
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
 hf = pytest.importorskip("pysoftmax.hf")
 hf.register()
 
@@ -245,7 +247,19 @@ def test_stopping_padding_and_the_callers_processors(model):
     assert torch.equal(hf.generate(model, **options), expected)
 
 
-def test_streaming(model):
+def as_custom_generate(model, *args, **options):
+    return model.generate(*args, custom_generate=hf.generate, **options)
+
+
+def as_a_partial(model, *args, rng=None, **options):
+    return model.generate(*args, custom_generate=functools.partial(hf.generate, rng=rng), **options)
+
+
+ROUTES = [hf.generate, as_custom_generate, as_a_partial]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_streaming(model, route):
     class Streamer(list):
         put = list.append
 
@@ -253,16 +267,177 @@ def test_streaming(model):
             self.append(torch.tensor([-1]))
 
     streamer = Streamer()
-    tokens = hf.generate(model, **batch(3), do_sample=True, max_new_tokens=5, streamer=streamer)
+    tokens = route(model, **batch(3), do_sample=True, max_new_tokens=5, streamer=streamer, rng=0)
     assert [t for part in streamer for t in part.flatten().tolist()] == [*tokens[0].tolist(), -1]
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_stop_strings_get_their_tokenizer(model, route):
+    vocabulary = {chr(code): code - 33 for code in range(33, 127)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    ids, options = batch(4)["input_ids"], {"max_new_tokens": 9}
+    stop = tokenizer.decode(model.generate(ids, **options)[0, 5:7])
+    options |= {"stop_strings": [stop], "tokenizer": tokenizer}
+    expected = model.generate(ids, **options)
+    assert expected.shape[1] == 7
+    assert torch.equal(route(model, ids, **options), expected)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_callers_own_warper_applies(model, route):
+    options = batch(5) | WITH_SCORES | {"do_sample": True, "max_new_tokens": 1}
+    options["logits_processor"] = [transformers.TemperatureLogitsWarper(0.4)]
+    expected = model.generate(**options).scores[0].softmax(-1)
+    torch.testing.assert_close(route(model, **options).scores[0].exp(), expected)
+
+
+def test_whisper_takes_custom_generate():
+    model, options = whisper(), recordings(100) | {"return_timestamps": True, "max_new_tokens": 6}
+    assert tokens(as_custom_generate(model, **options, dry_base=2)) == tokens(
+        model.generate(**options)
+    )
+
+
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
-    "option", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}, {"top_p": 2, "do_sample": True}]
+    "option",
+    [
+        {"num_beams": 2},
+        {"prompt_lookup_num_tokens": 3},
+        {"assistant_model": "llama"},
+        {"cache_implementation": "paged"},
+        {"top_p": -1, "do_sample": True},
+    ],
 )
-def test_refusals_name_the_option(model, option):
+def test_refusals_name_the_option(model, route, option):
+    if "assistant_model" in option:
+        option = {"assistant_model": model}
     with pytest.raises(ValueError, match=next(iter(option))):
-        hf.generate(model, **batch(3), max_new_tokens=1, **option)
+        route(model, **batch(3), max_new_tokens=1, **option)
+
+
+def test_a_wrapper_as_custom_generate_is_refused(model):
+    with pytest.raises(ValueError, match="itself"):
+        model.generate(
+            **batch(3), max_new_tokens=1, custom_generate=lambda *a, **k: hf.generate(*a, **k)
+        )
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"top_p": 1.5},
+        {"typical_p": 2},
+        {"epsilon_cutoff": 3.0},
+        {"eta_cutoff": -1.0},
+        {"no_repeat_ngram_size": -1},
+    ],
+)
+def test_values_that_transformers_ignores(model, off):
+    options = batch(5) | WITH_SCORES | off | {"do_sample": True, "max_new_tokens": 1}
+    expected = model.generate(**options).scores[0].softmax(-1)
+    ours = hf.generate(model, **options, penalty_window=9)
+    torch.testing.assert_close(ours.scores[0].exp(), expected)
+
+
+def with_a_processor(model, *, min_tokens, **options):
+    processor = hf.SamplerProcessor(temperature=0, min_tokens=min_tokens)
+    return model.generate(**options, logits_processor=[processor])
+
+
+@pytest.mark.parametrize("route", [*ROUTES, with_a_processor])
+def test_min_tokens_holds_back_the_models_end_token(model, route):
+    options = batch(5) | {"max_new_tokens": 8}
+    model.generation_config.eos_token_id = [96, int(model.generate(**options)[0, 5])]
+    expected = model.generate(**options, min_new_tokens=4)
+    assert model.generate(**options).shape[1] == 6 < expected.shape[1]
+    assert torch.equal(route(model, **options, min_tokens=4), expected)
+
+
+SAMPLING = {"do_sample": True, "num_return_sequences": 3, "max_new_tokens": 6}
+
+
+def drawing(model, way, rng):
+    """A function that generates three copies. Its processor, if it has one, is reused."""
+    if way == "processor":
+        processor = hf.SamplerProcessor(rng=rng)
+        return lambda: tokens(model.generate(**batch(5), **SAMPLING, logits_processor=[processor]))
+    route = hf.generate if way == "generate" else as_custom_generate
+    return lambda: tokens(route(model, **batch(5), **SAMPLING, rng=rng))
+
+
+@pytest.mark.parametrize("way", ["generate", "custom_generate", "processor"])
+@pytest.mark.parametrize("seed", [transformers.set_seed, torch.manual_seed])
+def test_torchs_seed_repeats_a_text(model, way, seed):
+    generate = drawing(model, way, None)
+    seed(0)
+    first, second = generate(), generate()
+    seed(0)
+    assert generate() == first != second
+    assert len(set(map(tuple, first))) == 3
+    seed(1)
+    assert generate() != first
+
+
+def test_draws_from_torchs_generator_follow_the_distribution():
+    torch.manual_seed(0)
+    p, processor = torch.tensor([0.2, 0.3, 0.5]), hf.SamplerProcessor()
+    ids, scores = torch.zeros(20, 1, dtype=torch.long), p.log().expand(20, 3)
+    drawn = torch.cat([processor(ids, scores).argmax(-1) for _ in range(200)])
+    torch.testing.assert_close(drawn.bincount() / 4000, p, atol=0.032, rtol=0)  # four sigma
+
+
+@pytest.mark.parametrize("options", [{"dry_multiplier": 0.5}, {"do_sample": True, "rng": 0}])
+def test_torchs_generator_is_otherwise_left_alone(model, options):
+    before = torch.get_rng_state()
+    hf.generate(model, **batch(3), max_new_tokens=2, **options)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("way", ["generate", "processor"])
+@pytest.mark.parametrize("wrap", [lambda bits: bits, np.random.Generator, np.random.RandomState])
+def test_a_generators_state_decides_every_row(model, way, wrap):
+    bits = np.random.PCG64(0).jumped()
+    start, generate = bits.state, drawing(model, way, wrap(bits))
+    first = generate()
+    assert len(set(map(tuple, first))) == 3
+    assert generate() != first
+    bits.state = start
+    assert generate() == first
+    assert drawing(model, way, wrap(np.random.PCG64(0).jumped()))() == first
+
+
+def test_a_seed_gives_each_row_a_spawned_stream(model):
+    result = hf.generate(model, **batch(5), **SAMPLING, **WITH_SCORES, rng=7)
+    streams = [np.random.default_rng(7), *np.random.default_rng(7).spawn(2)]
+    for row, stream in enumerate(streams):
+        expected = [ps.categorical(step[row].exp(), u=stream.random()) for step in result.scores]
+        assert result.sequences[row, 5:].tolist() == expected
+    generate = drawing(model, "generate", np.random.SeedSequence(7))
+    assert generate() == generate() == tokens(result)
+
+
+def test_the_processor_does_not_count_padding(model):
+    def favour_padding(ids, scores):
+        return scores.index_fill(1, torch.tensor([0]), 30)
+
+    options = batch(7, 2) | {"max_new_tokens": 3}
+    stages = [favour_padding, hf.SamplerProcessor(temperature=0, no_repeat_ngram_size=1)]
+    new = model.generate(**options, logits_processor=stages)[:, 7:]
+    assert (new == 0).tolist() == [[True, False, False]] * 2
+
+
+def test_the_processor_refuses_what_it_cannot_follow():
+    ids, scores = torch.tensor([[1, 2]]), torch.zeros(1, 9)
+    with pytest.raises(ValueError, match="stop_ids"):
+        hf.SamplerProcessor(min_tokens=2)(ids, scores)
+    for wrong in ((ids[0], scores), (ids, scores[None]), (ids, scores.expand(2, 9))):
+        with pytest.raises(ValueError, match="must be \\(batch, length"):
+            hf.SamplerProcessor()(*wrong)
+    with pytest.raises(TypeError, match="rng"):
+        hf.SamplerProcessor(rng=torch.Generator())
 
 
 def counted(processor, *rows):

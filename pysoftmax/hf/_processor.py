@@ -1,5 +1,6 @@
 """`Sampler` as a logits processor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 import transformers
 
 import pysoftmax as ps
+from pysoftmax.hf._loop import Loop
+from pysoftmax.hf._randomness import Randomness
 from pysoftmax.hf._rows import Rows
 
 
@@ -25,6 +28,7 @@ def log_probs(samplers: list[ps.Sampler], scores: Any) -> Any:
 
 def pick(rows: Rows, samplers: list[ps.Sampler], scores: Any) -> Any:
     """A processor can't return a token, so it leaves only that one standing."""
+    rows.randomness.begin_step()
     try:
         tokens = dict(enumerate(ps.sample_batch(samplers, scores).tolist()))
     except ValueError:
@@ -47,13 +51,13 @@ class SamplerProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
 
     Its history is the `input_ids` that it is given, so it may be reused, and follows a restart, a
     shrinking batch or a rejected draft. Ids that don't continue a row by one token are a new
-    prompt. A token that an earlier processor has forced stays forced.
+    prompt. A token that an earlier processor has forced stays forced. Inside a model's `generate`,
+    padding is no part of the history, and `stop_ids` defaults to the model's end tokens.
 
     Parameters
     ----------
     **settings
-        Any keyword of `Sampler`. The first row draws from `rng`, and the others from generators
-        spawned from it.
+        Any keyword of `Sampler`. `rng` is as for `generate`.
 
     Examples
     --------
@@ -64,7 +68,26 @@ class SamplerProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
     """
 
     def __init__(self, **settings: Any) -> None:
-        self._rows = Rows(settings)
+        ps.Sampler(**settings)  # Refuse a bad setting before the model runs.
+        self._rows = Rows(settings, Randomness(settings.get("rng")))
+        self._loop: Loop | None = None
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        return pick(self._rows, self._rows.follow(input_ids), scores.detach())
+        if input_ids.ndim != 2 or scores.ndim != 2 or len(input_ids) != len(scores):
+            raise ValueError(
+                f"input_ids has shape {tuple(input_ids.shape)} and scores {tuple(scores.shape)}; "
+                "they must be (batch, length) and (batch, vocabulary)"
+            )
+        return pick(self._rows, self._rows.follow(input_ids, self._loop), scores.detach())
+
+    def _within(self, loop: Loop) -> Callable[[Any, Any], Any]:
+        """Return this processor as one loop calls it. Other callers don't get that loop's facts."""
+
+        def process(input_ids: Any, scores: Any) -> Any:
+            self._loop = loop
+            try:
+                return self(input_ids, scores)
+            finally:
+                self._loop = None
+
+        return process

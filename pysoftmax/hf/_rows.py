@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 import pysoftmax as ps
+from pysoftmax.hf._loop import Loop
+from pysoftmax.hf._randomness import Randomness
 
 
 @dataclass(eq=False)
@@ -29,8 +31,8 @@ class _Row:
         self.sampler.rewind(len(self.seen) + (self.drawn is not None) - kept)
         self._accept(ids, kept)
 
-    def restart(self, ids: Any, prompt_length: int, real: Any) -> None:
-        self.sampler.reset(ids[:prompt_length] if real is None else ids[real])
+    def restart(self, ids: Any, prompt_length: int, real_prompt: Any) -> None:
+        self.sampler.reset(real_prompt)
         self.prompt_length = prompt_length
         self._accept(ids, prompt_length)
 
@@ -41,31 +43,30 @@ class _Row:
 
 
 class Rows:
-    def __init__(self, settings: dict[str, Any], prompt_mask: Any = None) -> None:
-        ps.Sampler(**settings)  # Refuse a bad setting before the model runs.
-        self._settings, self._prompt_mask = settings, prompt_mask
-        self._generator = np.random.default_rng(settings.get("rng"))
+    def __init__(self, settings: dict[str, Any], randomness: Randomness) -> None:
+        self._settings, self.randomness = settings, randomness
         self._rows: list[_Row] = []  # those of the last call come first
 
     def _new_row(self) -> _Row:
-        rng = self._generator
-        # A RandomState's generator can't spawn others, so the rows share it.
-        if self._rows and hasattr(rng.bit_generator.seed_seq, "spawn"):
-            rng = rng.spawn(1)[0]
-        settings: dict[str, Any] = self._settings | {"rng": rng}
-        return _Row(ps.Sampler(**settings))
+        rng = self.randomness.rng_for_row(len(self._rows))
+        return _Row(ps.Sampler(**self._settings | {"rng": rng}))
 
-    def _real_tokens(self, batch: Any, index: int) -> Any:
-        mask = self._prompt_mask
-        if mask is None or mask.shape[1:] != batch.shape[1:] or len(batch) % len(mask):
-            return None
-        return mask[index * len(mask) // len(batch)].bool().numpy()
+    def _default_to_end_ids(self, loop: Loop | None) -> None:
+        """`min_tokens` without `stop_ids` holds back the model's own end tokens."""
+        if not self._settings.get("min_tokens") or self._settings.get("stop_ids") is not None:
+            return
+        if loop is None:
+            raise ValueError("min_tokens needs stop_ids, since no model's generate has named them")
+        for row in self._rows:
+            if list(row.sampler.stop_ids) != loop.end_ids:
+                row.sampler.stop_ids = loop.end_ids
 
-    def follow(self, input_ids: Any) -> list[ps.Sampler]:
+    def follow(self, input_ids: Any, loop: Loop | None) -> list[ps.Sampler]:
         """Return a sampler for each row, with that row as its history."""
         batch = input_ids.numpy(force=True).copy()
         while len(self._rows) < len(batch):
             self._rows.append(self._new_row())
+        self._default_to_end_ids(loop)
         free, found, orphans = list(self._rows), {}, []
         for index, ids in enumerate(batch):
             if row := next((row for row in free if row.leads_to(ids)), None):
@@ -78,8 +79,10 @@ class Rows:
             row.follow(batch[index])
         for index, prompt_length in orphans:
             found[index] = free.pop(0)
-            real = self._real_tokens(batch, index) if prompt_length == batch.shape[1] else None
-            found[index].restart(batch[index], prompt_length, real)
+            prompt = batch[index, :prompt_length]
+            if loop:
+                prompt = loop.without_padding(prompt, index, len(batch))
+            found[index].restart(batch[index], prompt_length, prompt)
         self._rows = [found[index] for index in range(len(batch))] + free
         return [row.sampler for row in self._rows[: len(batch)]]
 
