@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils.output_capturing import _active_collector
 
-from pysoftmax.hf import _cache, _models, _operators
+from pysoftmax.hf import _cache, _models, _operators, _weights
 
 # Each changes the result in a way that the mask does not show.
 _UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices")
@@ -48,15 +47,6 @@ def _check(module: Any, dropout: float, sinks: Any, extra: dict[str, Any]) -> No
         )
 
 
-def _wants_weights(extra: dict[str, Any]) -> bool:
-    """Some models, such as GPT-2, tell only the hooks that collect their layers' outputs."""
-    if extra.get("output_attentions"):
-        return True
-    if torch.compiler.is_compiling() and not _active_collector.compiling:
-        return False  # The compiler can't read a collector that was set up outside its graph.
-    return any(name.endswith("attentions") for name in _active_collector.get() or ())
-
-
 def _attention(
     module: Any,
     query: Any,
@@ -87,7 +77,7 @@ def _attention(
         inputs = query, key, value, mask, sinks
         if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor in inputs):
             raise TypeError(_operators.NO_GRADIENTS)
-    with_weights = _wants_weights(extra)
+    with_weights = _weights.are_wanted(extra)
     if stored:
         keywords = _operators.keywords(*options)
         result: tuple[Any, Any] = _cache.attend(query, key, value, keywords, with_weights)
