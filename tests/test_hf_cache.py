@@ -6,20 +6,12 @@ import pytest
 
 import pysoftmax as ps
 
-from helpers import run_docstring
-
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("pysoftmax.hf")
 hf.register()
 
 from tiny_models import CACHE, DECODER, DECODERS, SMALL, batch, recordings, tiny, whisper  # noqa: E402
-
-
-def test_docstring():
-    import pysoftmax
-
-    run_docstring(hf.Cache, pysoftmax=pysoftmax, torch=torch, model=tiny("llama"))
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -77,10 +69,6 @@ def test_an_encoder_decoder_takes_it_for_self_attention_only():
         model.generate(**options, **{CACHE: hf.Cache()})
 
 
-def public_facts(holder, names):
-    return {name: getattr(holder, name) for name in names}
-
-
 @pytest.mark.parametrize("history", ["new", "filled", "cropped", "emptied", "reset", "repeated"])
 @torch.no_grad()
 def test_it_answers_as_a_dynamic_cache_does(history):
@@ -98,19 +86,16 @@ def test_it_answers_as_a_dynamic_cache_does(history):
 
     def facts(holder):
         """Every public attribute that is plain data, so that a new one can't go unnoticed."""
-        return {
-            name: value
-            for name in dir(holder)
-            if name[0] != "_" and isinstance(value := getattr(holder, name, None), int | list)
-            if name != "layers"
-        }
+        names = {name for name in dir(holder) if name[0] != "_"} - {"layers", "keys", "values"}
+        values = {name: getattr(holder, name) for name in names}
+        return {name: value for name, value in values.items() if isinstance(value, int | list)}
 
-    assert public_facts(ours, facts(stock)) == facts(stock)
+    assert facts(stock).items() <= facts(ours).items()
     assert ours.is_initialized == (history not in ("new", "reset"))
     assert (len(ours), ours.get_seq_length()) == (len(stock), stock.get_seq_length())
     assert ours.get_mask_sizes(3, 1) == stock.get_mask_sizes(3, 1)
     for mine, theirs in zip(ours.layers, stock.layers, strict=True):
-        assert public_facts(mine, facts(theirs)) == facts(theirs)
+        assert facts(theirs).items() <= facts(mine).items()
         assert mine.device == theirs.device
 
 

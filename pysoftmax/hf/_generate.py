@@ -82,4 +82,6 @@ def _takes_only_keywords(function: Any) -> bool:
 
 def _is_prepared_loop(config: Any, kwargs: dict[str, Any]) -> bool:
     """Whether transformers has already built the processors, and calls us as its bare loop."""
-    return "stopping_criteria" in kwargs and hasattr(config, "_eos_token_tensor")
+    return {"stopping_criteria", "use_cache"} <= kwargs.keys() and hasattr(
+        config, "_eos_token_tensor"
+    )
