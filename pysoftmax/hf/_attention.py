@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from pysoftmax.hf import _cache, _models, _operators
+from pysoftmax.hf import _cache, _models, _operators, _weights
 
 # Each changes the result in a way that the mask does not show.
 _UNSUPPORTED = ("block_indices", "cache", "head_mask", "indices")
@@ -77,11 +77,10 @@ def _attention(
         inputs = query, key, value, mask, sinks
         if any(isinstance(tensor, torch.Tensor) and tensor.requires_grad for tensor in inputs):
             raise TypeError(_operators.NO_GRADIENTS)
+    with_weights = _weights.are_wanted(extra)
     if stored:
-        keywords, with_weights = _operators.keywords(*options), bool(extra.get("output_attentions"))
+        keywords = _operators.keywords(*options)
         result: tuple[Any, Any] = _cache.attend(query, key, value, keywords, with_weights)
         return result
-    weights = None
-    if extra.get("output_attentions"):
-        weights = operators.attention_weights(query, key, *options)
+    weights = operators.attention_weights(query, key, *options) if with_weights else None
     return operators.attention(query, key, value, *options), weights
