@@ -103,7 +103,7 @@ void write_weights(const panel *p) {
         float *seen = weights + first;
         size_t n = end - first;
         exp_sums sums =
-            real->exp_sum(EXP_STORE, seen, n, real->max(seen, n), &one, seen, seen, NULL);
+            real->exp_sum(EXP_STORE, seen, n, real->maximum(seen, n), &one, seen, seen, NULL);
         double sum = sums.max == INFINITY ? NAN : sums.high + sums.low;
         memset(weights, 0, first * sizeof(float));
         memset(weights + end, 0, (keys - end) * sizeof(float));

@@ -55,8 +55,9 @@ static void sort_few(token_list list, size_t n) {
     }
     memcpy(ids, list.ids, n * sizeof *ids);
     for (size_t i = 0; i < n; i++) {
-        size_t place = (size_t)(int)greater[i];
-        place += ties[place]++;
+        /* A logit comes after all the greater ones, and after the equal ones already placed. */
+        size_t rank = (size_t)(int)greater[i];
+        size_t place = rank + ties[rank]++;
         x[place] = logits[i];
         list.ids[place] = ids[i];
     }
@@ -72,8 +73,8 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
     size_t ranges = min_size(n, SORT_RANGES);
     int32_t *range_of = w->range_of;
     size_t *starts = w->starts, kept = 0, fullest = 0;
-    real *x = list.logits, *near = w->spare.logits;
-    int64_t *near_ids = w->spare.ids;
+    real *x = list.logits, *rough = w->spare.logits;
+    int64_t *rough_ids = w->spare.ids;
     find_ranges(x, n, ranges, range_of);
     memset(starts, 0, ranges * sizeof *starts);
     for (size_t i = 0; i < n; i++)
@@ -95,19 +96,19 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
     }
     for (const size_t *i = chosen; i < chosen + kept; i++) {
         size_t place = starts[range_of[*i]]++;
-        near[place] = x[*i];
-        near_ids[place] = list.ids[*i];
+        rough[place] = x[*i];
+        rough_ids[place] = list.ids[*i];
     }
-    vstore(near - LANES, vsplat(INFINITY));
-    vstore(near + kept, vminus_inf());
+    vstore(rough - LANES, vsplat(INFINITY));
+    vstore(rough + kept, vminus_inf());
     real *moves = (real *)w->moves;
     for (size_t i = 0; i < kept; i += LANES)
-        vstore(moves + i, find_moves(near + i, min_size(fullest - 1, i + LANES - 1),
+        vstore(moves + i, find_moves(rough + i, min_size(fullest - 1, i + LANES - 1),
                                      min_size(fullest - 1, kept - 1 - i)));
     for (size_t i = 0; i < kept; i++) {
         size_t place = i + (size_t)(ptrdiff_t)moves[i];
-        x[place] = near[i];
-        list.ids[place] = near_ids[i];
+        x[place] = rough[i];
+        list.ids[place] = rough_ids[i];
     }
     return true;
 }

@@ -120,7 +120,7 @@ typedef struct {
     /* Sets x to -inf where bias is, in whole vectors. */
     void (*hide)(void *x, const void *bias, size_t n);
     /* May overlook a NaN. */
-    double (*max)(const void *x, size_t n);
+    double (*maximum)(const void *x, size_t n);
     /* Meanwhile fetches the n elements at `ahead` into the cache. With `next_max`, it also finds
      * the maximum of the n elements after x. */
     exp_sums (*exp_sum)(exp_mode mode, const void *x, size_t n, double max, const temperature *t,

@@ -56,7 +56,7 @@ static const float *bucket_logits(candidates *c, size_t bucket) {
         else
             memcpy(own, c->cache.logits + first, n * sizeof(float));
         penalise_bucket(c->cache.pending, bucket, c->cache.own.logits);
-        c->cache.bucket_max[bucket] = (float)c->table->f32->max(own, n);
+        c->cache.bucket_max[bucket] = (float)c->table->f32->maximum(own, n);
         c->cache.penalised[bucket] = true;
     }
     return own;
@@ -94,12 +94,12 @@ static void defer_penalties(candidates *c, const penalties *p) {
     for (size_t i = 0; i < p->settings->named_count; i++)
         if (!(p->settings->named[i].bias <= 0))
             bucket_logits(c, (size_t)p->settings->named[i].id / BUCKET);
-    float *maxima = c->cache.bucket_max, top = (float)c->table->f32->max(maxima, buckets);
+    float *maxima = c->cache.bucket_max, top = (float)c->table->f32->maximum(maxima, buckets);
     size_t best = c->table->sampling->find_equal(maxima, buckets - 1, top);
     bucket_logits(c, best);
     if (maxima[best] < top)
         tighten_maxima(c, maxima[best]);
-    c->max = (float)c->table->f32->max(maxima, buckets);
+    c->max = (float)c->table->f32->maximum(maxima, buckets);
 }
 
 static void logits_changed(candidates *c) {

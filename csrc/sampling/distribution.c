@@ -53,7 +53,7 @@ void distribution_keep(distribution *d, const kernel_table *table, double probab
                        int32_t *ids) {
     double weight = probability * distribution_total(d);
     float least = weight < 2 ? fmaxf((float)weight, FLT_TRUE_MIN) : 2,
-          best = (float)table->f32->max(d->weights, d->count);
+          best = (float)table->f32->maximum(d->weights, d->count);
     token_arrays from = {d->weights, NULL, (int32_t *)d->ids, 0}, to = {d->weights, NULL, ids, 0};
     size_t kept = table->sampling->keep(d->weights, d->count, fminf(least, best), &from, &to);
     d->count = least > best ? 1 : kept;

@@ -33,7 +33,7 @@ static choice best_of_pieces(const kernel_table *table, const logits_source *sou
         const float *floats = plain ? (const float *)row->data + first : buffer.floats;
         if (!plain)
             read_allowed_piece(table, doubles ? table->f64 : table->f32, source, first, n, &buffer);
-        double max = doubles ? table->f64->max(buffer.doubles, n)
+        double max = doubles ? table->f64->maximum(buffer.doubles, n)
                              : table->sampling->bucket_maxima(floats, n, bucket_max);
         for (size_t i = 0; doubles && i < n; i++)
             max = isnan(buffer.doubles[i]) ? NAN : max;

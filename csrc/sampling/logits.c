@@ -51,6 +51,6 @@ void load_double_logits(const kernel_table *table, const logits_source *source, 
     read_allowed_row(table, table->f64, source, exact);
     if (source->penalties)
         penalise_doubles(source->penalties, exact);
-    double max = table->f64->max(exact, n);
+    double max = table->f64->maximum(exact, n);
     table->sampling->narrow_logits(exact, n, isfinite(max) ? max : 0, unit, to);
 }

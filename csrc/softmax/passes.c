@@ -21,7 +21,7 @@ static void sum_chunk(const softmax_job *job, const strip *s, size_t chunk, bool
     matrix x = load_elements(job, s, chunk * CHUNK, n, w);
     exp_sums *sums = w->chunk_sums + chunk;
     for (size_t row = 0; row < s->rows && !has_max; row++)
-        sums[row * job->chunks].max = k->max(matrix_row(&x, row), n);
+        sums[row * job->chunks].max = k->maximum(matrix_row(&x, row), n);
     for (size_t row = 0; row < s->rows; row++, sums += job->chunks) {
         const char *values = matrix_row(&x, row);
         if (job->streams)

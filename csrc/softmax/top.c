@@ -131,7 +131,8 @@ TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, 
         size_t n = min_size(length - first, CHUNK), i = 0;
         const char *logits = load_chunk(dtype, job, s, row, first, n, w);
         if (!inserts && first < room) {
-            count += i = min_size(room - first, n);
+            i = min_size(room - first, n);
+            count += i;
             take_all(dtype, top->list, logits, first, i);
         }
         for (; i < n; i++) {

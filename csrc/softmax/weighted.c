@@ -6,7 +6,7 @@ static void add_chunk(const softmax_job *job, double *x, const double *b, size_t
                       exp_sums *sums) {
     for (size_t i = 0; i < n; i++)
         x[i] = b[i] == 0 ? -INFINITY : x[i];
-    double max = job->kernels->max(x, n), high = 0, low = 0;
+    double max = job->kernels->maximum(x, n), high = 0, low = 0;
     if (max > sums->max)
         *sums = (exp_sums){max, 0, (sums->high + sums->low) * exp(sums->max - max), 0};
     else if (isnan(max))
