@@ -1,5 +1,8 @@
 """What the library should compute, in float64 NumPy, written for clarity and sharing no code."""
 
+from decimal import Decimal, localcontext
+from fractions import Fraction
+
 import numpy as np
 
 
@@ -31,6 +34,20 @@ def softmax(x, axis=-1, temperature=1.0, where=True):
 def logsumexp(x, axis=-1, where=True):
     d, top = shifted(x, axis, 1.0, where)
     return (top + log_sum(d, axis)).squeeze(axis)
+
+
+def weighted_logsumexp(x, b):
+    """log |sum of b * exp(x)| and the sign, for one finite row. Equal exponents cancel exactly."""
+    factors = {}
+    for exponent, factor in zip(map(float, x), map(float, b), strict=True):
+        factors[exponent] = factors.get(exponent, 0) + Fraction(factor)
+    factors = {Decimal(exponent): factor for exponent, factor in factors.items() if factor}
+    if not factors:
+        return -np.inf, 0
+    with localcontext() as context:
+        context.prec, top = 60, max(factors)
+        total = sum((e - top).exp() * f.numerator / f.denominator for e, f in factors.items())
+        return float(top + abs(total).ln()), 1 if total > 0 else -1
 
 
 def entropy(x, axis=-1, temperature=1.0):
@@ -102,6 +119,19 @@ def fewest(ranking, p, mass):
     return ranking[: np.searchsorted(np.cumsum(p[ranking]), mass) + 1]
 
 
+def unbanned(z, temperature=1.0):
+    """The logits above the first drop that is deeper than 50, and than the range above it."""
+    z = np.sort(z[z > -np.inf])[::-1]
+    least_drop = 50 * np.where(np.arange(1, len(z)) < 16, max(temperature, 1), 1)
+    cliffs = np.flatnonzero(z[:-1] - z[1:] > np.maximum(z[0] - z[:-1], least_drop))
+    return z[: cliffs[0] + 1] if len(cliffs) else z
+
+
+def within_sigmas(z, n, temperature):
+    counted = unbanned(z, temperature)
+    return np.flatnonzero(z >= max(z.max() - n * counted.std(), counted.min()))
+
+
 def kept_by(stage, value, z):
     p, best_first, nats = softmax(z), np.argsort(-z, kind="stable"), entropy(z)
     kept = {
@@ -113,7 +143,6 @@ def kept_by(stage, value, z):
         ),
         "epsilon_cutoff": lambda: np.flatnonzero(p >= value),
         "eta_cutoff": lambda: np.flatnonzero(p >= min(value, np.sqrt(value) * np.exp(-nats))),
-        "top_n_sigma": lambda: np.flatnonzero(z >= z.max() - value * z[np.isfinite(z)].std()),
         "xtc": lambda: np.setdiff1d(best_first, best_first[: max((p >= value).sum() - 1, 0)]),
     }[stage]()
     return kept if len(kept) else best_first[:1]
@@ -121,10 +150,14 @@ def kept_by(stage, value, z):
 
 def sampling_probs(logits, order="transformers", xtc_probability=0, xtc_threshold=0.1, **settings):
     def run(settings):
-        z = np.asarray(logits).astype(np.float32).astype(np.float64)
+        z = untempered = np.asarray(logits).astype(np.float32).astype(np.float64)
         for stage in ORDERS[order] if isinstance(order, str) else order:
             if stage == "temperature" and settings.get(stage):
                 z = z / settings[stage]
+            elif stage == "top_n_sigma" and stage in settings:
+                left = np.where(z > -np.inf, untempered, -np.inf)
+                kept = within_sigmas(left, settings[stage], settings.get("temperature", 1))
+                z = np.where(np.isin(np.arange(len(z)), kept), z, -np.inf)
             elif stage in settings:
                 rule = ("top_k", 1) if stage == "temperature" else (stage, settings[stage])
                 z = np.where(np.isin(np.arange(len(z)), kept_by(*rule, z)), z, -np.inf)

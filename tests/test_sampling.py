@@ -178,3 +178,74 @@ def test_a_bad_row_is_named(rng, n, function):
     x[2] = -inf
     with pytest.raises(ValueError, match="row 2 has no candidate"):
         function(x)
+
+
+STATISTICS = [
+    {"top_n_sigma": 1},
+    {"top_n_sigma": 1, "temperature": 0.01},
+    {"top_n_sigma": 1, "temperature": 100, "order": "llama.cpp"},
+    {"top_n_sigma": 1e6, "temperature": 100},
+    {"dynatemp_range": 0.5},
+    {"typical_p": 0.9},
+    {"eta_cutoff": 0.01},
+]
+
+
+@pytest.mark.parametrize("dtype", "efd")
+@pytest.mark.parametrize("count", [1, 7, 49_000, 49_997, 49_999])
+def test_a_finite_ban_skews_no_statistic(rng, dtype, count):
+    x, places = normal(rng, 50_000).astype(dtype), rng.permutation(50_000)[:count]
+    lowest = float(np.finfo(dtype).min)
+    bans = [x[places] - 1e4, max(-1e9, lowest), lowest, np.geomspace(-1e4, lowest / 2, count)]
+    for settings in STATISTICS:
+        x[places] = -inf
+        expected = ps.Sampler(**settings).probs(x)
+        for ban in bans:
+            x[places] = ban
+            probs = ps.Sampler(**settings).probs(x)
+            assert_array_equal(probs > 0, expected > 0)
+            assert_allclose(probs, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0.1, 1, 1e6])
+@pytest.mark.parametrize("shift", [0, -2e4, 1e4])
+def test_top_n_sigma_sees_through_biases_and_penalties(rng, temperature, shift):
+    x = (normal(rng, 50_000) * 64).round() / 64 + f32(shift)
+    rest = x[3:].astype(float)
+    expected = 3 + np.flatnonzero(rest >= rest.max() - rest.std())
+    settings = {"top_n_sigma": 1, "temperature": temperature}
+    biased = ps.Sampler(logit_bias={0: -100, 1: -1e9, 2: -1e30}, **settings)
+    repeating = ps.Sampler(dry_multiplier=0.8, **settings)
+    run = list(range(10, 50))
+    repeating.reset([*run, 0, *run[10:], 1, *run[20:], 2, *run])
+    for sampler in (biased, repeating):
+        assert_array_equal(np.flatnonzero(sampler.probs(x)), expected)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("scale", [1e-20, 30, 1e4, 1e20])
+def test_logits_that_are_only_spread_widely_are_not_bans(dtype, scale):
+    x = real_logits().astype(float)
+    probs = ps.Sampler(top_n_sigma=4, temperature=scale).probs((x * scale).astype(dtype))
+    assert_array_equal(probs > 0, x >= x.max() - 4 * x.std())
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("n", [2, 7, 40, 64])
+@pytest.mark.parametrize("temperature", [1, 0.3, 1e-12])
+def test_a_short_row_draws_the_same_alone_as_in_a_batch(rng, dtype, n, temperature):
+    x, u = (rng.standard_normal((150, n)) * 3 * temperature).astype(dtype), rng.random(150)
+    x[1] += 1e12 * temperature
+    x[2, 0], x[3, :2], x[4, 0], x[5, 0] = -inf, inf, np.finfo(dtype).min, np.finfo(dtype).max
+    x[6, 0], x[6, 1] = np.finfo(dtype).max, inf
+    allowed = (rng.random(x.shape) < 0.8) | (np.arange(n) == 1)
+    options = {"temperature": temperature, "return_logprob": True}
+    ids, logprobs = ps.sample(x, u=u, allowed=allowed, **options)
+    expected = reference.log_softmax(x, -1, temperature, allowed)
+    assert_allclose(logprobs, expected[np.arange(150), ids], atol=2e-6)
+    for i in range(150):
+        assert ps.sample(x[i], u=u[i], allowed=allowed[i], **options) == (ids[i], logprobs[i])
+    for bad in (nan, -inf):
+        x[9] = bad
+        with pytest.raises(ValueError):
+            ps.sample(x, u=u, **options)

@@ -245,3 +245,75 @@ def test_top_ids_for_any_spread_of_logits(rng, n, spread, outlier, dtype):
 def test_an_ignored_row_may_hold_anything():
     assert_array_equal(ps.token_logprobs([[nan, 0], [0, -inf]], [1, 0], ignore_index=1), [0, 0])
     assert np.isnan(ps.top_logprobs([[0, nan, 1]], 2)[0]).all()
+
+
+CANCELLING = [
+    ([0, 0, -720], [1, -1, 1]),
+    ([0, -1, -50, -1, 0], [1, 1, -1, -1, -1]),
+    ([1e10, 1e10, 1e10, -3000, -3000, 0.1 - 1e4], [1, 2, -3, 0.1, -0.1, 5]),
+    ([2, 2, 2], [1e20, 1, -1e20]),
+    ([0, -1e-20], [1, -1]),
+    ([0, -800], [1e-300, 1e300]),
+    ([0, 0, -1], [1e308, 1e308, 1e308]),
+    ([0, -1], [5e-324, 5e-324]),
+    ([3, 1, 3, 1], [1, 2, -1, -2]),
+]
+
+
+@pytest.mark.parametrize(("x", "b"), CANCELLING)
+@pytest.mark.parametrize("n", [8, 100, 9000])
+def test_terms_that_cancel_or_leave_the_range_lose_nothing(rng, x, b, n):
+    expected = reference.weighted_logsumexp(x, b)
+    assert_allclose(ps.logsumexp(x, b=b, return_sign=True), expected, rtol=1e-14)
+    rows, factors = np.full((2, 11, n), nan)
+    for row, own in zip(rows, factors, strict=True):
+        places = rng.choice(n, len(x), replace=False)
+        row[places], own[places] = x, b
+    shown = ~np.isnan(rows)
+    for options in ({"b": np.where(shown, factors, 0)}, {"b": factors, "where": shown}):
+        logs, signs = ps.logsumexp(rows, return_sign=True, **options)
+        assert_allclose(logs, expected[0], rtol=1e-14)
+        assert_array_equal(signs, expected[1])
+
+
+def test_chunks_that_cancel_keep_what_lies_far_below(rng):
+    x, b = rng.standard_normal((2, 7000)) * 30
+    assert ps.logsumexp(np.r_[x, -720, x], b=np.r_[b, 1, -b]) == -720
+
+
+@pytest.mark.parametrize("n", [1, 3, 8, 33, 64, 65, 240, 4100])
+def test_factors_give_the_same_bits_in_any_batch_or_layout(rng, n):
+    x, b = rng.standard_normal((2, 139, n)) * [[[5]], [[1]]]
+    logs, signs = together = np.array(ps.logsumexp(x, b=b, return_sign=True))
+    assert_allclose((logs[0], signs[0]), reference.weighted_logsumexp(x[0], b[0]), rtol=1e-13)
+    for other in [
+        np.transpose([ps.logsumexp(x[i], b=b[i], return_sign=True) for i in range(139)]),
+        ps.logsumexp(x.T.copy(), 0, b=b.T.copy(), return_sign=True),
+        ps.logsumexp(x.ravel(), b=b.ravel(), lengths=[n] * 139, return_sign=True),
+    ]:
+        assert_same_bits(np.array(other), together)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_factors_with_special_values(rows):
+    for x, b, expected in [
+        ([inf, inf], [1, -1], (nan, nan)),
+        ([inf, inf], [1, -2], (inf, -1)),
+        ([0, -800], [1, inf], (inf, 1)),
+        ([nan, -inf], [1, 1], (nan, nan)),
+        ([0, 1], [nan, 1], (nan, nan)),
+        ([-inf, 0], [inf, 1], (0, 1)),
+        ([-inf, nan], [1, 0], (-inf, 0)),
+    ]:
+        result = ps.logsumexp([x] * rows, b=b, return_sign=True)
+        assert_array_equal(np.transpose(result), [expected] * rows)
+
+
+@pytest.mark.parametrize("n", [8, 100, 9000])
+@pytest.mark.parametrize("dtype", "fd")
+def test_a_finite_ban_leaves_the_entropy_alone(rng, n, dtype):
+    x, banned = normal(rng, 9, n).astype(dtype), np.arange(n) < 0.6 * n
+    for ban in (-1e4, np.finfo(dtype).min):
+        assert_allclose(
+            ps.entropy(np.where(banned, ban, x)), reference.entropy(x[:, ~banned]), 1e-5
+        )

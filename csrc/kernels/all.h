@@ -8,6 +8,7 @@
 #include "kernels/sort.h"
 
 #ifdef PS_DOUBLE
+#include "kernels/softmax_weighted.h"
 #define REAL_KERNELS ISA(f64)
 #else
 #define REAL_KERNELS ISA(f32)
@@ -33,9 +34,14 @@ const real_kernels REAL_KERNELS = {
     .rows_in_lanes = rows_in_lanes,
     .short_row = short_row,
     .medium_rows = medium_rows,
+#ifdef PS_DOUBLE
+    .weigh_in_lanes = weigh_in_lanes,
+    .weigh_chunk = weigh_chunk,
+    .weighted_logs = weighted_logs,
+#endif
 };
 
-moments ISA(finite_moments)(const float *x, size_t n, double origin);
+moments ISA(moments_from)(const float *x, size_t n, float floor, double origin);
 void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 
 #ifdef PS_DOUBLE
@@ -69,9 +75,9 @@ const sampling_kernels ISA(sampling) = {
     .split_mass = split_mass,
     .keep_side = keep_side,
     .short_weights = short_weights,
-    .count_unbanned = count_unbanned,
+    .split_logits = split_logits,
     .race_margins = race_margins,
-    .finite_moments = ISA(finite_moments),
+    .moments_from = ISA(moments_from),
     .narrow_logits = ISA(narrow_logits),
 };
 

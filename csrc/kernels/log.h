@@ -38,7 +38,7 @@ TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec 
     for (int i = TERMS - 1; i > 0; i--) {
         vec coefficient = vsplat((real)2 / (real)(2 * i + 1));
         EACH(j, count)
-        series[j] = vhold(vfma(series[j], square[j], coefficient));
+            series[j] = vhold(vfma(series[j], square[j], coefficient));
     }
     /* 2z = f - fz, which leaves most of the result to an exact f. */
     EACH(j, count) {

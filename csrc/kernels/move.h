@@ -179,9 +179,9 @@ TEMPLATE void move_band(bool reading, char *const band[LANES], size_t rows, size
 
 /* The CPU foresees neither short rows that lie far apart, nor the next batch of adjacent ones. */
 TEMPLATE void prefetch_band(const matrix *m, size_t row, size_t rows, size_t columns) {
-    enum { LONGEST_BYTES = 1024, ROWS_AHEAD = 24 };
     size_t bytes = columns * (size_t)m->column_stride;
-    if (m->row_offsets || m->column_stride != dtype_size(m->dtype) || bytes > LONGEST_BYTES)
+    if (m->row_offsets || m->column_stride != dtype_size(m->dtype) ||
+        bytes > MOST_FETCHED_ROW_BYTES)
         return;
     if ((size_t)m->row_stride == bytes) {
         for (size_t byte = 0; byte < LANES * bytes; byte += CACHE_LINE)

@@ -67,18 +67,42 @@ static void short_weights(float *x, size_t pitch, size_t rows, size_t n, const t
     }
 }
 
-/* Compilers vectorise these two. */
-static size_t count_unbanned(const float *x, size_t n) {
-    uint32_t count = 0;
-    for (size_t i = 0; i < n; i++)
-        count += x[i] > -INFINITY;
-    return count;
+/* The fields of logit_split, for each lane. The least is negated, so that vmax finds it. */
+typedef struct {
+    vec count, minus_least, next;
+} lane_split;
+
+TEMPLATE void split_vector(lane_split *s, vec x, float floor) {
+    vmask below = vless(x, vsplat(floor));
+    s->count = vadd(s->count, vzero_where(below, vsplat(1)));
+    s->minus_least = vmax(s->minus_least, vselect(below, vminus_inf(), vsub(vzero(), x)));
+    s->next = vmax(s->next, vselect(below, x, vminus_inf()));
+}
+
+static logit_split split_logits(const float *x, size_t n, float floor) {
+    enum { RUN = 1 << 24 }; /* A float counts no further. */
+    assert(floor > -INFINITY);
+    lane_split even = {vzero(), vminus_inf(), vminus_inf()}, odd = even;
+    size_t count = 0;
+    for (size_t i = 0; i < n; even.count = odd.count = vzero()) {
+        size_t end = min_size(i + RUN, n);
+        for (; i + 2 * LANES <= end; i += 2 * LANES) {
+            split_vector(&even, vload(x + i), floor);
+            split_vector(&odd, vload(x + i + LANES), floor);
+        }
+        for (; i < end; i += LANES)
+            split_vector(&even, vload_up_to(x + i, end - i, vminus_inf()), floor);
+        count += (size_t)vsum_across(vadd(even.count, odd.count));
+    }
+    return (logit_split){count, -vmax_across(vmax(even.minus_least, odd.minus_least)),
+                         vmax_across(vmax(even.next, odd.next))};
 }
 
 TEMPLATE float race_margin(float weight, uint32_t id, uint64_t key, float bound) {
     return weight * bound - (float)(int32_t)(gumbel_uniform(key, id) >> 8) * 0x1p-24f;
 }
 
+/* Compilers vectorise this. */
 static void race_margins(const token_arrays *from, size_t n, uint64_t key, float bound,
                          float *restrict margins) {
     const float *weights = from->weights;

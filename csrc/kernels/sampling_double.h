@@ -5,22 +5,27 @@
 #include "kernels/move.h"
 
 /* Squares of floats can overflow. */
-moments ISA(finite_moments)(const float *x, size_t n, double origin) {
-    vec count = vzero(), sum = vzero(), squares = vzero();
+moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) {
+    vec sum[ABREAST], squares[ABREAST];
+    EACH(j, ABREAST)
+        sum[j] = squares[j] = vzero();
     size_t i = 0;
-    for (; i + LANES <= n; i += LANES) {
-        vec d = vsub(vload_as(PS_F32, (const char *)(x + i)), vsplat(origin));
-        vmask banned = vequal(d, vminus_inf());
-        d = vzero_where(banned, d);
-        count = vadd(count, vzero_where(banned, vsplat(1)));
-        sum = vadd(sum, d);
-        squares = vadd(squares, vmul(d, d));
+    for (; i + ABREAST * LANES <= n; i += ABREAST * LANES) {
+        EACH(j, ABREAST) {
+            vec logit = vload_as(PS_F32, (const char *)(x + i + j * LANES));
+            vec d = vzero_where(vless(logit, vsplat(floor)), vsub(logit, vsplat(origin)));
+            sum[j] = vadd(sum[j], d);
+            squares[j] = vfma(d, d, squares[j]);
+        }
     }
-    moments total = {vsum_across(count), vsum_across(sum), vsum_across(squares)};
+    moments total = {0, 0};
+    EACH(j, ABREAST) {
+        total.sum += vsum_across(sum[j]);
+        total.squares += vsum_across(squares[j]);
+    }
     for (; i < n; i++) {
-        double d = x[i] - origin;
-        if (d > -INFINITY)
-            total = (moments){total.count + 1, total.sum + d, total.squares + d * d};
+        double d = x[i] < floor ? 0 : x[i] - origin;
+        total = (moments){total.sum + d, total.squares + d * d};
     }
     return total;
 }

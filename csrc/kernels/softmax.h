@@ -95,11 +95,14 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
                 PREFETCH_TO_L2((uintptr_t)(to + i) + byte);
         }
         vec d[4], e[4];
-        EACH(j, 4) e[j] = d[j] = shifted(&s, vload(x + i + j * LANES), simple);
+        EACH(j, 4)
+            e[j] = d[j] = shifted(&s, vload(x + i + j * LANES), simple);
         vexp_each(4, e);
         if (mode != EXP_STORE)
-            EACH(j, 4) exact_add(&sum, e[j]);
-        /* A step behind, or loads would wait for stores that have the same place in a page. */
+            EACH(j, 4)
+                exact_add(&sum, e[j]);
+        /* Streaming lags a step behind. Otherwise loads would wait for stores that lie at the same
+         * offset in another page. */
         if (out && i)
             stream_out(out, i - 4 * LANES, 4 * LANES);
         if (stores)
@@ -144,7 +147,7 @@ static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, cons
 static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const temperature *t,
                                   void *to, const deferred_write *earlier) {
     assert((uintptr_t)earlier->to % sizeof(real) == 0 && earlier->from != to);
-    enum { STEP = 4 * LANES, AHEAD = 5 << 10 };
+    enum { STEP = 4 * LANES };
     const real *from = earlier->from;
     real *target = earlier->to, factor = (real)earlier->factor;
     /* Partial lines are streamed too: an ordinary store would have to wait for its line. */
@@ -153,8 +156,7 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
         vstream_one(target + i, from[i] * factor);
 
     outflow out = {from + head, target + head, vsplat(factor)};
-    /* Beyond the next chunk, whose maximum is found first. */
-    const void *ahead = (const void *)((uintptr_t)x + AHEAD * sizeof(real));
+    const void *ahead = (const void *)((uintptr_t)x + STREAM_AHEAD * sizeof(real));
     exp_sums sums = is_simple(t, max)
                         ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, NULL, &out)
                         : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, NULL, &out);
@@ -178,8 +180,8 @@ TEMPLATE void scale_from(real *x, size_t i, size_t n, vec factor) {
 
 static void scale(void *x, size_t n, double factor) {
     vec by = vsplat((real)factor);
-    /* On a long row it pays to make the vectors aligned. */
-    size_t head = n < 32 * LANES ? 0 : (0 - (uintptr_t)x) % sizeof(vec) / sizeof(real);
+    size_t head =
+        n < LEAST_ALIGNED_VECTORS * LANES ? 0 : (0 - (uintptr_t)x) % sizeof(vec) / sizeof(real);
     if (head)
         vstore_first(x, vmul(vload(x), by), head);
     scale_from(x, head, n, by);

@@ -41,7 +41,8 @@ TEMPLATE void load_group(bool whole, int count, const lane_group *g, vec max[]) 
 
 TEMPLATE void store_group(bool whole, bool log, int count, const lane_group *g, const vec by[]) {
     row_vector v[ABREAST];
-    EACH(j, count) v[j] = g->vectors[j];
+    EACH(j, count)
+        v[j] = g->vectors[j];
     for (size_t i = 0; i < g->n; i++) {
         EACH(j, count) {
             vec kept = vload(g->kept + i * g->pitch + j * LANES);
@@ -53,16 +54,16 @@ TEMPLATE void store_group(bool whole, bool log, int count, const lane_group *g, 
 
 /* Along an outer axis, a group is many short runs far apart, which the CPU does not foresee. */
 TEMPLATE void fetch_later_group(int count, const lane_group *g, size_t i) {
-    enum { AHEAD_BYTES = 512 };
     uintptr_t x = (uintptr_t)g->vectors->x + i * (uintptr_t)g->x_step;
     uintptr_t to = (uintptr_t)g->vectors->to + i * (uintptr_t)g->to_step;
-    for (size_t byte = AHEAD_BYTES; byte < AHEAD_BYTES + count * sizeof(vec); byte += CACHE_LINE) {
-        PREFETCH_TO_L2(x + byte);
-        PREFETCH_TO_L2(to + byte);
+    for (size_t byte = 0; byte < count * sizeof(vec); byte += CACHE_LINE) {
+        PREFETCH_TO_L2(x + LANES_AHEAD_BYTES + byte);
+        PREFETCH_TO_L2(to + LANES_AHEAD_BYTES + byte);
     }
 }
 
-/* Sums every step-th term from `first` on. Those before `paired` go in twos. */
+/* Sums every step-th term from `first` on. Terms before `paired` are first added in twos, as
+ * medium_rows adds them. */
 TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_group *g,
                         const shifter s[], size_t first, size_t step, size_t paired,
                         lane_sums *sums) {
@@ -77,21 +78,27 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
         real *kept = g->kept + i * g->pitch;
         if (!g->buffered)
             fetch_later_group(count, g, i);
-        EACH(j, count) e[j] = d[j] = shifted(&s[j], vload(kept + j * LANES), simple);
+        EACH(j, count)
+            e[j] = d[j] = shifted(&s[j], vload(kept + j * LANES), simple);
         if (op == PS_LOG_SOFTMAX)
-            EACH(j, count) vstore(kept + j * LANES, d[j]);
+            EACH(j, count)
+                vstore(kept + j * LANES, d[j]);
         vexp_each(count, e);
         if (op == PS_SOFTMAX)
-            EACH(j, count) vstore(kept + j * LANES, e[j]);
+            EACH(j, count)
+                vstore(kept + j * LANES, e[j]);
         if (op == PS_ENTROPY)
-            EACH(j, count) moment[j] = vadd(moment[j], moment_term(d[j], e[j]));
+            EACH(j, count)
+                moment[j] = vadd(moment[j], moment_term(d[j], e[j]));
         if (op == PS_SOFTMAX && i < paired) {
             if (!(i & LANES)) /* Term i + LANES will fetch this one. */
                 continue;
             const real *partner = g->kept + (i - LANES) * g->pitch;
-            EACH(j, count) e[j] = vadd(vload(partner + j * LANES), e[j]);
+            EACH(j, count)
+                e[j] = vadd(vload(partner + j * LANES), e[j]);
         }
-        EACH(j, count) exact_add(&sum[j], e[j]);
+        EACH(j, count)
+            exact_add(&sum[j], e[j]);
     }
     EACH(j, count) {
         sums->high[j] = exact_high(sum[j]);
@@ -114,7 +121,8 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
         g.kept = (real *)g.vectors->x;
     vec max[ABREAST];
     bool whole = count > 1;
-    EACH(j, count) whole &= g.vectors[j].rows == LANES;
+    EACH(j, count)
+        whole &= g.vectors[j].rows == LANES;
     if (whole)
         load_group(true, count, &g, max);
     else
@@ -126,7 +134,8 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
         simple &= !vany(vequal(max[j], vsplat(INFINITY)));
     }
 
-    /* A medium row has a sum for each lane that would run along it. */
+    /* medium_rows would sum every LANES-th term in a lane of its own, and then add the lanes by
+     * halves. Doing the same here gives the same bits. */
     lane_sums sums[LANES];
     size_t parts = g.n > SHORT_ROW ? LANES : 1;
     size_t paired = g.n > SHORT_ROW ? g.n - g.n % (2 * LANES) : 0;
@@ -141,13 +150,16 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
             add_sums(count, &sums[part], &sums[part + half]);
 
     vec by[ABREAST];
-    EACH(j, count) sums->max[j] = max[j];
+    EACH(j, count)
+        sums->max[j] = max[j];
     if (op == PS_SOFTMAX) {
-        EACH(j, count) by[j] = inverse_of_sum(sums->high[j], sums->low[j]);
+        EACH(j, count)
+            by[j] = inverse_of_sum(sums->high[j], sums->low[j]);
     } else {
         vlog_of_sums(count, g.n, sums->high, sums->low, by);
         if (op != PS_LOG_SOFTMAX)
-            EACH(j, count) store_results(op, sums, j, by[j], results + first_row + j * LANES);
+            EACH(j, count)
+                store_results(op, sums, j, by[j], results + first_row + j * LANES);
     }
     if (op != PS_SOFTMAX && op != PS_LOG_SOFTMAX)
         return;

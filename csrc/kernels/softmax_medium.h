@@ -38,14 +38,13 @@ TEMPLATE vec exp_step(ps_softmax_op op, bool simple, const real *x, size_t count
 
 TEMPLATE exact_sum sum_by_lane(ps_softmax_op op, bool simple, const real *x, size_t n,
                                const shifter *s, real *to, vec *moment) {
-    enum { AHEAD_BYTES = 8 << 10 };
     exact_sum sum = exact_zero();
     *moment = vzero();
     size_t i = 0;
     for (; i + 2 * LANES <= n; i += 2 * LANES) {
         for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
-            PREFETCH_TO_L2((uintptr_t)(x + i) + AHEAD_BYTES + byte);
-            PREFETCH_TO_L2((uintptr_t)(to + i) + AHEAD_BYTES + byte);
+            PREFETCH_TO_L2((uintptr_t)(x + i) + MEDIUM_AHEAD_BYTES + byte);
+            PREFETCH_TO_L2((uintptr_t)(to + i) + MEDIUM_AHEAD_BYTES + byte);
         }
         vec first = exp_step(op, simple, x + i, LANES, s, to + i, moment);
         vec second = exp_step(op, simple, x + i + LANES, LANES, s, to + i + LANES, moment);

@@ -16,7 +16,7 @@ typedef struct {
     vec max[ABREAST], high[ABREAST], low[ABREAST], moment[ABREAST];
 } lane_sums;
 
-/* Vector j's MAXIMA, LOG_SUMS and REDUCED, whose log is given. */
+/* Stores MAXIMA, LOG_SUMS and REDUCED for the rows of vector j. */
 TEMPLATE void store_results(ps_softmax_op op, const lane_sums *s, int j, vec log_sum,
                             real *results) {
     vstore(results + MAXIMA, s->max[j]);

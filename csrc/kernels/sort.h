@@ -35,9 +35,7 @@ TEMPLATE vec find_moves(const real *x, size_t before, size_t after) {
     return vsub(on, back);
 }
 
-enum { FEW_TOKENS = 48 };
-
-/* Ranges aren't worth their setup here: each logit is compared with all the others. */
+/* Compares each logit with all the others. */
 static void sort_few(token_list list, size_t n) {
     real *x = list.logits, logits[FEW_TOKENS], greater[FEW_TOKENS];
     int64_t ids[FEW_TOKENS];
@@ -64,7 +62,6 @@ static void sort_few(token_list list, size_t n) {
 }
 
 static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace *w) {
-    enum { MOST_IN_RANGE = 128 };
     assert(k > 0 && k <= n);
     if (n <= FEW_TOKENS) {
         sort_few(list, n);
@@ -75,6 +72,8 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
     size_t *starts = w->starts, kept = 0, fullest = 0;
     real *x = list.logits, *rough = w->spare.logits;
     int64_t *rough_ids = w->spare.ids;
+
+    /* Count the logits in each range, and take ranges from the top until they hold k. */
     find_ranges(x, n, ranges, range_of);
     memset(starts, 0, ranges * sizeof *starts);
     for (size_t i = 0; i < n; i++)
@@ -89,6 +88,7 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
     if (fullest > MOST_IN_RANGE)
         return false;
 
+    /* Copy the tokens of those ranges, range by range, which puts them roughly in order. */
     size_t *chosen = w->chosen;
     for (size_t i = 0, count = 0; count < kept; i++) {
         chosen[count] = i;
@@ -99,6 +99,8 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
         rough[place] = x[*i];
         rough_ids[place] = list.ids[*i];
     }
+
+    /* Compare each with its neighbours, as far as a range can reach, and move it to its place. */
     vstore(rough - LANES, vsplat(INFINITY));
     vstore(rough + kept, vminus_inf());
     real *moves = (real *)w->moves;

@@ -5,6 +5,7 @@
 #include "kernels/attention_types.h"
 #include "kernels/integer_types.h"
 #include "runtime/layout.h"
+#include "tuning.h"
 
 /* Kernels find (x - max) / value as (x * shrink - max * shrink) * (high + low). The power of two
  * `shrink` keeps the difference from overflowing, and the split reciprocal adds no error. */
@@ -62,11 +63,10 @@ typedef struct {
 
 /* Short rows are worked on side by side, one to a lane, at most a batch at a time. So are medium
  * ones, if that is how they lie. A buffer of such rows has its columns LANE_PITCH apart. */
-enum { SHORT_ROW = 64, MEDIUM_ROW = 240, SHORT_BATCH = 128, LANE_PITCH = SHORT_BATCH + MAX_LANES };
+enum { SHORT_BATCH = 128, LANE_PITCH = SHORT_BATCH + MAX_LANES };
 
-/* A long chain of dependent steps fills the CPU's scheduler. So up to this many vectors take each
- * step together. */
-enum { ABREAST = 4, LANE_GROUP = ABREAST * MAX_LANES };
+/* The most rows that take each step together. */
+enum { LANE_GROUP = ABREAST * MAX_LANES };
 
 /* What a kernel finds for rows that it takes whole: three arrays of SHORT_BATCH numbers. The last
  * is the log-sum-exp or the entropy. */
@@ -88,15 +88,19 @@ typedef struct {
     size_t runs, rows, length;
 } lane_rows;
 
+/* For each row, the sum of b * exp(x - max). `high` has the terms at the maximum and `low` the
+ * others. `largest` is the size of the largest term, by which the sum's error is judged. */
+typedef struct {
+    double max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], largest[SHORT_BATCH];
+} weighted_sums;
+
 typedef struct {
     void *logits;
     int64_t *ids;
 } token_list;
 
-enum { SORT_RANGES = 1 << 14 };
-
-/* Each array has room for the tokens, and those of numbers for a vector on either side too.
- * `starts` needs no more than SORT_RANGES. */
+/* Each array has an entry for every token, though `starts` needs at most SORT_RANGES. The logits
+ * and the moves also have a vector's room before their start and after their end. */
 typedef struct {
     token_list spare;
     void *moves;
@@ -142,9 +146,9 @@ typedef struct {
     /* For rows stored as columns: each one's maximum, or any NaN, and where that first is. */
     void (*short_argmax)(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
                          void *places);
-    /* The softmax or its log, which may be in place. Else each row's results, for one run of at
-     * most SHORT_BATCH. `kept` has room for length * LANE_GROUP numbers. It is null if x is a
-     * buffer of whole vectors, which may be overwritten. */
+    /* Writes the softmax or its log, in place if need be. Other operations fill `results`, and take
+     * one run of at most SHORT_BATCH rows. `kept` is scratch for length * LANE_GROUP numbers, or
+     * null if x is a buffer of whole vectors that may be overwritten. */
     void (*rows_in_lanes)(ps_softmax_op op, const lane_rows *rows, const temperature *t, void *kept,
                           void *results);
     /* The same bits for one plain short row, which is quicker if there are too few to fill the
@@ -154,10 +158,16 @@ typedef struct {
     /* The same for plain rows that are longer than SHORT_ROW, each of its own length. */
     void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
                         const temperature *t, const matrix *to, void *results);
-} real_kernels;
 
-/* Sampling knows the maximum of each bucket of this many logits, and reads few of the buckets. */
-enum { BUCKET = 64 };
+    /* The rest exist only for double. This one sums short rows that lie side by side. */
+    void (*weigh_in_lanes)(const matrix *x, const matrix *b, size_t rows, size_t n,
+                           weighted_sums *to);
+    /* Adds n terms to the sums of one row, which start at 0 with a maximum of -inf. */
+    void (*weigh_chunk)(const double *x, const double *b, size_t n, weighted_sums *to, size_t row);
+    /* Each row's max + log |sum| and sign, in whole vectors. The log is NaN if cancellation,
+     * underflow or overflow may have spoilt the sum. */
+    void (*weighted_logs)(const weighted_sums *sums, size_t rows, double *logs, double *signs);
+} real_kernels;
 
 /* Parallel arrays. Null ids stand for first_id, first_id + 1, ...; weights may be null too. */
 typedef struct {
@@ -181,8 +191,14 @@ typedef struct {
 } mass_split;
 
 typedef struct {
-    double count, sum, squares;
+    double sum, squares;
 } moments;
+
+/* How many logits reach some floor, the least of those, and the greatest of the others. */
+typedef struct {
+    size_t count;
+    float least, next;
+} logit_split;
 
 /* Outputs of these kernels need room for MAX_LANES elements more than they hold. */
 typedef struct {
@@ -204,12 +220,12 @@ typedef struct {
     /* For rows stored as columns: exp((x - max) / temperature) in place, as exp_sum finds it. */
     void (*short_weights)(float *columns, size_t pitch, size_t rows, size_t n,
                           const temperature *t);
-    size_t (*count_unbanned)(const float *x, size_t n);
+    logit_split (*split_logits)(const float *x, size_t n, float floor);
     /* For each token of `from`, weight * bound less a lower bound on its gumbel_uniform. */
     void (*race_margins)(const token_arrays *from, size_t n, uint64_t key, float bound,
                          float *margins);
-    /* Of x - origin, over the finite x. */
-    moments (*finite_moments)(const float *x, size_t n, double origin);
+    /* Of x - origin, over the x that reach the floor. */
+    moments (*moments_from)(const float *x, size_t n, float floor, double origin);
     /* (x - origin) * unit. What is finite stays so, and what is below the origin stays below 0. */
     void (*narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 } sampling_kernels;

@@ -110,8 +110,7 @@ static void logits_changed(candidates *c) {
 
 /* A power of two that brings an extreme temperature near 1. */
 static double unit_for(double value) {
-    bool extreme = value > 0x1p30 || (value > 0 && value < 0x1p-30);
-    return extreme ? ldexp(1, -(int)clamp(ilogb(value), -1000, 1000)) : 1;
+    return is_extreme_temperature(value) ? ldexp(1, -(int)clamp(ilogb(value), -1000, 1000)) : 1;
 }
 
 ps_status candidates_load(candidates *c, const logits_source *source, double first_temperature) {
@@ -122,10 +121,10 @@ ps_status candidates_load(candidates *c, const logits_source *source, double fir
     c->cache.ids = NULL;
     c->cache.pending = NULL;
     c->cache.exact = doubles ? c->cache.doubles : NULL;
-    c->cache.unit = doubles ? unit_for(first_temperature) : 1;
+    c->unit = doubles ? unit_for(first_temperature) : 1;
     c->cache.logits = plain ? (const float *)source->logits.data : c->cache.own.logits;
     if (doubles)
-        load_double_logits(c->table, source, c->cache.unit, c->cache.doubles, c->cache.own.logits);
+        load_double_logits(c->table, source, c->unit, c->cache.doubles, c->cache.own.logits);
     else if (!plain)
         load_logits(c->table, source, c->cache.own.logits);
     logits_changed(c);
@@ -155,7 +154,7 @@ void candidates_ban(candidates *c, const uint32_t *places, size_t count) {
 /* Weights */
 
 void candidates_set_temperature(candidates *c, double value) {
-    c->temperature = make_temperature(value * c->cache.unit);
+    c->temperature = make_temperature(value * c->unit);
     c->cache.weighed = false;
 }
 
@@ -319,10 +318,9 @@ void candidates_keep_best(candidates *c) {
 
 /* The k-th largest bucket maximum is at most the k-th largest logit. */
 static float bound_on_best(candidates *c, double k) {
-    enum { MOST_TRIES = 4 };
     size_t buckets = count_buckets(c->count);
     for (int tries = 0;; tries++) {
-        if (!c->cache.pending || tries == MOST_TRIES)
+        if (!c->cache.pending || tries == MOST_BOUND_TRIES)
             find_maxima(c);
         float bound =
             find_cut(&c->cache.selector, c->cache.bucket_max, NULL, buckets, (double)buckets, k)

@@ -18,6 +18,7 @@ typedef struct {
     size_t vocabulary, count;
     size_t bans; /* how often candidates_ban has been called */
     float max;
+    double unit; /* what a difference of 1 between the caller's logits has become */
     temperature temperature;
     float *spare, *mixture; /* scratch for a stage, and for the pipeline */
 
@@ -31,7 +32,6 @@ typedef struct {
         const penalties *pending;
         bool *penalised;
         const double *exact; /* null, or float64 logits by id */
-        double unit;         /* what a difference of 1 in those has become */
 
         token_arrays own;
         float *bucket_max;
@@ -44,6 +44,11 @@ typedef struct {
 static inline float float_at_least(double x) {
     float nearest = x > -FLT_MAX ? (float)x : -FLT_MAX;
     return nearest < x ? nextafterf(nearest, INFINITY) : nearest;
+}
+
+/* At such a temperature, float64 logits are rescaled before they are narrowed to floats. */
+static inline bool is_extreme_temperature(double value) {
+    return value > 0x1p30 || (value > 0 && value < 0x1p-30);
 }
 
 /* For rows like those of `logits`. */

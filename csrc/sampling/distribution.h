@@ -4,9 +4,6 @@
 
 #include "kernels/table.h"
 
-/* Weights are summed in chunks, so that a draw scans only one. */
-enum { WEIGHT_CHUNK = 1024 };
-
 typedef struct {
     size_t count;
     const int32_t *ids; /* null if a token's place is its id */

@@ -23,13 +23,13 @@ static choice best_of_pieces(const kernel_table *table, const logits_source *sou
     const row_view *row = &source->logits;
     bool plain = logits_are_plain(source), doubles = row->dtype == PS_F64;
     union {
-        float floats[PIECE];
-        double doubles[PIECE];
+        float floats[LOGITS_PIECE];
+        double doubles[LOGITS_PIECE];
     } buffer;
-    float bucket_max[PIECE / BUCKET];
+    float bucket_max[LOGITS_PIECE / BUCKET];
     choice best = {-INFINITY, 0};
-    for (size_t first = 0; first < row->length && !isnan(best.logit); first += PIECE) {
-        size_t n = min_size(row->length - first, PIECE);
+    for (size_t first = 0; first < row->length && !isnan(best.logit); first += LOGITS_PIECE) {
+        size_t n = min_size(row->length - first, LOGITS_PIECE);
         const float *floats = plain ? (const float *)row->data + first : buffer.floats;
         if (!plain)
             read_allowed_piece(table, doubles ? table->f64 : table->f32, source, first, n, &buffer);
@@ -71,11 +71,8 @@ static void greedy_lanes(const void *context, size_t first_row, size_t end, aren
     place_row.data = (char *)places;
     for (size_t first = first_row; first < end; first += SHORT_BATCH) {
         size_t rows = min_size(end - first, SHORT_BATCH);
-        read_lanes(real, &job->batch, &job->logits, first, rows, logits);
-        if (job->allowed.dtype) {
-            read_lanes(real, &job->batch, &job->allowed, first, rows, biases);
-            real->hide(logits, biases, n * LANE_PITCH);
-        }
+        read_allowed_lanes(real, &job->batch, &job->logits, &job->allowed, first, rows, logits,
+                           biases);
         real->short_argmax(logits, LANE_PITCH, rows, n, maxima, places);
         for (size_t row = 0; row < rows; row++)
             job->ids[first + row] =
@@ -86,8 +83,7 @@ static void greedy_lanes(const void *context, size_t first_row, size_t end, aren
 int ps_greedy(ps_array logits, ps_array allowed, ps_array ids) {
     greedy_job job = {current_kernels(), logits, allowed, batch_of(&logits, 1), ids.data};
     size_t rows = job.batch.count, n = axis_size(&logits, -1);
-    enum { LONGEST_IN_LANES = 160 };
-    bool in_lanes = n <= LONGEST_IN_LANES && rows >= LEAST_LANES && allowed.dtype != PS_I32;
+    bool in_lanes = n <= LONGEST_GREEDY_IN_LANES && rows >= LEAST_LANES && allowed.dtype != PS_I32;
     ps_status status = parallel_for(in_lanes ? greedy_lanes : greedy_rows, &job, rows,
                                     (double)rows * (5 + 0.1 * (double)n),
                                     in_lanes ? 2 * n * LANE_PITCH * sizeof(double) : 0, FP_IEEE);

@@ -6,8 +6,8 @@ bool logits_are_plain(const logits_source *source) {
 }
 
 /* Words past the end of a bitmask ban their tokens. */
-static void read_bits(const row_view *bitmask, size_t first, uint32_t bits[PIECE / 32]) {
-    for (size_t i = 0, word = first / 32; i < PIECE / 32; i++, word++)
+static void read_bits(const row_view *bitmask, size_t first, uint32_t bits[LOGITS_PIECE / 32]) {
+    for (size_t i = 0, word = first / 32; i < LOGITS_PIECE / 32; i++, word++)
         bits[i] = word < bitmask->length ? (uint32_t)integer_at(bitmask, word) : 0;
 }
 
@@ -17,12 +17,12 @@ void read_allowed_piece(const kernel_table *table, const real_kernels *real,
     matrix piece = row_from(&source->logits, first);
     real->read(&piece, 1, n, to, 0);
     if (allowed->dtype == PS_BOOL) {
-        double biases[PIECE];
+        double biases[LOGITS_PIECE];
         matrix flags = row_from(allowed, first);
         real->read(&flags, 1, n, biases, 0);
         real->hide(to, biases, n);
     } else if (allowed->dtype) {
-        uint32_t bits[PIECE / 32];
+        uint32_t bits[LOGITS_PIECE / 32];
         read_bits(allowed, first, bits);
         if (real->dtype == PS_F32)
             table->sampling->ban(to, n, bits);
@@ -34,8 +34,8 @@ void read_allowed_piece(const kernel_table *table, const real_kernels *real,
 static void read_allowed_row(const kernel_table *table, const real_kernels *real,
                              const logits_source *source, void *to) {
     size_t length = source->logits.length, size = (size_t)dtype_size(real->dtype);
-    for (size_t first = 0; first < length; first += PIECE)
-        read_allowed_piece(table, real, source, first, min_size(length - first, PIECE),
+    for (size_t first = 0; first < length; first += LOGITS_PIECE)
+        read_allowed_piece(table, real, source, first, min_size(length - first, LOGITS_PIECE),
                            (char *)to + first * size);
 }
 

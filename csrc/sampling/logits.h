@@ -11,8 +11,8 @@ typedef struct {
 
 /* Whether the row can be used where it lies, but for its penalties. */
 bool logits_are_plain(const logits_source *source);
-/* Without penalties: up to PIECE logits, from a multiple of that on, in the type of `real`. */
-enum { PIECE = 2048 };
+/* Without penalties: up to LOGITS_PIECE logits, from a multiple of that on, in the type of `real`.
+ */
 void read_allowed_piece(const kernel_table *table, const real_kernels *real,
                         const logits_source *source, size_t first, size_t n, void *to);
 /* Each needs room for MAX_LANES elements more than the row has. */

@@ -7,7 +7,8 @@ static bool is_on(const recipe *r, size_t place) {
            (which == PS_TEMPERATURE && r->settings[PS_DYNATEMP_RANGE] > 0);
 }
 
-/* Top-k and top-n-sigma need no weights, so they may come before it. */
+/* The temperature at which the row is first weighed. Top-k and top-n-sigma need no weights, so it
+ * makes no difference if they run before the temperature is set. */
 static double first_temperature(const recipe *r) {
     for (size_t i = 0; i < r->order_length && r->order[i] != PS_TEMPERATURE; i++)
         if (is_on(r, i) && r->order[i] != PS_TOP_K && r->order[i] != PS_TOP_N_SIGMA)

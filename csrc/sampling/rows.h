@@ -4,9 +4,7 @@
 
 #include "kernels/table.h"
 
-/* Fewer short rows than this are quicker one by one. */
-enum { LEAST_LANES = 4 };
-
+/* Reads rows into columns that lie LANE_PITCH apart, so that each row is in a lane of its own. */
 static inline void read_lanes(const real_kernels *real, const batch_shape *batch, const ps_array *a,
                               size_t first, size_t rows, void *to) {
     ptrdiff_t offsets[SHORT_BATCH];
@@ -15,6 +13,17 @@ static inline void read_lanes(const real_kernels *real, const batch_shape *batch
     for (size_t row = 0; m.row_offsets && row < rows; row++)
         offsets[row] = batch_item(batch, first + row, a, 1) - m.data;
     real->read_transposed(&m, rows, axis_size(a, -1), to, LANE_PITCH);
+}
+
+/* The same for logits, with -inf where they are not allowed. `biases` is scratch of their size. */
+static inline void read_allowed_lanes(const real_kernels *real, const batch_shape *batch,
+                                      const ps_array *logits, const ps_array *allowed, size_t first,
+                                      size_t rows, void *to, void *biases) {
+    read_lanes(real, batch, logits, first, rows, to);
+    if (allowed->dtype) {
+        read_lanes(real, batch, allowed, first, rows, biases);
+        real->hide(to, biases, axis_size(logits, -1) * LANE_PITCH);
+    }
 }
 
 static inline double sampling_nanoseconds(size_t rows, size_t vocabulary) {

@@ -49,6 +49,14 @@ static void draw(const sample_job *job, const distribution *d, size_t first,
     }
 }
 
+/* Sums a short row as draw_in_lanes does, so that it draws the same alone as in a batch. */
+static void sum_in_order(const distribution *d) {
+    double total = 0;
+    for (size_t i = 0; i < d->count; i++)
+        total += d->weights[i];
+    d->cumulative[0] = total;
+}
+
 static void sample_rows(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
     sample_workspace w;
@@ -66,6 +74,8 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
         distribution d;
         if ((job->ids[row * job->draws] = run_pipeline(&w.candidates, &r, &source, &d)) != PS_OK)
             continue;
+        if (!job->probs && w.candidates.vocabulary <= SHORT_ROW)
+            sum_in_order(&d);
         if (job->probs)
             distribution_write(&d, w.candidates.vocabulary,
                                job->probs + row * w.candidates.vocabulary);
@@ -77,12 +87,11 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
 /* Short rows with no stage but one temperature, as a policy's actions are, lie one to a lane. */
 static bool suits_lanes(const sample_job *job) {
     bool suits = job->u && job->draws == 1 && job->batch.count >= LEAST_LANES &&
-                 axis_size(&job->logits, -1) <= SHORT_ROW && job->logits.dtype != PS_F64 &&
-                 job->options->allowed.dtype != PS_I32;
+                 axis_size(&job->logits, -1) <= SHORT_ROW && job->options->allowed.dtype != PS_I32;
     for (int i = 0; suits && i < PS_ROW_STAGES; i++) {
         double value = setting_of(job, 0, (ps_setting)i);
         suits = !job->options->settings[i].ndim &&
-                (i == PS_TEMPERATURE ? value >= LEAST_FLOAT_TEMPERATURE
+                (i == PS_TEMPERATURE ? value > 0 && !is_extreme_temperature(value)
                                      : value == default_recipe.settings[i]);
     }
     return suits;
@@ -116,19 +125,36 @@ static void draw_in_lanes(const sample_job *job, const float *weights, size_t fi
     }
 }
 
+/* As in a row on its own, float64 logits become floats only once their maximum is subtracted. */
+static void narrow_lanes(const real_kernels *f64, const double *logits, size_t rows, size_t n,
+                         float *to) {
+    double maxima[SHORT_BATCH], places[SHORT_BATCH];
+    f64->short_argmax(logits, LANE_PITCH, rows, n, maxima, places);
+    /* An infinite maximum is not subtracted from itself, which would give NaN. */
+    for (size_t i = 0; i < n; i++, logits += LANE_PITCH, to += LANE_PITCH) {
+        for (size_t row = 0; row < rows; row++) {
+            double x = logits[row], max = maxima[row];
+            to[row] = (float)((x == max) & (fabs(max) > DBL_MAX) ? x : x - max);
+        }
+        memset(to + rows, 0, (round_up(rows, MAX_LANES) - rows) * sizeof *to);
+    }
+}
+
 static void sample_lanes(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
-    size_t numbers = axis_size(&job->logits, -1) * LANE_PITCH;
-    float *weights = (float *)scratch.base, *biases = weights + numbers;
+    size_t n = axis_size(&job->logits, -1);
+    bool doubles = job->logits.dtype == PS_F64;
+    double *exact = (double *)scratch.base, *biases = exact + n * LANE_PITCH;
+    float *weights = (float *)(biases + n * LANE_PITCH);
     temperature t = make_temperature(setting_of(job, 0, PS_TEMPERATURE));
     for (size_t first = first_row; first < end; first += SHORT_BATCH) {
         size_t rows = min_size(end - first, SHORT_BATCH);
-        read_lanes(job->table->f32, &job->batch, &job->logits, first, rows, weights);
-        if (job->options->allowed.dtype) {
-            read_lanes(job->table->f32, &job->batch, &job->options->allowed, first, rows, biases);
-            job->table->f32->hide(weights, biases, numbers);
-        }
-        job->table->sampling->short_weights(weights, LANE_PITCH, rows, numbers / LANE_PITCH, &t);
+        read_allowed_lanes(doubles ? job->table->f64 : job->table->f32, &job->batch, &job->logits,
+                           &job->options->allowed, first, rows, doubles ? (void *)exact : weights,
+                           biases);
+        if (doubles)
+            narrow_lanes(job->table->f64, exact, rows, n, weights);
+        job->table->sampling->short_weights(weights, LANE_PITCH, rows, n, &t);
         draw_in_lanes(job, weights, first, rows);
     }
 }
@@ -151,7 +177,7 @@ int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, p
     ps_status status;
     if (suits_lanes(&job)) {
         status = parallel_for(sample_lanes, &job, rows, (double)(rows * (n + 4)),
-                              2 * n * LANE_PITCH * sizeof(float), FP_IEEE);
+                              n * LANE_PITCH * (2 * sizeof(double) + sizeof(float)), FP_IEEE);
     } else {
         sample_workspace w;
         arena measured = {0};

@@ -1,7 +1,5 @@
 #include "sampling/select.h"
 
-enum { SAMPLES = 12 };
-
 typedef struct {
     float key, weight;
 } sample;
@@ -10,11 +8,11 @@ typedef struct {
  * ones, are well represented in a sample, which is why it counts from below. */
 static float choose_pivot(const float *keys, const float *weights, size_t n, double tail,
                           uint64_t *random) {
-    sample sorted[SAMPLES];
-    size_t count = min_size(n, SAMPLES);
+    sample sorted[PIVOT_SAMPLES];
+    size_t count = min_size(n, PIVOT_SAMPLES);
     for (size_t i = 0; i < count; i++) {
         *random = *random * 6364136223846793005u + 1442695040888963407u; /* Knuth's LCG */
-        size_t place = n > SAMPLES ? (size_t)((*random >> 32) * n >> 32) : i, j = i;
+        size_t place = n > PIVOT_SAMPLES ? (size_t)((*random >> 32) * n >> 32) : i, j = i;
         for (; j > 0 && sorted[j - 1].key > keys[place]; j--)
             sorted[j] = sorted[j - 1];
         sorted[j] = (sample){keys[place], weights ? weights[place] : 1};
@@ -24,8 +22,8 @@ static float choose_pivot(const float *keys, const float *weights, size_t n, dou
     while (rank + 1 < count && (tail -= sorted[rank].weight) >= 0)
         rank++;
     /* Erring toward the middle leaves the cut on the smaller side. */
-    if (n > 4 * SAMPLES)
-        rank = rank < SAMPLES / 2 ? rank + 1 : rank - 1;
+    if (n > 4 * PIVOT_SAMPLES)
+        rank = rank < PIVOT_SAMPLES / 2 ? rank + 1 : rank - 1;
     return sorted[rank].key;
 }
 

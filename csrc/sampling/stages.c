@@ -13,10 +13,31 @@ static void keep_weights_from(candidates *c, double weight) {
         candidates_keep_at_least(c, logit_of_weight(c, weight));
 }
 
-/* The flatter the candidates are, the higher it is. */
+/* Finds the candidates that are not banned, by -inf or by a finite stand-in for it. Going down from
+ * the best logit, the bans begin at the first drop that is both deeper than BAN_DROP and deeper
+ * than the whole range above it. A handful of logits say little about the row's scale, so below
+ * those the drop must also leave no weight at the highest temperature that may be used. */
+static logit_split find_unbanned(candidates *c, const double *settings) {
+    enum { BAN_DROP = 50, HANDFUL = 16 };
+    double hottest = fmax(settings[PS_TEMPERATURE] + settings[PS_DYNATEMP_RANGE], 1);
+    double least_drop = BAN_DROP * c->unit;
+    const float *logits = candidates_logits(c);
+    for (double reached = c->max;;) {
+        /* No drop within this stretch can be deep enough, so one pass takes all of it. */
+        double floor = reached - fmax(c->max - reached, least_drop);
+        logit_split s = c->table->sampling->split_logits(logits, c->count, float_at_least(floor));
+        double drop = (double)s.least - s.next, range = (double)c->max - s.least;
+        if (s.next == -INFINITY ||
+            drop > fmax(range, least_drop * (s.count < HANDFUL ? hottest : 1)))
+            return s;
+        reached = s.next;
+    }
+}
+
+/* The flatter the candidates are, the higher the temperature is. */
 static double dynamic_temperature(candidates *c, double middle, const double *settings) {
     double mean = candidates_mean_log_weight(c), entropy = log(candidates_total(c)) - mean;
-    double count = (double)c->table->sampling->count_unbanned(candidates_logits(c), c->count);
+    double count = (double)find_unbanned(c, settings).count;
     double low = fmax(middle - settings[PS_DYNATEMP_RANGE], 0),
            high = fmin(middle + settings[PS_DYNATEMP_RANGE], DBL_MAX);
     double flatness = count > 1 ? fmin(fmax(entropy / log(count), 0), 1) : 0;
@@ -82,10 +103,12 @@ static void eta_cutoff(candidates *c, double eta, const double *settings) {
 }
 
 static void top_n_sigma(candidates *c, double n, const double *settings) {
-    (void)settings;
-    moments m = c->table->sampling->finite_moments(candidates_logits(c), c->count, c->max);
-    double mean = m.sum / m.count, variance = fmax(m.squares / m.count - mean * mean, 0);
-    candidates_keep_at_least(c, c->max - fabs(n) * sqrt(variance));
+    logit_split unbanned = find_unbanned(c, settings);
+    moments m =
+        c->table->sampling->moments_from(candidates_logits(c), c->count, unbanned.least, c->max);
+    double count = (double)unbanned.count, mean = m.sum / count;
+    double sigma = sqrt(fmax(m.squares / count - mean * mean, 0));
+    candidates_keep_at_least(c, fmax(c->max - fabs(n) * sigma, unbanned.least));
 }
 
 /* Lists in `spare` the places of the tokens that pass the threshold, but for the least likely. */
@@ -116,7 +139,8 @@ static void exclude_top_choices(candidates *c, double chance, const double *sett
         candidates_ban(c, (uint32_t *)c->spare, count);
 }
 
-/* The mixture only makes the top choices lighter, if what is kept is not lost in rounding. */
+/* Mixing the outcomes with and without the top choices only makes those lighter, so one run is
+ * enough. It declines if the other tokens weigh so little that rounding would lose them. */
 static bool lighten_top_choices(candidates *c, double chance, const double *settings,
                                 distribution *mixture) {
     size_t count = find_top_choices(c, settings);

@@ -5,14 +5,14 @@
 #ifndef PS_SOFTMAX_JOB_H
 #define PS_SOFTMAX_JOB_H
 
+#include <stdatomic.h>
+
 #include "kernels/table.h"
 #include "runtime/arena.h"
 #include "runtime/fp_mode.h"
 #include "softmax/walk.h"
 
-/* A chunk stays in the cache between finding its maximum and its exponentials. Shorter ones lose
- * more to their sums across lanes. */
-enum { CHUNK = 4096, MAX_STRIP = SHORT_BATCH };
+enum { MAX_STRIP = SHORT_BATCH };
 
 typedef enum { EVERY_ELEMENT, PER_ROW, WEIGHTED, AT_TARGET, AT_TOP } result_kind;
 
@@ -24,16 +24,19 @@ typedef struct {
     const kernel_table *table;
     const real_kernels *kernels;
     walk rows, elements;
-    size_t chunks, strips, strip_rows, strip_runs, pitch;
+    size_t chunks; /* in a row */
+    size_t strips, strip_rows, strip_runs;
+    size_t pitch; /* from one line of a buffer to the next, in elements */
     /* Whether kernels can work on the caller's memory. If not, chunks pass through a buffer. */
-    bool direct_in, direct_out;
-    bool in_lanes;     /* Each row is a column, of the buffer or of a direct operand. */
-    bool follows_runs; /* If not, a strip lists where each of its rows is. */
-    bool streams;      /* See stream.c. */
+    bool direct_in, direct_factors, direct_out;
+    bool in_lanes;     /* Kernels take one row to a lane, so a buffer holds each as a column. */
+    bool follows_runs; /* A strip's rows are evenly spaced. If not, it lists where each is. */
+    bool streams;      /* See stream.h. */
+    atomic_bool *out_of_memory; /* See weighted.c. */
 } softmax_job;
 
-/* Up to strip_rows rows of each operand. Rows in lanes that need no buffer may come in several
- * runs of that many. */
+/* Up to strip_rows rows of each operand. If the rows lie in lanes and need no buffer, a strip takes
+ * that many from each of several runs. */
 typedef struct {
     size_t rows, runs;
     matrix of[OPERANDS];
@@ -50,71 +53,6 @@ typedef struct {
     deferred_write *deferred; /* one for each of chunk_sums, and a spare buffer */
 } softmax_workspace;
 
-/* softmax.c */
-softmax_workspace lay_out_workspace(const softmax_job *job, arena *a);
-#define NANOSECONDS_PER_ELEMENT 0.35
-
-/* segments.c */
-ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths, fp_mode_name mode);
-
-/* reorder.c */
-bool is_c_contiguous(const ps_array *a);
-void copy_in_c_order(const ps_array *from, char *to);
-
-/* strips.c */
-void split_axes(softmax_job *job, uint64_t axes);
-void plan_strips(softmax_job *job);
-/* Makes a planned job take one row at a time, of any length up to its own. */
-void plan_single_rows(softmax_job *job);
-void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
-                   size_t count, char *buffer);
-void find_strip(const softmax_job *job, size_t index, strip *s);
-/* Into the buffer, unless they are direct. */
-matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
-                     const softmax_workspace *w);
-void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
-                    const softmax_workspace *w);
-
-/* passes.c */
-void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w);
-/* Its steps for long rows, which threads can share out by chunks [first, end). */
-void sum_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
-                const softmax_workspace *w);
-void merge_rows(const softmax_job *job, const strip *s, const softmax_workspace *w);
-void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
-                  const softmax_workspace *w);
-
-/* stream.c */
-bool should_stream(const softmax_job *job);
-void start_stream(const softmax_job *job, const softmax_workspace *w);
-exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, size_t row,
-                             size_t chunk, const softmax_workspace *w);
-void defer_write(const softmax_job *job, const strip *s, size_t row, size_t chunk, double factor,
-                 const softmax_workspace *w);
-void finish_stream(const softmax_job *job, const softmax_workspace *w);
-
-/* results.c */
-bool needs_sums(const softmax_job *job, const strip *s);
-void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w);
-
-typedef struct {
-    double max, log_sum;
-} normaliser;
-normaliser normaliser_of(const softmax_job *job, size_t row, const softmax_workspace *w);
-
-static inline double log_probability(const softmax_job *job, normaliser n, double logit) {
-    if (job->temperature.value == 1 && isfinite(n.max))
-        return (logit - n.max) - n.log_sum;
-    return tempered(logit, n.max, &job->temperature) - n.log_sum;
-}
-
-/* top.c */
-void measure_top(const softmax_job *job, arena *a);
-void write_top(const softmax_job *job, const strip *s, const softmax_workspace *w);
-
-/* weighted.c */
-void run_weighted(const softmax_job *job, const strip *s, const softmax_workspace *w);
-
 static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;
 }
@@ -127,10 +65,10 @@ static inline size_t chunk_length(const softmax_job *job, size_t chunk) {
     return min_size(job->elements.count - chunk * CHUNK, CHUNK);
 }
 
-static inline matrix buffered_rows(const softmax_job *job, const softmax_workspace *w) {
+static inline matrix buffered_rows(const softmax_job *job, char *buffer) {
     ptrdiff_t size = (ptrdiff_t)element_size(job);
     ptrdiff_t pitch = (ptrdiff_t)job->pitch * size;
-    return (matrix){w->values, job->kernels->dtype, job->in_lanes ? size : pitch,
+    return (matrix){buffer, job->kernels->dtype, job->in_lanes ? size : pitch,
                     job->in_lanes ? pitch : size, NULL};
 }
 

@@ -1,15 +1,19 @@
-/* The passes over a strip. A long row takes two: the first sums each chunk against the chunk's own
- * maximum, and once those sums are merged, the second writes the results. */
-#include "softmax/job.h"
+#include "softmax/passes.h"
+
+#include "softmax/results.h"
+#include "softmax/stream.h"
+#include "softmax/strips.h"
+#include "softmax/weighted.h"
 
 /* Where a row's results go: the caller's array, or the buffer. */
 static void *destination(const softmax_job *job, const strip *s, size_t row, size_t chunk,
                          const softmax_workspace *w) {
-    matrix buffer = buffered_rows(job, w);
+    matrix buffer = buffered_rows(job, w->values);
     return job->direct_out ? output_chunk(job, s, row, chunk) : matrix_row(&buffer, row);
 }
 
-/* Each call can find the maxima of the chunk after its own, behind its arithmetic. */
+/* Sums one chunk of each row. While the kernel computes, it can also find the maximum of the next
+ * chunk, whose call then `has_max`. */
 static void sum_chunk(const softmax_job *job, const strip *s, size_t chunk, bool has_max,
                       bool finds_next_max, const softmax_workspace *w) {
     const real_kernels *k = job->kernels;
@@ -90,10 +94,9 @@ static void write_log_chunk(const softmax_job *job, const strip *s, size_t chunk
                                 log_of_sum(&w->row_sums[row]), destination(job, s, row, chunk, w));
 }
 
-/* Backwards, to begin with what is still in the cache, unless that is only a small part. */
+/* It goes backwards if much of the row is still in the cache. */
 void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
                   const softmax_workspace *w) {
-    enum { CACHED_CHUNKS = 512 };
     for (size_t i = first; i < end; i++) {
         size_t chunk = job->chunks <= CACHED_CHUNKS ? first + end - 1 - i : i;
         (job->op == PS_SOFTMAX ? write_softmax_chunk : write_log_chunk)(job, s, chunk, w);
@@ -106,7 +109,7 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
     const real_kernels *k = job->kernels;
     size_t n = job->elements.count;
     matrix x = load_elements(job, s, 0, n, w);
-    matrix to = job->direct_out ? s->of[OUT] : buffered_rows(job, w);
+    matrix to = job->direct_out ? s->of[OUT] : buffered_rows(job, w->values);
     if (job->in_lanes) {
         lane_rows rows = {{x.data, x.column_stride, walk_run_step(&job->rows, X)},
                           {to.data, to.column_stride, walk_run_step(&job->rows, OUT)},

@@ -1,9 +1,4 @@
-/* Copies an array of any layout into C order, without losing cache lines between their uses. */
-#include "softmax/job.h"
-
-/* The copy goes by blocks of up to this many adjacent outputs, whose inputs' lines all stay cached.
- */
-enum { BLOCK = 128, FEW = 8 };
+#include "softmax/reorder.h"
 
 bool is_c_contiguous(const ps_array *a) {
     ptrdiff_t expected = dtype_size(a->dtype);
@@ -17,7 +12,7 @@ bool is_c_contiguous(const ps_array *a) {
  * longer of the two loops goes inside. */
 TEMPLATE void copy_block(size_t size, const char *from, ptrdiff_t from_step, char *to,
                          ptrdiff_t to_step, size_t turns, const ptrdiff_t *offsets, size_t count) {
-    if (count < FEW && count < turns) {
+    if (count < LEAST_INNER_COPY && count < turns) {
         for (size_t i = 0; i < count; i++, to += size) {
             const char *source = from + offsets[i];
             UNROLL_FOUR_TIMES
@@ -36,7 +31,7 @@ TEMPLATE void copy_block(size_t size, const char *from, ptrdiff_t from_step, cha
 TEMPLATE void copy_blocks(size_t size, const char *from, char *to, const walk *outer,
                           const ptrdiff_t *offsets, size_t count) {
     for (size_t first = 0, turns; first < outer->count; first += turns) {
-        turns = min_size(outer->run - first % outer->run, BLOCK);
+        turns = min_size(outer->run - first % outer->run, COPY_BLOCK);
         copy_block(size, from + walk_offset(outer, first, X), outer->run_strides[X],
                    to + walk_offset(outer, first, OUT), outer->run_strides[OUT], turns, offsets,
                    count);
@@ -46,7 +41,7 @@ TEMPLATE void copy_blocks(size_t size, const char *from, char *to, const walk *o
 void copy_in_c_order(const ps_array *from, char *to) {
     size_t size = (size_t)dtype_size(from->dtype), inner_count = 1;
     int split = from->ndim;
-    while (split > 1 && inner_count < BLOCK / 4)
+    while (split > 1 && inner_count < COPY_BLOCK / 4)
         inner_count *= (size_t)from->shape[--split];
     walk inner, outer;
     walk_start(&inner);
@@ -54,15 +49,15 @@ void copy_in_c_order(const ps_array *from, char *to) {
     for (int axis = split; axis < from->ndim; axis++)
         walk_add_axis(&inner, (size_t)from->shape[axis],
                       (ptrdiff_t[OPERANDS]){[X] = from->strides[axis]});
-    /* Backwards, which for Fortran order is the input's own. */
+    /* The outer axes are walked last one first, which reads a Fortran array in its own order. */
     for (ptrdiff_t axis = split - 1, step = (ptrdiff_t)(inner_count * size); axis >= 0;
          step *= from->shape[axis--])
         walk_add_axis(&outer, (size_t)from->shape[axis],
                       (ptrdiff_t[OPERANDS]){[X] = from->strides[axis], [OUT] = step});
 
-    ptrdiff_t offsets[BLOCK];
-    for (size_t first = 0; first < inner_count; first += BLOCK) {
-        size_t count = min_size(inner_count - first, BLOCK);
+    ptrdiff_t offsets[COPY_BLOCK];
+    for (size_t first = 0; first < inner_count; first += COPY_BLOCK) {
+        size_t count = min_size(inner_count - first, COPY_BLOCK);
         walk_offsets(&inner, first, count, X, offsets);
         if (size == 8)
             copy_blocks(8, from->data, to + first * size, &outer, offsets, count);

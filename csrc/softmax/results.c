@@ -1,5 +1,7 @@
-/* The results that follow from a row's sums: log-sum-exp, entropy and chosen log-probabilities. */
-#include "softmax/job.h"
+#include "softmax/results.h"
+
+#include "softmax/normaliser.h"
+#include "softmax/top.h"
 
 static uint64_t target_of(const strip *s, size_t row) {
     return (uint64_t)read_integer(s->of[BESIDE].dtype, matrix_row(&s->of[BESIDE], row));
@@ -10,14 +12,6 @@ bool needs_sums(const softmax_job *job, const strip *s) {
     for (size_t row = 0; row < s->rows && !needed; row++)
         needed = target_of(s, row) < job->elements.count;
     return needed;
-}
-
-normaliser normaliser_of(const softmax_job *job, size_t row, const softmax_workspace *w) {
-    if (job->elements.count > MEDIUM_ROW)
-        return (normaliser){w->row_sums[row].max, log_of_sum(&w->row_sums[row])};
-    row_view results = {w->row_results, job->kernels->dtype, (ptrdiff_t)element_size(job),
-                        ROW_RESULTS};
-    return (normaliser){real_at(&results, MAXIMA + row), real_at(&results, LOG_SUMS + row)};
 }
 
 static double element_at(const matrix *m, size_t row, size_t column) {

@@ -1,8 +1,9 @@
-/* Rows that are cut into segments. Each segment gets the bits that it would as a row of its own:
- * short ones share the lanes, filled up with -inf, plain medium ones share a kernel call, and the
- * others go one by one. */
+#include "softmax/segments.h"
+
 #include "runtime/parallel.h"
-#include "softmax/job.h"
+#include "softmax/passes.h"
+#include "softmax/strips.h"
+#include "softmax/workspace.h"
 
 typedef struct {
     const softmax_job *job;
@@ -167,7 +168,7 @@ ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths,
 
     row_view row = only_row(lengths);
     size_t items = size_product(row.length, job->rows.count);
-    double time = 10 * (double)items +
+    double time = NANOSECONDS_PER_SEGMENT * (double)items +
                   2 * NANOSECONDS_PER_ELEMENT * (double)(job->rows.count * job->elements.count);
     arena own = {0}, shared = {0};
     lay_out_workspace(job, &own);

@@ -1,29 +1,12 @@
 /* Plans a job of the softmax family, and runs it on a team. */
 #include "runtime/parallel.h"
-#include "softmax/job.h"
-
-softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
-    size_t size = element_size(job), chunks = size_product(job->strip_rows, job->chunks);
-    size_t lines = job->in_lanes  ? job->elements.count
-                   : job->streams ? chunks + 1
-                                  : job->strip_rows;
-    size_t buffer = max_size(lines * job->pitch, SHORT_ROW);
-    softmax_workspace w;
-    w.values = arena_take(a, buffer, size);
-    bool weighted = job->result == WEIGHTED;
-    w.biases = arena_take(a, job->arrays[WHERE].dtype || weighted ? buffer : 0, size);
-    w.factors = arena_take(a, weighted ? buffer : 0, size);
-    w.kept = arena_take(a, job->in_lanes ? job->elements.count * LANE_GROUP : 0, size);
-    w.row_results = arena_take(a, ROW_RESULTS, size);
-    w.chunk_sums = arena_take(a, chunks, sizeof(exp_sums));
-    w.chunk_weights = arena_take(a, chunks, sizeof(double));
-    w.deferred = arena_take(a, job->streams ? chunks + 1 : 0, sizeof(deferred_write));
-    w.row_sums = arena_take(a, job->strip_rows, sizeof(exp_sums));
-    w.top = *a;
-    if (job->result == AT_TOP)
-        measure_top(job, a);
-    return w;
-}
+#include "softmax/passes.h"
+#include "softmax/reorder.h"
+#include "softmax/results.h"
+#include "softmax/segments.h"
+#include "softmax/stream.h"
+#include "softmax/strips.h"
+#include "softmax/workspace.h"
 
 static softmax_workspace workspace_of(const softmax_job *job, const team *t, size_t worker) {
     arena scratch = team_scratch(t, worker);
@@ -54,7 +37,7 @@ static void deal_out_strips(const softmax_job *job, const team *t, double strip_
     }
 }
 
-/* One pass over a strip whose chunks the workers share. The sums are in the first's workspace. */
+/* One pass over a strip whose chunks the workers share. All use the first worker's sums. */
 typedef struct {
     const softmax_job *job;
     const strip *strip;
@@ -88,7 +71,8 @@ static void share_each_strip(const softmax_job *job, const team *t, double strip
 static ps_status run_plan(softmax_job *job, fp_mode_name mode) {
     double strip_time =
         NANOSECONDS_PER_ELEMENT * (double)(job->strip_runs * job->strip_rows * job->elements.count);
-    /* Sharing a strip wakes the threads twice, and the second pass is short. */
+    /* With too few strips to go round, the workers share the chunks of each. That wakes them for
+     * both passes, so half of a strip's time must be worth it. */
     size_t sharers =
         job->streams || job->result == WEIGHTED ? 1 : workers_for(job->chunks, strip_time / 2);
     bool share = sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
@@ -119,12 +103,11 @@ static bool output_can_hold_copy(const softmax_job *job) {
 /* A row that spans several axes is summed in C order, however it lies. If that would be in short or
  * strided runs, a copy is quicker. */
 static bool wants_copy(const softmax_job *job) {
-    enum { MOST_BYTES = 16 << 20, LONG_RUN = 64 };
     const ps_array *x = &job->arrays[X];
-    bool slow =
-        job->elements.run < LONG_RUN || job->elements.run_strides[X] != dtype_size(x->dtype);
+    bool slow = job->elements.run < LEAST_UNCOPIED_RUN ||
+                job->elements.run_strides[X] != dtype_size(x->dtype);
     return slow && job->elements.count && !is_c_contiguous(x) &&
-           (bytes_of(x) <= MOST_BYTES || output_can_hold_copy(job));
+           (bytes_of(x) <= MOST_COPIED_BYTES || output_can_hold_copy(job));
 }
 
 static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode) {
@@ -168,12 +151,19 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     job.temperature.value = divisor;
     job.table = table;
     job.kernels = in_double ? table->f64 : table->f32;
+    atomic_bool out_of_memory = false;
+    job.out_of_memory = &out_of_memory;
+
+    ps_status status;
     split_axes(&job, options->axes);
-    if (job.elements.ndim && wants_copy(&job))
-        return run_on_copy(&job, options->axes, mode);
-    plan_strips(&job);
-    return options->lengths.dtype ? run_segments(&job, options->axes, &options->lengths, mode)
-                                  : run_plan(&job, mode);
+    if (job.elements.ndim && wants_copy(&job)) {
+        status = run_on_copy(&job, options->axes, mode);
+    } else {
+        plan_strips(&job);
+        status = options->lengths.dtype ? run_segments(&job, options->axes, &options->lengths, mode)
+                                        : run_plan(&job, mode);
+    }
+    return atomic_load(&out_of_memory) ? PS_NO_MEMORY : status;
 }
 
 int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out,

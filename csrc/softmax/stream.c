@@ -1,16 +1,11 @@
-/* An output too large for the cache is written past it, which spares reading each line only to
- * overwrite it. A strip's exponentials wait in the buffer, and leave while those of the thread's
- * next strip are computed, so that memory and arithmetic work at the same time. */
-#include "softmax/job.h"
-
-/* Longer rows would not stay in the cache while they wait. */
-enum { LEAST_OUTPUT_BYTES = 8 << 20, MOST_ROW_BYTES = 1 << 20 };
+#include "softmax/stream.h"
 
 bool should_stream(const softmax_job *job) {
     size_t row_bytes = job->elements.count * element_size(job);
     return job->op == PS_SOFTMAX && job->direct_in && job->direct_out &&
            job->arrays[X].data != job->arrays[OUT].data && job->elements.count > MEDIUM_ROW &&
-           row_bytes <= MOST_ROW_BYTES && job->rows.count >= LEAST_OUTPUT_BYTES / row_bytes;
+           row_bytes <= MOST_STREAMED_ROW_BYTES &&
+           job->rows.count >= LEAST_STREAMED_BYTES / row_bytes;
 }
 
 static size_t count_chunks(const softmax_job *job) { return job->strip_rows * job->chunks; }

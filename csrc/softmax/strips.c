@@ -1,74 +1,93 @@
-/* Cuts arrays of any layout into strips of rows, and moves them to and from the kernels. */
-#include "softmax/job.h"
+#include "softmax/strips.h"
 
-/* Rows that interleave in memory are taken together, so that whole cache lines get used. */
-enum { INTERLEAVED_STRIP = 64, STRIP_ELEMENTS = 2048 };
-/* Fewer short rows than this are not worth transposing. */
-enum { LEAST_TRANSPOSED = 8 };
+#include "softmax/stream.h"
 
-/* A row's elements keep their order, which rounding can see. Rows are taken in memory's order. */
+/* An operand's stride along an axis of x. A reduced result lacks the axes that a row spans, so
+ * there the axis is number `row_axis`. */
+static ptrdiff_t stride_along(const softmax_job *job, operand which, int axis, bool in_row,
+                              int row_axis) {
+    const ps_array *a = &job->arrays[which];
+    int ndim = job->arrays[X].ndim;
+    if (!a->dtype)
+        return 0;
+    if (which < OUT || (job->result != AT_TOP && job->arrays[OUT].ndim == ndim))
+        return axis_stride(a, axis - ndim);
+    return in_row ? 0 : a->strides[row_axis];
+}
+
 void split_axes(softmax_job *job, uint64_t axes) {
     const ps_array *x = &job->arrays[X];
-    bool axes_kept = job->result != AT_TOP && job->arrays[OUT].ndim == x->ndim;
     ptrdiff_t strides[MAX_AXES][OPERANDS];
     int row_axes[MAX_AXES], count = 0;
     walk_start(&job->rows);
     walk_start(&job->elements);
     for (int axis = 0; axis < x->ndim; axis++) {
         bool in_row = axes >> (x->ndim - 1 - axis) & 1;
-        for (operand i = 0; i < OPERANDS; i++) {
-            const ps_array *a = &job->arrays[i];
-            strides[axis][i] = !a->dtype              ? 0
-                               : i < OUT || axes_kept ? axis_stride(a, axis - x->ndim)
-                               : in_row               ? 0
-                                                      : a->strides[count];
-        }
+        for (operand i = 0; i < OPERANDS; i++)
+            strides[axis][i] = stride_along(job, i, axis, in_row, count);
+
+        /* The axes that a row spans keep their order, because rounding depends on it. */
         if (in_row) {
             walk_add_axis(&job->elements, (size_t)x->shape[axis], strides[axis]);
             continue;
         }
+        /* The others are sorted by falling stride, so that rows are visited as they lie in memory.
+         * No axis moves past one that broadcasts. */
         int place = count++;
-        for (; place && strides[row_axes[place - 1]][X] &&
-               llabs(strides[row_axes[place - 1]][X]) < llabs(strides[axis][X]);
-             place--)
+        for (; place > 0; place--) {
+            ptrdiff_t before = strides[row_axes[place - 1]][X];
+            if (before == 0 || llabs(before) >= llabs(strides[axis][X]))
+                break;
             row_axes[place] = row_axes[place - 1];
+        }
         row_axes[place] = axis;
     }
     for (int i = 0; i < count; i++)
         walk_add_axis(&job->rows, (size_t)x->shape[row_axes[i]], strides[row_axes[i]]);
 }
 
+/* Whether neighbouring rows are adjacent, so that a vector loads one element of each. */
 static bool lies_in_lanes(const softmax_job *job, operand which) {
-    return job->rows.run_strides[which] == dtype_size(job->arrays[which].dtype) &&
-           job->follows_runs;
+    return job->follows_runs &&
+           job->rows.run_strides[which] == dtype_size(job->arrays[which].dtype);
 }
 
+/* Whether kernels can use an operand where it lies. */
 static bool is_direct(const softmax_job *job, operand which) {
+    /* It must have their type, and each row must be a single run. */
     const ps_array *a = &job->arrays[which];
-    ptrdiff_t size = (ptrdiff_t)element_size(job);
-    uintptr_t address_bits = (uintptr_t)a->data | (uintptr_t)job->rows.run_strides[which];
-    for (int axis = 0; axis < job->rows.ndim; axis++)
-        address_bits |= (uintptr_t)job->rows.strides[axis][which];
-    address_bits |= (uintptr_t)job->elements.run_strides[which];
-    return a->dtype == job->kernels->dtype && job->elements.ndim == 0 &&
-           (job->in_lanes ? lies_in_lanes(job, which) : job->elements.run_strides[which] == size) &&
-           (address_bits & (uintptr_t)(size - 1)) == 0;
-}
+    if (a->dtype != job->kernels->dtype || job->elements.ndim)
+        return false;
 
-static bool interleaves(const softmax_job *job, operand which) {
-    return llabs(job->rows.run_strides[which]) < llabs(job->elements.run_strides[which]);
+    /* What goes into one vector must be adjacent. */
+    ptrdiff_t size = (ptrdiff_t)element_size(job), step = job->elements.run_strides[which];
+    if (job->in_lanes ? !lies_in_lanes(job, which) : step != size)
+        return false;
+
+    /* Every element must be aligned, so the start and all the strides must be. */
+    uintptr_t bits = (uintptr_t)a->data | (uintptr_t)step | (uintptr_t)job->rows.run_strides[which];
+    for (int axis = 0; axis < job->rows.ndim; axis++)
+        bits |= (uintptr_t)job->rows.strides[axis][which];
+    return (bits & (uintptr_t)(size - 1)) == 0;
 }
 
 static void find_direct_operands(softmax_job *job) {
-    bool changed = job->arrays[WHERE].dtype || job->result == WEIGHTED;
-    job->direct_in = is_direct(job, X) && !changed;
-    job->direct_out = is_direct(job, OUT) && job->result == EVERY_ELEMENT;
+    job->direct_in = !job->arrays[WHERE].dtype && is_direct(job, X); /* Hiding needs a copy. */
+    job->direct_factors = is_direct(job, FACTORS);
+    job->direct_out = job->result == EVERY_ELEMENT && is_direct(job, OUT);
 }
 
-void plan_single_rows(softmax_job *job) {
-    job->in_lanes = job->streams = false;
-    job->strip_rows = 1;
-    job->pitch = padded_pitch(min_size(job->elements.count, CHUNK));
+/* Chooses how kernels reach the rows, if runs of at least `least_run` rows are worth following. */
+static void plan_access(softmax_job *job, size_t least_run) {
+    const walk *rows = &job->rows;
+    job->follows_runs = rows->ndim == 0 || rows->run >= least_run;
+
+    /* Short rows are worth transposing into lanes. Medium ones must lie that way already. */
+    if (has_short_rows(job))
+        job->in_lanes = rows->count >= LEAST_TRANSPOSED;
+    else
+        job->in_lanes = job->elements.count <= MEDIUM_ROW && job->result != WEIGHTED &&
+                        rows->run >= MAX_LANES && lies_in_lanes(job, X);
     find_direct_operands(job);
 }
 
@@ -76,31 +95,40 @@ static bool needs_no_buffer(const softmax_job *job) {
     return job->in_lanes && job->direct_in && job->direct_out;
 }
 
-/* A strip stays within runs of at least `least_run` rows. */
-static void plan_access(softmax_job *job, size_t least_run) {
-    const walk *rows = &job->rows;
-    job->follows_runs = rows->ndim == 0 || rows->run >= least_run;
-    bool suits_lanes = has_short_rows(job) ? rows->count >= LEAST_TRANSPOSED
-                                           : job->elements.count <= MEDIUM_ROW &&
-                                                 rows->run >= MAX_LANES && lies_in_lanes(job, X);
-    job->in_lanes = suits_lanes && job->result != WEIGHTED;
-    find_direct_operands(job);
+/* Whether the next row is nearer in memory than the next element. */
+static bool interleaves(const softmax_job *job, operand which) {
+    return llabs(job->rows.run_strides[which]) < llabs(job->elements.run_strides[which]);
 }
 
 static size_t rows_wanted(const softmax_job *job) {
+    /* With no buffer to fill, a strip can be larger. It holds whole groups of vectors. */
     size_t n = job->elements.count;
     if (needs_no_buffer(job))
         return round_up(ceil_div(2 * STRIP_ELEMENTS, max_size(n, 1)), LANE_GROUP);
-    size_t wanted = !has_short_rows(job) ? ceil_div(STRIP_ELEMENTS, n)
-                    : n > SHORT_ROW / 2  ? MAX_STRIP / 2
-                                         : MAX_STRIP;
-    if (n <= MEDIUM_ROW)
-        wanted = round_up(wanted, MAX_LANES);
-    return interleaves(job, X) || interleaves(job, OUT) ? round_up(wanted, INTERLEAVED_STRIP)
-                                                        : wanted;
+
+    /* Short rows come in a batch or half of one, and medium ones in whole vectors of rows. */
+    size_t wanted;
+    if (has_short_rows(job))
+        wanted = n <= SHORT_ROW / 2 ? MAX_STRIP : MAX_STRIP / 2;
+    else if (n <= MEDIUM_ROW)
+        wanted = round_up(ceil_div(STRIP_ELEMENTS, n), MAX_LANES);
+    else
+        wanted = ceil_div(STRIP_ELEMENTS, n);
+    bool shares_lines = interleaves(job, X) || interleaves(job, OUT);
+    return shares_lines ? round_up(wanted, INTERLEAVED_STRIP) : wanted;
 }
 
-static size_t strips_in_run(const softmax_job *job) {
+/* Rows with several axes form sheets, each a grid of runs by rows. Strips that follow the runs are
+ * tiles of that grid, and are numbered along a run first:
+ *
+ *              <- strip_rows ->
+ *     run 0   |    strip 0     |    strip 1     | 2 |     here strip_runs is 2
+ *     run 1   |                |                |   |
+ *     run 2   |    strip 3     |    strip 4     | 5 |
+ */
+static bool is_tiled(const softmax_job *job) { return job->follows_runs && job->rows.ndim; }
+
+static size_t strips_along_run(const softmax_job *job) {
     return ceil_div(job->rows.run, job->strip_rows);
 }
 
@@ -112,53 +140,79 @@ void plan_strips(softmax_job *job) {
     size_t n = job->elements.count;
     const walk *rows = &job->rows;
     job->chunks = ceil_div(n, CHUNK);
-    /* In place, half a vector of rows is worth a run. Through the buffer, each run is a strip. */
+
+    /* First try to work in place, where a run of half a cache line is worth following. Through a
+     * buffer a strip can't span runs, so they must be longer. */
     plan_access(job, CACHE_LINE / 2 / element_size(job));
     if (rows->ndim && !needs_no_buffer(job))
         plan_access(job, MAX_LANES);
     job->streams = should_stream(job);
 
-    size_t wanted = rows_wanted(job), together = job->follows_runs ? rows->run : rows->count;
-    job->strip_rows = max_size(min_size(wanted, together), 1);
-    job->strip_runs =
-        needs_no_buffer(job) ? max_size(min_size(wanted / job->strip_rows, walk_runs(rows)), 1) : 1;
-    /* A run may start anywhere in a line, and reading pads its end to a whole vector. */
-    size_t slack = job->elements.ndim ? MAX_LANES : 0;
-    job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, CHUNK) + slack);
-    job->strips = rows->ndim && rows->count && job->follows_runs
-                      ? rows->count / (rows->run * walk_runs(rows)) * strips_across_runs(job) *
-                            strips_in_run(job)
-                      : ceil_div(rows->count, job->strip_rows);
+    /* Size the strips. In place, several short runs make up the rows that are wanted. */
+    size_t wanted = rows_wanted(job), available = job->follows_runs ? rows->run : rows->count;
+    job->strip_rows = max_size(min_size(wanted, available), 1);
+    job->strip_runs = 1;
+    if (needs_no_buffer(job))
+        job->strip_runs = max_size(min_size(wanted / job->strip_rows, walk_runs(rows)), 1);
+
+    /* Size the buffer's lines. A row of several runs needs a spare vector, because reading pads the
+     * end of each run, wherever in the line that falls. */
+    size_t spare = job->elements.ndim ? MAX_LANES : 0;
+    job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, CHUNK) + spare);
+
+    /* Count the strips. */
+    if (is_tiled(job) && rows->count) {
+        size_t sheets = rows->count / (rows->run * walk_runs(rows));
+        job->strips = sheets * strips_across_runs(job) * strips_along_run(job);
+    } else {
+        job->strips = ceil_div(rows->count, job->strip_rows);
+    }
+}
+
+void plan_single_rows(softmax_job *job) {
+    job->in_lanes = job->streams = false;
+    job->strip_rows = 1;
+    job->pitch = padded_pitch(min_size(job->elements.count, CHUNK));
+    find_direct_operands(job);
 }
 
 void find_strip(const softmax_job *job, size_t index, strip *s) {
+    /* Find the strip's first row, and the end that it may not pass. */
     const walk *rows = &job->rows;
-    bool in_run = job->follows_runs;
     size_t first = index * job->strip_rows, end = rows->count;
     s->runs = 1;
-    if (in_run && rows->ndim) {
-        size_t along = strips_in_run(job), across = strips_across_runs(job);
-        size_t run = index / along % across * job->strip_runs;
+    if (is_tiled(job)) {
+        size_t along = strips_along_run(job), across = strips_across_runs(job);
+        size_t sheet = index / along / across, run = index / along % across * job->strip_runs;
+        size_t run_start = (sheet * walk_runs(rows) + run) * rows->run;
+        first = run_start + index % along * job->strip_rows;
+        end = run_start + rows->run;
         s->runs = min_size(job->strip_runs, walk_runs(rows) - run);
-        end = (index / along / across * walk_runs(rows) + run + 1) * rows->run;
-        first = end - rows->run + index % along * job->strip_rows;
     }
     s->rows = min_size(job->strip_rows, end - first);
+
+    /* Point each operand at those rows: by a start and a stride, or else by a list of offsets,
+     * which operands that are laid out like x share with it. */
     for (operand i = 0; i < OPERANDS; i++) {
         const ps_array *a = &job->arrays[i];
-        s->of[i] = (matrix){a->data, a->dtype, rows->run_strides[i], job->elements.run_strides[i],
-                            in_run ? NULL : s->offsets[i]};
-        if (a->dtype && in_run)
-            s->of[i].data += walk_offset(rows, first, i);
-        else if (a->dtype && i != X && walk_alike(rows, i, X))
-            s->of[i].row_offsets = s->offsets[X];
-        else if (a->dtype)
+        matrix *m = &s->of[i];
+        *m = (matrix){a->data, a->dtype, rows->run_strides[i], job->elements.run_strides[i], NULL};
+        if (!a->dtype)
+            continue;
+        if (job->follows_runs) {
+            m->data += walk_offset(rows, first, i);
+        } else if (i != X && walk_alike(rows, i, X)) {
+            m->row_offsets = s->offsets[X];
+        } else {
             walk_offsets(rows, first, s->rows, i, s->offsets[i]);
+            m->row_offsets = s->offsets[i];
+        }
     }
 }
 
-void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
-                   size_t count, char *buffer) {
+/* Copies OUT from the buffer, or another operand into it, one run of elements at a time. */
+static void move_elements(const softmax_job *job, const strip *s, operand which, size_t first,
+                          size_t count, char *buffer) {
     const real_kernels *k = job->kernels;
     const walk *elements = &job->elements;
     bool as_columns = job->in_lanes;
@@ -186,7 +240,15 @@ matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_
         move_elements(job, s, WHERE, first, count, w->biases);
         job->kernels->hide(w->values, w->biases, (job->in_lanes ? count : s->rows) * job->pitch);
     }
-    return buffered_rows(job, w);
+    return buffered_rows(job, w->values);
+}
+
+matrix load_factors(const softmax_job *job, const strip *s, size_t first, size_t count,
+                    const softmax_workspace *w) {
+    if (job->direct_factors)
+        return submatrix(&s->of[FACTORS], 0, first);
+    move_elements(job, s, FACTORS, first, count, w->factors);
+    return buffered_rows(job, w->factors);
 }
 
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,

@@ -1,15 +1,14 @@
-/* The k best tokens of a row. A list takes in the tokens that beat the k-th best so far, and is cut
- * back whenever it fills. So memory is O(k), and time O(n) in any order of the logits. */
-#include "softmax/job.h"
+#include "softmax/top.h"
 
-enum { LEAST_ROOM = 128 };
+#include "softmax/normaliser.h"
 
 typedef struct {
     token_list list;
     sort_workspace sort;
-    size_t room;
+    size_t room; /* for tokens in the list */
 } top_workspace;
 
+/* The sort reads a vector beyond either end of an array of numbers. */
 static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
     char *numbers = arena_take(a, count + 2 * MAX_LANES, element_size(job));
     return numbers ? numbers + MAX_LANES * element_size(job) : NULL;
@@ -17,7 +16,8 @@ static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
 
 static top_workspace lay_out(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1);
-    size_t room = max_size(4 * k, LEAST_ROOM), n = job->elements.count;
+    size_t room = max_size(TOP_ROOM_FACTOR * k, LEAST_TOP_ROOM), n = job->elements.count;
+    /* A row that is not much longer than the list is taken whole, and sorted once. */
     top_workspace w = {.room = n <= 2 * room ? n : room};
     w.list.logits = take_numbers(job, w.room, a);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
@@ -36,54 +36,76 @@ TEMPLATE double number_at(ps_dtype dtype, const char *numbers, size_t i) {
     return read_real(dtype, numbers + i * (size_t)dtype_size(dtype));
 }
 
-TEMPLATE void place(ps_dtype dtype, token_list to, size_t index, double logit, int64_t id) {
+TEMPLATE void put_token(ps_dtype dtype, token_list to, size_t index, double logit, int64_t id) {
     write_real(dtype, (char *)to.logits + index * (size_t)dtype_size(dtype), logit);
     to.ids[index] = id;
 }
 
-static void swap_lists(top_workspace *w) {
-    token_list list = w->list;
-    w->list = w->sort.spare;
-    w->sort.spare = list;
-}
+/* The logit as it is ranked: -0 ties with 0, and a NaN comes last. */
+TEMPLATE double comparable(double logit) { return isnan(logit) ? -INFINITY : logit + 0.0; }
 
-/* An integer that falls as the logit rises. */
-TEMPLATE uint64_t key_at(ps_dtype dtype, const char *logits, size_t i) {
+/* One byte of an integer that falls as the logit rises. */
+TEMPLATE size_t digit_at(ps_dtype dtype, const char *logits, size_t i, size_t byte) {
     int64_t bits =
         read_integer(dtype == PS_F64 ? PS_I64 : PS_I32, logits + i * (size_t)dtype_size(dtype));
     uint64_t magnitude = dtype == PS_F64 ? INT64_MAX : INT32_MAX;
-    return (uint64_t)bits ^ (bits < 0 ? 0 : magnitude);
+    uint64_t key = (uint64_t)bits ^ (bits < 0 ? 0 : magnitude);
+    return key >> 8 * byte & 255;
 }
 
-TEMPLATE void radix_sort(ps_dtype dtype, top_workspace *w, size_t count) {
+TEMPLATE void radix_sort(ps_dtype dtype, top_workspace *top, size_t count) {
+    /* Count how often each digit occurs in each byte. */
     size_t bytes = (size_t)dtype_size(dtype), starts[sizeof(double)][256];
     memset(starts, 0, bytes * sizeof *starts);
     for (size_t i = 0; i < count; i++)
         for (size_t byte = 0; byte < bytes; byte++)
-            starts[byte][key_at(dtype, w->list.logits, i) >> 8 * byte & 255]++;
-    for (size_t byte = 0; byte < bytes; byte++, swap_lists(w)) {
+            starts[byte][digit_at(dtype, top->list.logits, i, byte)]++;
+
+    for (size_t byte = 0; byte < bytes; byte++) {
+        /* Turn the counts into the place where each digit's tokens start. */
         size_t *start = starts[byte];
         for (size_t digit = 0, total = 0; digit < 256; digit++) {
             total += start[digit];
             start[digit] = total - start[digit];
         }
-        token_list from = w->list, to = w->sort.spare;
-        for (size_t i = 0; i < count; i++)
-            place(dtype, to, start[key_at(dtype, from.logits, i) >> 8 * byte & 255]++,
-                  number_at(dtype, from.logits, i), from.ids[i]);
+        /* Deal the tokens into the spare list, which then becomes the list. */
+        token_list from = top->list, to = top->sort.spare;
+        for (size_t i = 0; i < count; i++) {
+            size_t place = start[digit_at(dtype, from.logits, i, byte)]++;
+            put_token(dtype, to, place, number_at(dtype, from.logits, i), from.ids[i]);
+        }
+        top->list = to;
+        top->sort.spare = from;
     }
 }
 
-/* Keeps the k best in order, and gives the last one's logit. Both sorts are stable, so ties stay in
- * the order of their ids. */
-TEMPLATE double cut_back(ps_dtype dtype, const softmax_job *job, top_workspace *w, size_t k,
-                         size_t *count) {
-    if (!job->kernels->sort_best(w->list, *count, k, &w->sort))
-        radix_sort(dtype, w, *count);
-    *count = k;
-    return number_at(dtype, w->list.logits, k - 1);
+/* Puts the k best of the list first, in order, and returns the last one's logit. The kernel's sort
+ * is quicker, but declines crowded logits. Both keep ties in the order of their ids. */
+TEMPLATE double sort_list(ps_dtype dtype, const softmax_job *job, top_workspace *top, size_t count,
+                          size_t k) {
+    if (!job->kernels->sort_best(top->list, count, k, &top->sort))
+        radix_sort(dtype, top, count);
+    return number_at(dtype, top->list.logits, k - 1);
 }
 
+/* Adds a token to a sorted list, at `last` or as far before it as its logit deserves. */
+TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit, int64_t id) {
+    for (; last && number_at(dtype, list.logits, last - 1) < logit; last--)
+        put_token(dtype, list, last, number_at(dtype, list.logits, last - 1), list.ids[last - 1]);
+    put_token(dtype, list, last, logit, id);
+}
+
+/* Copies n tokens, from id `first` on, to the same places in the list. Compilers vectorise it. */
+TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size_t first,
+                       size_t n) {
+    for (size_t i = 0; i < n; i++)
+        write_real(dtype, (char *)list.logits + (first + i) * (size_t)dtype_size(dtype),
+                   comparable(number_at(dtype, logits, i)));
+    for (size_t id = first; id < first + n; id++)
+        list.ids[id] = (int64_t)id;
+}
+
+/* Gives n plain logits of a row, from `first` on, with the hidden ones at -inf. */
 TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
                                 size_t first, size_t n, const softmax_workspace *w) {
     matrix x = submatrix(&s->of[X], row, first), where = s->of[WHERE];
@@ -98,70 +120,75 @@ TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const st
     return w->values;
 }
 
-/* For a very small k, the list is kept sorted. That pays less where one sort takes the whole row.
- */
-static bool keeps_sorted(size_t k, size_t length) { return k <= (length > LEAST_ROOM ? 8 : 5); }
-
-TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit, int64_t id) {
-    for (; last && number_at(dtype, list.logits, last - 1) < logit; last--)
-        place(dtype, list, last, number_at(dtype, list.logits, last - 1), list.ids[last - 1]);
-    place(dtype, list, last, logit, id);
+/* Moves `i` on to the next of n logits that is above the bar, and says whether it got there. In a
+ * short row the kernel is not worth its call, so only logit i is tried. */
+TEMPLATE bool reach_contender(ps_dtype dtype, const softmax_job *job, const char *logits, size_t n,
+                              double bar, size_t *i) {
+    if (number_at(dtype, logits, *i) > bar)
+        return true;
+    if (has_short_rows(job))
+        return false;
+    *i += job->kernels->find_above(logits + *i * (size_t)dtype_size(dtype), n - *i, bar);
+    return *i < n;
 }
 
-/* -0 ties with 0, and a NaN comes last. */
-TEMPLATE double comparable(double logit) { return isnan(logit) ? -INFINITY : logit + 0.0; }
-
-/* Compilers vectorise this. */
-TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size_t first,
-                       size_t n) {
-    for (size_t i = 0; i < n; i++)
-        write_real(dtype, (char *)list.logits + (first + i) * (size_t)dtype_size(dtype),
-                   comparable(number_at(dtype, logits, i)));
-    for (size_t id = first; id < first + n; id++)
-        list.ids[id] = (int64_t)id;
-}
-
-TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
-                        size_t k, const softmax_workspace *w, top_workspace *top) {
-    size_t count = 0, length = job->elements.count, size = (size_t)dtype_size(dtype);
-    bool inserts = keeps_sorted(k, length);
-    size_t room = inserts ? k : top->room;
+/* For a very small k, the list holds the k best so far, and is always sorted. */
+TEMPLATE void find_best_by_inserting(ps_dtype dtype, const softmax_job *job, const strip *s,
+                                     size_t row, size_t k, const softmax_workspace *w,
+                                     token_list list) {
     double bar = 0;
-    for (size_t first = 0; first < length; first += CHUNK) {
-        size_t n = min_size(length - first, CHUNK), i = 0;
+    for (size_t chunk = 0; chunk < job->chunks; chunk++) {
+        size_t first = chunk * CHUNK, n = chunk_length(job, chunk);
         const char *logits = load_chunk(dtype, job, s, row, first, n, w);
-        if (!inserts && first < room) {
-            i = min_size(room - first, n);
-            count += i;
-            take_all(dtype, top->list, logits, first, i);
-        }
-        for (; i < n; i++) {
-            if (!inserts && count == room)
-                bar = cut_back(dtype, job, top, k, &count);
-            if (first + i >= room && !(number_at(dtype, logits, i) > bar) &&
-                (length <= SHORT_ROW ||
-                 (i += job->kernels->find_above(logits + i * size, n - i, bar)) == n))
+        for (size_t i = 0; i < n; i++) {
+            /* The first k tokens fill the list. A later one must beat the last, and evicts it. */
+            if (first + i >= k && !reach_contender(dtype, job, logits, n, bar, &i))
                 continue;
-            double logit = comparable(number_at(dtype, logits, i));
-            if (inserts) {
-                count += count < k;
-                insert(dtype, top->list, count - 1, logit, (int64_t)(first + i));
-                bar = number_at(dtype, top->list.logits, count - 1);
-            } else {
-                place(dtype, top->list, count++, logit, (int64_t)(first + i));
-            }
+            size_t last = min_size(first + i, k - 1);
+            insert(dtype, list, last, comparable(number_at(dtype, logits, i)),
+                   (int64_t)(first + i));
+            bar = number_at(dtype, list.logits, last);
         }
     }
-    if (!inserts)
-        cut_back(dtype, job, top, k, &count);
+}
+
+/* Otherwise tokens are appended in any order, and the list is sorted only when it is full. */
+TEMPLATE void find_best_by_sorting(ps_dtype dtype, const softmax_job *job, const strip *s,
+                                   size_t row, size_t k, const softmax_workspace *w,
+                                   top_workspace *top) {
+    size_t count = 0, room = top->room;
+    double bar = 0;
+    for (size_t chunk = 0; chunk < job->chunks; chunk++) {
+        size_t first = chunk * CHUNK, n = chunk_length(job, chunk), i = 0;
+        const char *logits = load_chunk(dtype, job, s, row, first, n, w);
+
+        /* The first tokens of the row fill the list. */
+        if (first < room) {
+            i = min_size(room - first, n);
+            take_all(dtype, top->list, logits, first, i);
+            count += i;
+        }
+        for (; i < n; i++) {
+            /* A full list is cut back to its k best. The last of those is the bar to beat. */
+            if (count == room) {
+                bar = sort_list(dtype, job, top, count, k);
+                count = k;
+            }
+            if (reach_contender(dtype, job, logits, n, bar, &i))
+                put_token(dtype, top->list, count++, comparable(number_at(dtype, logits, i)),
+                          (int64_t)(first + i));
+        }
+    }
+    sort_list(dtype, job, top, count, k);
 }
 
 TEMPLATE void write_logprobs(ps_dtype dtype, const softmax_job *job, const char *logits, size_t k,
                              normaliser n, char *to) {
     const ps_array *out = &job->arrays[OUT];
     ptrdiff_t stride = axis_stride(out, -1), size = dtype_size(dtype);
+    /* The usual case has a loop of its own, which compilers vectorise. */
     if (job->temperature.value == 1 && isfinite(n.max) && out->dtype == dtype && stride == size) {
-        for (size_t i = 0; i < k; i++) /* Compilers vectorise this. */
+        for (size_t i = 0; i < k; i++)
             write_real(dtype, to + i * (size_t)size,
                        (number_at(dtype, logits, i) - n.max) - n.log_sum);
         return;
@@ -177,8 +204,16 @@ TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *
     ptrdiff_t id_stride = axis_stride(&job->arrays[BESIDE], -1);
     arena scratch = w->top;
     top_workspace top = lay_out(job, &scratch);
+    bool small_row = job->elements.count <= LEAST_TOP_ROOM;
+    bool inserts = k <= (small_row ? MOST_INSERTED_IN_SMALL_ROW : MOST_INSERTED);
     for (size_t row = 0; row < s->rows; row++) {
-        find_best(dtype, job, s, row, k, w, &top);
+        /* Leave the row's k best at the start of the list, in order. */
+        if (inserts)
+            find_best_by_inserting(dtype, job, s, row, k, w, top.list);
+        else
+            find_best_by_sorting(dtype, job, s, row, k, w, &top);
+
+        /* Write their log-probabilities, and then their ids. */
         write_logprobs(dtype, job, top.list.logits, k, normaliser_of(job, row, w),
                        matrix_row(&s->of[OUT], row));
         char *to = matrix_row(&s->of[BESIDE], row);

@@ -8,7 +8,8 @@
 typedef enum { X, WHERE, FACTORS, OUT, BESIDE, OPERANDS } operand;
 enum { MAX_AXES = 64 };
 
-/* The last axis is kept apart: a run along it is one stride. */
+/* A run is the items along the last axis, which are evenly spaced. The other axes are in `shape`.
+ */
 typedef struct {
     size_t count, run;
     ptrdiff_t run_strides[OPERANDS];

@@ -1,0 +1,96 @@
+/* The thresholds that were chosen for speed. Those marked "rounding" also decide the order in which
+ * numbers are summed, so changing one changes the last bits of results. */
+#ifndef PS_TUNING_H
+#define PS_TUNING_H
+
+/* Softmax */
+
+enum {
+    /* Rounding. Rows up to this long lie one to a lane, so that no step crosses lanes. */
+    SHORT_ROW = 64,
+    /* Rounding. Up to this length the steps across lanes would cost as much as the rest, so many
+     * rows share them. vlog_of_sums allows no more than 360. */
+    MEDIUM_ROW = 240,
+    /* Rounding. A chunk of a long row stays in the cache between finding its maximum and its
+     * exponentials. Shorter chunks lose more time to their sums across lanes. */
+    CHUNK = 4096,
+    /* The second pass over a row goes backwards, to begin with what is still in the cache. With
+     * more chunks than this, that is too small a part of the row. */
+    CACHED_CHUNKS = 512,
+    /* A long chain of dependent steps fills the CPU's scheduler, so this many vectors take each
+     * step together. */
+    ABREAST = 4,
+
+    /* A strip has about this many elements, to spread the cost of finding it and stay cached. */
+    STRIP_ELEMENTS = 2048,
+    /* Rows that interleave in memory are taken this many at a time, to use whole cache lines. */
+    INTERLEAVED_STRIP = 64,
+    /* Fewer short rows than this are not worth transposing into lanes. */
+    LEAST_TRANSPOSED = 8,
+
+    /* A row that spans several axes is quicker to copy into C order than to read in runs shorter
+     * than this. The copy's size is limited, because the docs promise little extra memory. */
+    LEAST_UNCOPIED_RUN = 64,
+    MOST_COPIED_BYTES = 16 << 20,
+    /* The copy writes this many adjacent elements at a time, whose sources all stay cached. With
+     * fewer than LEAST_INNER_COPY, the other loop is the better one to have inside. */
+    COPY_BLOCK = 128,
+    LEAST_INNER_COPY = 8,
+
+    /* An output this large would not stay in the cache, so it is written past it. Rows must be
+     * short enough to stay cached while they wait their turn. */
+    LEAST_STREAMED_BYTES = 8 << 20,
+    MOST_STREAMED_ROW_BYTES = 1 << 20,
+    /* Streaming fetches this many elements ahead: beyond the next chunk, whose maximum is found
+     * first. */
+    STREAM_AHEAD = 5 << 10,
+    /* How far ahead kernels fetch where the CPU does not foresee their reads: along rows that lie
+     * in lanes, through medium rows, and among scattered rows of up to MOST_FETCHED_ROW_BYTES. */
+    LANES_AHEAD_BYTES = 512,
+    MEDIUM_AHEAD_BYTES = 8 << 10,
+    ROWS_AHEAD = 24,
+    MOST_FETCHED_ROW_BYTES = 1024,
+    /* Scaling a row of this many vectors repays the step that aligns them. */
+    LEAST_ALIGNED_VECTORS = 32,
+
+    /* The list of the k best tokens has room for this many times k, and for LEAST_TOP_ROOM, so that
+     * it is seldom sorted. */
+    TOP_ROOM_FACTOR = 4,
+    LEAST_TOP_ROOM = 128,
+    /* Up to this k, inserting each token in its place is quicker than sorting. It pays less in a
+     * small row, which one sort takes whole. */
+    MOST_INSERTED = 8,
+    MOST_INSERTED_IN_SMALL_ROW = 5,
+    /* Up to this many tokens, comparing all pairs is quicker than setting up ranges of value. */
+    FEW_TOKENS = 48,
+    /* The most ranges that the sort counts, which bounds the memory that it visits at random. */
+    SORT_RANGES = 1 << 14,
+    /* Ordering a range takes quadratic time, so a fuller one is left to the radix sort. */
+    MOST_IN_RANGE = 128,
+};
+
+/* Rough times on one thread, which only decide how many threads are woken. */
+#define NANOSECONDS_PER_ELEMENT 0.35
+#define NANOSECONDS_PER_SEGMENT 10.0
+
+/* Sampling */
+
+enum {
+    /* The maximum of each bucket of this many logits is kept, so that a threshold rereads only the
+     * few buckets that pass it. */
+    BUCKET = 64,
+    /* Rounding. Weights are summed in chunks of this many, so that a draw scans only one. */
+    WEIGHT_CHUNK = 1024,
+    /* Logits are converted this many at a time, in buffers that fit the stack and the cache. */
+    LOGITS_PIECE = 2048,
+    /* Fewer short rows than this are quicker one by one than in lanes. */
+    LEAST_LANES = 4,
+    /* Finding a maximum needs no sums, so lanes pay for longer rows than they do in a softmax. */
+    LONGEST_GREEDY_IN_LANES = 160,
+    /* Selection sorts this many keys to choose a pivot, which is little beside a pass over all. */
+    PIVOT_SAMPLES = 12,
+    /* If penalties have lowered top-k's bound this often, it is quicker to apply them all. */
+    MOST_BOUND_TRIES = 4,
+};
+
+#endif
