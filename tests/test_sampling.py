@@ -245,7 +245,7 @@ def test_a_short_row_draws_the_same_alone_as_in_a_batch(rng, dtype, n, temperatu
     assert_allclose(logprobs, expected[np.arange(150), ids], atol=2e-6)
     for i in range(150):
         assert ps.sample(x[i], u=u[i], allowed=allowed[i], **options) == (ids[i], logprobs[i])
-    for bad in (nan, -inf):
+    for bad, message in [(nan, "NaN"), (-inf, "no ")]:
         x[9] = bad
-        with pytest.raises(ValueError):
+        with pytest.raises(ValueError, match=message):
             ps.sample(x, u=u, **options)

@@ -134,7 +134,7 @@ static void narrow_lanes(const real_kernels *f64, const double *logits, size_t r
     for (size_t i = 0; i < n; i++, logits += LANE_PITCH, to += LANE_PITCH) {
         for (size_t row = 0; row < rows; row++) {
             double x = logits[row], max = maxima[row];
-            to[row] = (float)((x == max) & (fabs(max) > DBL_MAX) ? x : x - max);
+            to[row] = (float)(((x == max) & (fabs(max) > DBL_MAX)) ? x : x - max);
         }
         memset(to + rows, 0, (round_up(rows, MAX_LANES) - rows) * sizeof *to);
     }

@@ -84,6 +84,26 @@ static void check_weighted(const row *r, const ps_array *b, double result, doubl
     CHECK(is_close(sign * exp(result), sum, 0, 1e-12 * size));
 }
 
+/* In each row the terms cancel in pairs, but for the last, which lies far below them. */
+static int cancelling_case(void) {
+    size_t rows = any_size(20), n = 2 * any_size(rows > 3 ? 40 : 2500) + 1;
+    ps_array x = filled(any_array(any_float(), SHAPE(rows, n)), -6, 6),
+             b = filled(any_array(any_float(), SHAPE(rows, n)), -1, 2),
+             out = any_array(PS_F64, SHAPE(rows)), none = {0};
+    for (size_t first = 0; first < rows * n; first += n) {
+        for (size_t i = first; i < first + n / 2; i++) {
+            set(&x, i + n / 2, get(&x, i));
+            set(&b, i + n / 2, -get(&b, i));
+        }
+        set(&x, first + n - 1, -768);
+        set(&b, first + n - 1, 1);
+    }
+    int status = ps_softmax(PS_LOGSUMEXP, x, &(ps_softmax_options){1, 1, none, b, none}, out, none);
+    for (size_t i = 0; i < rows && !wild && !status; i++)
+        CHECK(get(&out, i) == -768);
+    return status;
+}
+
 static int segments_case(void) {
     size_t segments = any_size(200), total = 0, inner = any_size(3),
            longest = (size_t)ONE_OF(2, 9, 90);
@@ -118,6 +138,8 @@ static int segments_case(void) {
 }
 
 int softmax_case(void) {
+    if (pick(12) == 11)
+        return cancelling_case();
     if (pick(6) == 5)
         return segments_case();
     if (pick(6) == 5)
