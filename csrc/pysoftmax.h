@@ -210,8 +210,8 @@ typedef struct {
 typedef struct {
     ps_sampler *sampler;
     uint64_t version;
-    size_t length;            /* of the history before the call */
-    bool used_stream;         /* whether a step took `number` from the sampler's stream */
+    size_t length;    /* of the history before the call */
+    bool used_stream; /* whether a step took `number` from the sampler's stream */
     double number;
     struct history *replaced; /* by a reset */
 } ps_sampler_change;

@@ -1,5 +1,7 @@
-/* The ways into attention. */
-#include "attention/source.h"
+#include "attention/attention.h"
+
+#include "attention/plan.h"
+#include "attention/schedule.h"
 #include "runtime/arena.h"
 
 ps_status attend_source(ps_array q, const kv_source *source, const ps_attention_options *options,

@@ -1,5 +1,8 @@
 /* The path for few rows of float keys and values, and the one that stops at their weights. */
-#include "attention/float_paths.h"
+#include "attention/cuts.h"
+#include "attention/float_tiles.h"
+#include "attention/paths.h"
+#include "attention/visibility.h"
 
 static void decode_cut(const attention_job *job, sequence_plan *plan) {
     (void)job;
@@ -100,7 +103,7 @@ static void decode_attend(panel *panels, size_t count, size_t origin, size_t fir
 }
 
 const attention_path decode_path = {.tile_keys = KEY_TILE,
-                                    .fold_keys = FOLD_KEYS,
+                                    .fold_keys = FOLD_TILES * KEY_TILE,
                                     .cut = decode_cut,
                                     .load_queries = decode_load,
                                     .attend_tile = decode_attend,
@@ -108,9 +111,8 @@ const attention_path decode_path = {.tile_keys = KEY_TILE,
                                     .rows_for_bound = ROWS_FOR_BOUND};
 
 static void weights_cut(const attention_job *job, sequence_plan *plan) {
-    enum { MOST_ROWS = 12 };
     (void)job;
-    plan->block_rows = plan->panel_rows = min_size(plan->rows, MOST_ROWS);
+    plan->block_rows = plan->panel_rows = min_size(plan->rows, WEIGHTS_ROWS);
     plan->split_keys = SIZE_MAX;
 }
 

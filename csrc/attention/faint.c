@@ -1,11 +1,9 @@
-/* A finite mask, such as -1e9, is only added: it hides nothing from a NaN, from a huge score or
- * from a row that has no better key. But where none of those is at hand, skipping its keys changes
- * no bit.
- *
- * The proof: each row has a key whose mask is at least LEAST_CLEAR, and no score is further than
+/* The proof: each row has a key whose mask is at least LEAST_CLEAR, and no score is further than
  * `range` from 0. So a key whose mask is lower by 2 * range + UNDERFLOW_GAP has a weight of exactly
  * 0, which adds nothing as long as its value is finite. */
-#include "attention/panel.h"
+#include "attention/faint.h"
+
+#include "attention/mask.h"
 
 #define LEAST_CLEAR -1000
 #define UNDERFLOW_GAP 200
@@ -58,8 +56,8 @@ bool provably_weightless(panel *p, double bias, size_t first, size_t end) {
     look_at_keys(p, b->end, end);
     b->first = min_size(b->first, first);
     b->end = max_size(b->end, end);
-    /* The 1 keeps a scaled query that overflows from passing, and the 3 leaves room for rounding.
-     */
+    /* The 1 makes the range infinite for a scaled query that overflows, even beside keys of zeros.
+     * Three times the range, and not twice, leaves room for rounding. */
     double range =
         fabs(p->job->options->scale) * b->query_norm * (b->largest_key + 1) + b->alibi_range;
     if (range < 0x1p100 && bias < LEAST_CLEAR - 3 * range - UNDERFLOW_GAP)

@@ -1,5 +1,4 @@
-/* Folds online softmaxes, and turns them into outputs. */
-#include "attention/panel.h"
+#include "attention/finish.h"
 
 /* to = to * keep + from * add, with factors for each row of the block. */
 static void fold_block(const panel *p, size_t rows, float *restrict to, const float *keep,
@@ -103,7 +102,7 @@ void write_weights(const panel *p) {
         float *seen = weights + first;
         size_t n = end - first;
         exp_sums sums =
-            real->exp_sum(EXP_STORE, seen, n, real->max(seen, n), &one, seen, seen, NULL);
+            real->exp_sum(EXP_STORE, seen, n, real->maximum(seen, n), &one, seen, seen, NULL);
         double sum = sums.max == INFINITY ? NAN : sums.high + sums.low;
         memset(weights, 0, first * sizeof(float));
         memset(weights + end, 0, (keys - end) * sizeof(float));

@@ -1,12 +1,13 @@
 /* The path for an integer KV cache. Tiles are pages, and sums are folded at the same keys whether
  * one task or many cover them. So a row's bits depend neither on the chunks nor on the threads. */
-#include "attention/panel.h"
+#include "attention/cuts.h"
+#include "attention/paths.h"
+#include "attention/visibility.h"
 #include "runtime/threads.h"
 
 enum { BLOCK_ROWS = 16, FOLD_KEYS = 8 * PAGE_TOKENS };
 
 static void cut(const attention_job *job, sequence_plan *plan) {
-    enum { TASKS_PER_THREAD = 8 };
     cut_panels(job, plan, min_size(plan->rows, BLOCK_ROWS));
     size_t threads = threads_allowed();
     size_t heads = job->source->kv_heads * ceil_div(plan->rows, plan->panel_rows);

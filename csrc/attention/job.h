@@ -36,23 +36,16 @@ typedef struct {
     double nanoseconds;
 } sequence_plan;
 
-/* attention.c */
-ps_status attend_source(ps_array q, const kv_source *source, const ps_attention_options *options,
-                        ps_array out, ps_array lse, bool weights_only);
+/* Far beyond any length, and small enough that positions don't overflow. */
+#define FAR ((int64_t)1 << 61)
 
-/* plan.c: fills in a plan for each sequence, up to `tasks`. */
-ps_status plan_sequences(const attention_job *job, sequence_plan *plans);
-int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence);
-
-/* schedule.c */
-ps_status run_plans(const attention_job *job, sequence_plan *plans);
+static inline int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
+    return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
+}
 
 /* exp(score - max), where a score of -inf has no weight even if it is the maximum. */
 static inline double weight_of(double score, double max) {
     return score == -INFINITY ? 0 : score - max == 0 ? 1 : exp(score - max);
 }
-
-/* Far beyond any length, and small enough that positions don't overflow. */
-#define FAR ((int64_t)1 << 61)
 
 #endif

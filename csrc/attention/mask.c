@@ -1,11 +1,4 @@
-/* Reads a mask as runs of equal elements, so that stretches which it hides cost nothing more, and
- * those which it leaves alone cost what they would without it. */
-#include "attention/panel.h"
-
-static row_view mask_row(const panel *p, size_t row) {
-    return (row_view){matrix_row(&p->mask, row), p->mask.dtype, p->mask.column_stride,
-                      p->reach.end};
-}
+#include "attention/mask.h"
 
 /* If the panel's part of each column is in one piece, whole columns are quick to compare. Then
  * column_changes[key] is the first column from that key on that differs from the one before. */
@@ -13,6 +6,7 @@ void prepare_mask(panel *p) {
     const ps_array *mask = &p->job->options->mask;
     ptrdiff_t size = dtype_size(mask->dtype), stride = p->mask.column_stride;
     p->bound.stage = UNTRIED;
+    p->gap = (key_gap){0};
     p->by_columns = stride != size && axis_stride(mask, -2) == size &&
                     p->reach.first < p->reach.end &&
                     (p->job->group == 1 || axis_stride(mask, -3) == 0);
@@ -48,9 +42,7 @@ static size_t repeating_bytes(const char *start, size_t period, size_t most) {
     return count;
 }
 
-/* Where the run of `value` that starts at `key` ends. */
-static size_t end_of_run(const panel *p, const row_view *mask, double value, size_t key,
-                         size_t end) {
+size_t end_of_run(const panel *p, const row_view *mask, double value, size_t key, size_t end) {
     size_t size = (size_t)dtype_size(mask->dtype);
     if (mask->stride == 0)
         return end;
@@ -58,40 +50,70 @@ static size_t end_of_run(const panel *p, const row_view *mask, double value, siz
         key += repeating_bytes(mask->data + key * size, size, (end - key - 1) * size) / size;
     do
         key = p->by_columns ? p->column_changes[key + 1] : key + 1;
-    while (key < end && (float)real_at(mask, key) == value);
+    while (key < end && mask_value(mask, key) == value);
     return min_size(key, end);
 }
 
 size_t first_above(const panel *p, size_t row, double floor, size_t first, size_t end) {
     row_view mask = mask_row(p, row);
-    for (double value; first < end && (value = (float)real_at(&mask, first)) <= floor;)
+    for (double value; first < end && (value = mask_value(&mask, first)) <= floor;)
         first = end_of_run(p, &mask, value, first, end);
     return first;
 }
 
-static void seek(panel *p, size_t row, size_t key) {
-    row_view mask = mask_row(p, row);
-    double value = 1;
-    for (size_t end; key < mask.length && (value = (float)real_at(&mask, key)) <= FAINT;
-         key = end) {
-        if (value != -INFINITY && p->bound.stage == IMPOSSIBLE)
-            break;
-        end = end_of_run(p, &mask, value, key, mask.length);
-        if (value != -INFINITY && !provably_weightless(p, value, key, end))
-            break;
+/* Where the faint keys that end at `end` begin. Runs are read forwards, so this looks at stretches
+ * that double in length until one has a visible key, and then halves that one. */
+static size_t start_of_gap(const panel *p, size_t row, size_t end) {
+    size_t first = end;
+    for (size_t length = 1; first_above(p, row, FAINT, first, end) == end; length *= 2) {
+        if ((end = first) == p->reach.first)
+            return end;
+        first -= min_size(length, first - p->reach.first);
     }
-    size_t clear_end = value == 0 ? end_of_run(p, &mask, 0, key, mask.length) : key;
-    p->row[row].cursor = (mask_cursor){key, clear_end};
+    while (end - first > 1) {
+        size_t middle = first + (end - first) / 2;
+        *(first_above(p, row, FAINT, middle, end) < end ? &first : &end) = middle;
+    }
+    return end;
 }
 
-key_span mask_in_tile(panel *p, size_t row, size_t first, size_t end) {
-    const mask_cursor *cursor = &p->row[row].cursor;
-    if (cursor->clear_end <= first)
-        seek(p, row, first);
-    first = max_size(first, cursor->next);
-    if (cursor->clear_end >= end)
-        return (key_span){first, end, false};
-    size_t clear_end = cursor->clear_end;
-    seek(p, row, clear_end);
-    return cursor->next >= end ? (key_span){first, clear_end, false} : (key_span){first, end, true};
+key_gap gap_around(panel *p, size_t row, size_t key) {
+    const char *mask = matrix_row(&p->mask, row);
+    /* Rows that share a row of the mask usually share the gap too. */
+    if (mask != p->gap.mask_row || key < p->gap.first || key >= p->gap.end) {
+        size_t end = first_above(p, row, FAINT, key, p->reach.end);
+        p->gap = (key_gap){mask, end > key ? start_of_gap(p, row, key) : key, end};
+    }
+    return p->gap;
+}
+
+/* The kernels have made infinities of these. */
+static void squeeze_biases(const panel *p, size_t row, size_t first, size_t end, float *to,
+                           size_t step) {
+    row_view mask = mask_row(p, row);
+    double found = 0; /* so that compilers vectorise the search */
+    for (size_t key = first; mask.stride == sizeof(double) && key < end; key++)
+        found = is_squeezed(read_real(PS_F64, mask.data + key * sizeof(double))) ? 1 : found;
+    for (size_t key = first; (found || mask.stride != sizeof(double)) && key < end;
+         key++, to += step)
+        *to = mask_value(&mask, key);
+}
+
+void load_bias(const panel *p, size_t first_row, size_t origin, size_t first, size_t end) {
+    const real_kernels *real = p->job->table->f32;
+    bool in_lanes = p->plan->path->rows_in_lanes;
+    size_t rows = rows_of_block(p, first_row);
+    size_t key_step = in_lanes ? p->plan->block_rows : 1;
+    size_t row_step = in_lanes ? 1 : p->plan->path->tile_keys;
+    /* Along a row, whole vectors are loaded, which must not run into the next row. */
+    first = in_lanes ? first : first / MAX_LANES * MAX_LANES;
+    matrix mask = submatrix(&p->mask, first_row, origin + first);
+    float *bias = p->buffers.bias + first * key_step;
+    if (in_lanes)
+        real->read_transposed(&mask, rows, end - first, bias, key_step);
+    else
+        real->read(&mask, rows, end - first, bias, row_step);
+    for (size_t row = 0; mask.dtype == PS_F64 && row < rows; row++)
+        squeeze_biases(p, first_row + row, origin + first, origin + end, bias + row * row_step,
+                       key_step);
 }

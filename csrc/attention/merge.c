@@ -52,7 +52,8 @@ static void merge_rows(const void *context, size_t first, size_t end, arena scra
 }
 
 int ps_merge_attention(ps_array outputs, ps_array lses, ps_array out, ps_array lse) {
-    merge_job job = {current_kernels()->f32, outputs, lses, out, lse, batch_of(&out, 1), axis_size(&out, -1)};
+    merge_job job = {current_kernels()->f32, outputs, lses, out, lse, batch_of(&out, 1),
+                     axis_size(&out, -1)};
     size_t rows = job.rows.count;
     double time = (double)rows * (double)lses.shape[0] * (30 + 0.3 * (double)job.dim);
     return parallel_for(merge_rows, &job, rows, time,

@@ -1,6 +1,7 @@
 /* Keeps the NaNs and infinities of float keys and values from the rows that they are hidden from.
  */
-#include "attention/float_paths.h"
+#include "attention/float_tiles.h"
+#include "attention/visibility.h"
 
 bool clear_non_finite(const panel *p, const key_tile *tile) {
     size_t keys = tile->end - tile->first, dim = p->job->source->value_dim,

@@ -35,6 +35,12 @@ typedef struct {
     double slope;
 } query_row;
 
+/* Keys [first, end) that one row of the mask hides, with a visible key or none on either side. */
+typedef struct {
+    const char *mask_row;
+    size_t first, end;
+} key_gap;
+
 /* What is known of a panel's scores, for skipping keys whose mask is finite but very low. */
 typedef struct {
     enum { UNTRIED, IMPOSSIBLE, STARTED } stage;
@@ -48,8 +54,7 @@ typedef struct {
     float *max, *sum, *accumulator;
 } online_softmax;
 
-/* Decode fetches this many keys ahead. */
-enum { LOOKAHEAD = 32, TILE_OFFSETS = KEY_TILE + LOOKAHEAD + 1 };
+enum { TILE_OFFSETS = KEY_TILE + LOOKAHEAD + 1 };
 
 /* Buffers that hold nothing between tiles. */
 typedef struct {
@@ -67,6 +72,7 @@ typedef struct {
     joint_span reach, span;
     size_t resume; /* no row sees a key between the tile at hand and this */
     score_bound bound;
+    key_gap gap;
     bool by_columns;      /* whether column_changes is filled in */
     bool offsets_regular; /* whether the offsets are those of any whole tile */
 
@@ -99,8 +105,6 @@ struct attention_path {
     size_t rows_for_bound;
 };
 
-extern const attention_path prefill_path, decode_path, weights_path, integer_path;
-
 static inline size_t rows_of_block(const panel *p, size_t first_row) {
     return min_size(p->plan->block_rows, p->rows - first_row);
 }
@@ -113,44 +117,5 @@ static inline size_t accumulator_index(const panel *p, size_t row, size_t i) {
     size_t width = p->plan->path->rows_in_lanes ? p->plan->block_rows : 1;
     return row / width * width * p->job->value_pitch + i * width + row % width;
 }
-
-/* plan.c: cuts the rows into equal panels of whole blocks. */
-void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows);
-
-/* panel.c */
-/* Points a panel that has its buffers at some rows. */
-void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
-                size_t index);
-/* Leaves in each panel's state the softmax of its rows over keys [first, end). The panels are the
- * same rows of different KV heads. */
-void panels_attend(panel *panels, size_t count, size_t first, size_t end);
-
-/* visibility.c */
-/* What positions, the window and the length allow, which is the same for all heads. */
-void find_reach(panel *p);
-void start_viewing(panel *p);
-/* Sets the spans and `resume` for keys [first, end), which lie in one tile. */
-void view_tile(panel *p, size_t first, size_t end);
-/* Narrows keys [*first, *end) of a tile to those that a block sees. False if there are none. */
-bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
-               score_rule *rule);
-bool row_sees(const panel *p, size_t row, size_t key);
-
-/* mask.c */
-void prepare_mask(panel *p);
-/* Tiles must come in order. */
-key_span mask_in_tile(panel *p, size_t row, size_t first, size_t end);
-/* The first key from `first` on whose mask is above `floor`, or `end`. */
-size_t first_above(const panel *p, size_t row, double floor, size_t first, size_t end);
-/* Masks this low are usually meant to hide. */
-#define FAINT -1e4
-
-/* faint.c: whether keys [first, end) are sure to get a weight of exactly 0 under this bias. */
-bool provably_weightless(panel *p, double bias, size_t first, size_t end);
-
-/* finish.c */
-void fold_state(const panel *p, const online_softmax *into, const online_softmax *part);
-void write_output(const panel *p);
-void write_weights(const panel *p);
 
 #endif

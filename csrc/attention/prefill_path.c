@@ -1,24 +1,15 @@
 /* The path for many rows of float keys and values. */
-#include "attention/float_paths.h"
+#include "attention/cuts.h"
+#include "attention/float_tiles.h"
+#include "attention/paths.h"
+#include "attention/visibility.h"
 
 static void prefill_cut(const attention_job *job, sequence_plan *plan) {
     cut_panels(job, plan, job->table->attention->prefill_rows);
     plan->split_keys = split_keys(plan);
 }
 
-/* A small head is over before the CPU sees a pattern, so this fetches the same rows of the next. */
-static void fetch_next_head(const panel *p, const matrix *rows, const ps_array *a) {
-    enum { MOST_BYTES = 16 << 10 };
-    size_t bytes = axis_size(a, -1) * (size_t)dtype_size(a->dtype);
-    uintptr_t head = (uintptr_t)(axis_stride(a, -3) * (ptrdiff_t)p->job->group);
-    for (size_t row = 0; p->rows * bytes <= MOST_BYTES && row < p->rows; row++)
-        for (size_t byte = 0; byte < bytes; byte += CACHE_LINE)
-            PREFETCH_TO_L2((uintptr_t)matrix_row(rows, row) + head + byte);
-}
-
 static void prefill_load(panel *p) {
-    fetch_next_head(p, &p->q, &p->job->q);
-    fetch_next_head(p, &p->out, &p->job->out);
     const attention_job *job = p->job;
     size_t block_rows = p->plan->block_rows, dim = job->source->key_dim;
     for (size_t row = 0; row < p->rows; row += block_rows) {
@@ -49,8 +40,7 @@ static matrix prefill_rows(const panel *p, const kv_rows *r, const matrix *locat
 
 /* The next tile, or else the next head's first. The step is the size of an element. */
 static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t end) {
-    enum { MOST_ROWS = 64 };
-    if (p->rows > MOST_ROWS || !is_dense(r, dim))
+    if (p->rows > MOST_ROWS_FETCHING || !is_dense(r, dim))
         return (prefetcher){0, 0};
     uintptr_t start = end < p->reach.end ? (uintptr_t)matrix_row(&r->rows, end)
                                          : (uintptr_t)r->rows.data + (uintptr_t)r->head_stride;
@@ -87,7 +77,7 @@ static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, 
 }
 
 const attention_path prefill_path = {.tile_keys = KEY_TILE,
-                                     .fold_keys = FOLD_KEYS,
+                                     .fold_keys = FOLD_TILES * KEY_TILE,
                                      .rows_in_lanes = true,
                                      .cut = prefill_cut,
                                      .load_queries = prefill_load,

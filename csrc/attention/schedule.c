@@ -1,5 +1,7 @@
-/* Finds memory for the planned tasks, runs them, and folds the KV splits. */
-#include "attention/panel.h"
+#include "attention/schedule.h"
+
+#include "attention/finish.h"
+#include "attention/walk.h"
 #include "runtime/parallel.h"
 
 typedef struct {
@@ -154,9 +156,8 @@ static void fold_tasks(const void *s, size_t first, size_t end, arena scratch) {
 
 /* Threads end together if the long tasks come first. */
 static void move_long_tasks_first(sequence_plan *plans, size_t count) {
-    const double long_task = 100e3;
     for (size_t i = 0, moved = 0; i < count; i++) {
-        if (plans[i].nanoseconds > long_task * (double)plans[i].tasks) {
+        if (plans[i].nanoseconds > LONG_TASK_NANOSECONDS * (double)plans[i].tasks) {
             sequence_plan plan = plans[i];
             plans[i] = plans[moved];
             plans[moved++] = plan;

@@ -1,5 +1,5 @@
 /* Finds a tile of float keys and values, and copies it where a kernel can't read it in place. */
-#include "attention/float_paths.h"
+#include "attention/float_tiles.h"
 
 /* The offsets of keys [first, end), plus `shift`. */
 static void find_offsets(const kv_rows *r, size_t first, size_t end, ptrdiff_t shift,

@@ -1,5 +1,7 @@
-/* Which keys each row sees, and the rule that turns its dot products into scores. */
-#include "attention/panel.h"
+#include "attention/visibility.h"
+
+#include "attention/faint.h"
+#include "attention/mask.h"
 
 static const joint_span NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
 
@@ -14,23 +16,19 @@ static joint_span joint_of(key_span s) {
                            : (joint_span){SIZE_MAX, 0, SIZE_MAX, 0, false};
 }
 
-static double mask_at(const panel *p, size_t row, size_t key) {
-    return (float)read_real(p->mask.dtype,
-                            matrix_row(&p->mask, row) + (ptrdiff_t)key * p->mask.column_stride);
-}
-
-static int64_t distance_to_nearest_key(const panel *p, size_t row) {
+static int64_t distance_to_nearest_key(panel *p, size_t row) {
     const query_row *r = &p->row[row];
-    int64_t first = (int64_t)r->reach.first, end = (int64_t)r->reach.end;
-    int64_t closest = clamp(r->position, first, end - 1);
-    if (!p->mask.dtype || first >= end)
-        return llabs(r->position - closest);
-    int64_t right = (int64_t)first_above(p, row, FAINT, (size_t)closest, (size_t)end);
-    int64_t stop = right < end ? clamp(2 * closest - right, first, end) : first;
-    for (int64_t left = closest - 1; left >= stop; left--)
-        if (mask_at(p, row, (size_t)left) > FAINT)
-            return llabs(r->position - left);
-    return llabs(r->position - (right < end ? right : closest));
+    int64_t closest = clamp(r->position, (int64_t)r->reach.first, (int64_t)r->reach.end - 1);
+    int64_t nearest = closest;
+    if (p->mask.dtype && r->reach.first < r->reach.end) {
+        key_gap gap = gap_around(p, row, (size_t)closest);
+        int64_t left = (int64_t)gap.first - 1, right = (int64_t)gap.end;
+        bool has_left = gap.first > r->reach.first, has_right = gap.end < r->reach.end;
+        nearest = has_left && (!has_right || closest - left < right - closest) ? left
+                  : has_right                                                  ? right
+                                                                               : closest;
+    }
+    return llabs(r->position - nearest);
 }
 
 void find_reach(panel *p) {
@@ -77,6 +75,34 @@ void start_viewing(panel *p) {
     }
 }
 
+/* Moves a row's cursor past the keys, from `key` on, that its mask hides. */
+static void seek(panel *p, size_t row, size_t key) {
+    row_view mask = mask_row(p, row);
+    double value = 1;
+    for (size_t end; key < mask.length && (value = mask_value(&mask, key)) <= FAINT; key = end) {
+        if (value != -INFINITY && p->bound.stage == IMPOSSIBLE)
+            break;
+        end = end_of_run(p, &mask, value, key, mask.length);
+        if (value != -INFINITY && !provably_weightless(p, value, key, end))
+            break;
+    }
+    size_t clear_end = value == 0 ? end_of_run(p, &mask, 0, key, mask.length) : key;
+    p->row[row].cursor = (mask_cursor){key, clear_end};
+}
+
+/* Tiles must come in order. */
+static key_span mask_in_tile(panel *p, size_t row, size_t first, size_t end) {
+    const mask_cursor *cursor = &p->row[row].cursor;
+    if (cursor->clear_end <= first)
+        seek(p, row, first);
+    first = max_size(first, cursor->next);
+    if (cursor->clear_end >= end)
+        return (key_span){first, end, false};
+    size_t clear_end = cursor->clear_end;
+    seek(p, row, clear_end);
+    return cursor->next >= end ? (key_span){first, clear_end, false} : (key_span){first, end, true};
+}
+
 void view_tile(panel *p, size_t first, size_t end) {
     p->resume = end;
     if (!p->mask.dtype)
@@ -108,20 +134,6 @@ void view_tile(panel *p, size_t first, size_t end) {
         p->span = join(p->span, joint);
     }
     p->resume = max_size(resume, end);
-}
-
-static void load_bias(const panel *p, size_t first_row, size_t origin, size_t first, size_t end) {
-    const real_kernels *real = p->job->table->f32;
-    const attention_path *path = p->plan->path;
-    size_t rows = rows_of_block(p, first_row), block_rows = p->plan->block_rows;
-    /* Along a row, whole vectors are loaded, which must not run into the next row. */
-    first = path->rows_in_lanes ? first : first / MAX_LANES * MAX_LANES;
-    matrix mask = submatrix(&p->mask, first_row, origin + first);
-    if (path->rows_in_lanes)
-        real->read_transposed(&mask, rows, end - first, p->buffers.bias + first * block_rows,
-                              block_rows);
-    else
-        real->read(&mask, rows, end - first, p->buffers.bias + first, path->tile_keys);
 }
 
 static size_t within(size_t key, size_t origin, size_t first, size_t end) {
@@ -169,6 +181,8 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
 
 bool row_sees(const panel *p, size_t row, size_t key) {
     const key_span *span = &p->row[row].span;
-    return key >= span->first && key < span->end &&
-           (!span->masked || mask_at(p, row, key) != -INFINITY);
+    if (key < span->first || key >= span->end)
+        return false;
+    row_view mask = mask_row(p, row);
+    return !span->masked || mask_value(&mask, key) != -INFINITY;
 }

@@ -1,5 +1,6 @@
 /* Appends and attends as one act: the new tokens count only once everything has succeeded. */
-#include "attention/panel.h"
+#include "attention/attention.h"
+#include "attention/paths.h"
 #include "cache/cache.h"
 
 typedef struct {

@@ -137,10 +137,13 @@ static void prefill_apply_rule(const query_block *block, size_t first, size_t en
 TEMPLATE void weigh_vectors(int vectors, const query_block *block, float *scores, size_t keys,
                             vec carry[PREFILL_VECTORS]) {
     vec max[PREFILL_VECTORS], shift[PREFILL_VECTORS], sum[PREFILL_VECTORS];
-    EACH(j, vectors) max[j] = vload(block->max + j * LANES);
+    EACH(j, vectors)
+        max[j] = vload(block->max + j * LANES);
     for (size_t key = 0; key < keys; key++)
-        EACH(j, vectors) max[j] = vmax(max[j], vload(scores + key * PREFILL_BLOCK + j * LANES));
-    EACH(j, PREFILL_VECTORS) carry[j] = vzero();
+        EACH(j, vectors)
+            max[j] = vmax(max[j], vload(scores + key * PREFILL_BLOCK + j * LANES));
+    EACH(j, PREFILL_VECTORS)
+        carry[j] = vzero();
     EACH(j, vectors) {
         shift[j] = shift_for(max[j]);
         carry[j] = vexp(vsub(vload(block->max + j * LANES), shift[j]));
@@ -157,7 +160,7 @@ TEMPLATE void weigh_vectors(int vectors, const query_block *block, float *scores
         }
     }
     EACH(j, vectors)
-    vstore(block->sum + j * LANES, vfma(vload(block->sum + j * LANES), carry[j], sum[j]));
+        vstore(block->sum + j * LANES, vfma(vload(block->sum + j * LANES), carry[j], sum[j]));
 }
 
 static NOINLINE void prefill_weights(const query_block *block, float *scores, size_t keys,

@@ -3,9 +3,9 @@
 #define PS_ATTENTION_TYPES_H
 
 #include "runtime/layout.h"
+#include "tuning.h"
 
-/* Keys are taken a tile at a time, and tiles start at multiples of KEY_TILE. */
-enum { KEY_TILE = 96, MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, MAX_HEADS_TOGETHER = 32 };
+enum { MAX_BLOCK_ROWS = 32, TILE_OVERSHOOT = 4, MAX_HEADS_TOGETHER = 32 };
 enum { TRANSPOSED_VECTORS = 3 };
 
 /* How q . k becomes a score, for one block of rows and one tile. Keys count from the tile's start.

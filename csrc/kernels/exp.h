@@ -52,15 +52,20 @@ TEMPLATE void vexp_each(int count, vec x[]) {
 #endif
     }
     enum { DEGREE = sizeof exp_coefficients / sizeof(real) };
-    EACH(j, count) exp_r[j] = vsplat(exp_coefficients[DEGREE - 1]);
+    EACH(j, count)
+        exp_r[j] = vsplat(exp_coefficients[DEGREE - 1]);
     UNROLL
     for (int i = DEGREE - 2; i >= 0; i--)
-        EACH(j, count) exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(exp_coefficients[i])));
-    EACH(j, count) exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(1)));
+        EACH(j, count)
+            exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(exp_coefficients[i])));
+    EACH(j, count)
+        exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(1)));
 #ifdef HAS_LDEXP
-    EACH(j, count) x[j] = vldexp(exp_r[j], n[j]);
+    EACH(j, count)
+        x[j] = vldexp(exp_r[j], n[j]);
 #else
-    EACH(j, count) x[j] = vmul(exp_r[j], vshift_to_exponent(rounded[j]));
+    EACH(j, count)
+        x[j] = vmul(exp_r[j], vshift_to_exponent(rounded[j]));
 #endif
 }
 

@@ -90,7 +90,8 @@ static bool is_false(PyObject *new_reference) {
 /* The quick way to a PyTorch tensor's DLPack description, which shows neither its gradient nor a
  * negation that is still to be done. */
 static bool describe_tensor(PyObject *object, dl_tensor *tensor) {
-    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(object), name.__dlpack_c_exchange_api__);
+    PyObject *capsule =
+        PyObject_GetAttr((PyObject *)Py_TYPE(object), name.__dlpack_c_exchange_api__);
     const dl_exchange *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
     if (api && api->major == 1 && api->describe &&
@@ -137,7 +138,8 @@ static bool view_number(call *c, PyObject *object, PyObject *keyword, ps_array *
     return true;
 }
 
-static bool view_as(call *c, PyObject *object, PyObject *keyword, array_kind kind, ps_array *array) {
+static bool view_as(call *c, PyObject *object, PyObject *keyword, array_kind kind,
+                    ps_array *array) {
     bool writeable;
     return object != Py_None &&
            (view_number(c, object, keyword, array) || view_array(c, object, array, &writeable)) &&

@@ -28,7 +28,8 @@ static shape find_batch(call *c, const ps_array *q, const ps_array *k, const ps_
           of_v = all_but_last(shape_of(v), 3);
     if (table->dtype) {
         if (k->ndim != 4 || !same_shape(of_k, of_v) || !table->ndim)
-            fail_shapes(c, "block_table must be (B, pages), and k and v (pages, Hkv, page size, D)");
+            fail_shapes(c,
+                        "block_table must be (B, pages), and k and v (pages, Hkv, page size, D)");
         of_k = of_v = all_but_last(shape_of(table), 1);
     }
     if (!broadcast(c, batch, of_k, &batch) || !broadcast(c, batch, of_v, &batch))
@@ -49,7 +50,8 @@ static void check_packed(call *c, const ps_array *q, const ps_array *k, const ps
     if (k->ndim == 4 || c->failed)
         return;
     bool given = options->kv_lengths.dtype;
-    options->kv_lengths = given ? broadcast_to(c, &options->kv_lengths, sequences) : options->q_lengths;
+    options->kv_lengths =
+        given ? broadcast_to(c, &options->kv_lengths, sequences) : options->q_lengths;
     check_parts(c, &options->kv_lengths, given ? "kv_lengths" : "q_lengths, without kv_lengths,",
                 axis_size(k, -2), "the number of keys");
 }
@@ -86,7 +88,8 @@ static void explain_refusal(call *c, shape batch, size_t keys, const ps_array *p
                  "kv_lengths must be from 0 to the number of keys, %zu, not %lld", keys,
                  (long long)length);
         row_view pages = batch_row(&sequences, i, table);
-        for (size_t j = 0; table->dtype && !c->failed && j * axis_size(pool, -2) < (size_t)length; j++)
+        for (size_t j = 0; table->dtype && !c->failed && j * axis_size(pool, -2) < (size_t)length;
+             j++)
             if ((uint64_t)integer_at(&pages, j) >= axis_size(pool, -4))
                 fail(c, PyExc_ValueError, "block_table holds page %lld at %R, which the pool lacks",
                      (long long)integer_at(&pages, j),
@@ -123,7 +126,8 @@ static PyObject *attend(call *c, bool weights_only) {
     /* How they are scored. */
     read_window(c, &options);
     read_score_options(c, &q, batch, &options);
-    options.mask = read_mask(c, rows, keys_packed ? longest(&options.kv_lengths) : keys, keys_packed);
+    options.mask =
+        read_mask(c, rows, keys_packed ? longest(&options.kv_lengths) : keys, keys_packed);
 
     bool has_heads = q.ndim > 2 || k.ndim > 2 || v.ndim > 2;
     shape s = joined(c, has_heads ? rows : last_axes(rows, 1),

@@ -51,11 +51,12 @@ PyObject *py_cache_rewind(call *c) {
     PyObject *given = argument(c, name.n);
     int64_t n = read_count_from(c, given, name.n);
     ps_cache_change *change = record_changes(c, &cache, &cache_type);
-    ps_status status =
-        start_work(c, ANY_WORK) ? finish_work(c, ps_cache_rewind(cache.pointers[0], n, change)) : PS_OK;
+    ps_status status = start_work(c, ANY_WORK)
+                           ? finish_work(c, ps_cache_rewind(cache.pointers[0], n, change))
+                           : PS_OK;
     if (status == PS_FREED)
-        fail(c, PyExc_ValueError, "can't rewind %S tokens: the window has freed keys from before them",
-             given);
+        fail(c, PyExc_ValueError,
+             "can't rewind %S tokens: the window has freed keys from before them", given);
     else if (status)
         fail(c, PyExc_ValueError, "n must be at most the %lld tokens in the cache, not %S",
              (long long)counts_of(c, &cache, 0).length, given);
@@ -140,7 +141,8 @@ static void explain_shapes(call *c, const step *s, size_t value_dim) {
             fail_shapes(c, "the shapes don't fit, since (Hkv, D, Dv) is %R in the cache",
                         shown(c, held));
     }
-    fail_shapes(c, "the shapes don't fit, since H must be a multiple of Hkv, which is %zu", kv_heads);
+    fail_shapes(c, "the shapes don't fit, since H must be a multiple of Hkv, which is %zu",
+                kv_heads);
 }
 
 static void run_step(call *c, const step *s, const ps_attention_options *options,
@@ -148,15 +150,17 @@ static void run_step(call *c, const step *s, const ps_attention_options *options
     ps_cache_change *changes = s->k.dtype ? record_changes(c, &s->caches, &cache_type) : NULL;
     if (!start_work(c, ANY_WORK))
         return;
-    ps_status status = finish_work(
-        c, ps_cache_attend((ps_cache *const *)s->caches.pointers, s->caches.count, s->q, s->k, s->v,
-                           options, r->out.array, r->lse.array, changes));
+    ps_status status =
+        finish_work(c, ps_cache_attend((ps_cache *const *)s->caches.pointers, s->caches.count, s->q,
+                                       s->k, s->v, options, r->out.array, r->lse.array, changes));
     if (status == PS_BAD_SHAPE)
         explain_shapes(c, s, axis_size(s->v.dtype ? &s->v : &r->out.array, -1));
     else if (status == PS_FREED)
-        fail(c, PyExc_ValueError, "q has queries so old that the window has freed keys which they see");
+        fail(c, PyExc_ValueError,
+             "q has queries so old that the window has freed keys which they see");
     else if (status)
-        fail(c, PyExc_ValueError, "mask no longer covers the tokens of a cache that another thread uses");
+        fail(c, PyExc_ValueError,
+             "mask no longer covers the tokens of a cache that another thread uses");
 }
 
 PyObject *py_cache_append(call *c) {
@@ -188,8 +192,12 @@ static PyObject *attend(call *c, objects caches, bool is_batch) {
     return close_results(c, &r);
 }
 
-PyObject *py_cache_attend(call *c) { return attend(c, read_object(c, name.cache, &cache_type), false); }
-PyObject *py_attend_batch(call *c) { return attend(c, read_objects(c, name.caches, &cache_type), true); }
+PyObject *py_cache_attend(call *c) {
+    return attend(c, read_object(c, name.cache, &cache_type), false);
+}
+PyObject *py_attend_batch(call *c) {
+    return attend(c, read_objects(c, name.caches, &cache_type), true);
+}
 
 /* The rest take a cache that no other thread knows. */
 
@@ -207,8 +215,8 @@ PyObject *py_cache_read(call *c) {
 PyObject *py_cache_save(call *c) {
     objects cache = read_object(c, name.cache, &cache_type);
     ps_cache_counts n = counts_of(c, &cache, 0);
-    PyObject *records =
-        HOLD(c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)((n.length - n.first) * n.record_bytes)));
+    PyObject *records = HOLD(
+        c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)((n.length - n.first) * n.record_bytes)));
     char *bytes = c->failed ? NULL : PyBytes_AsString(records);
     if (start_work(c, ANY_WORK))
         finish_work(c, ps_cache_save(cache.pointers[0], bytes));
@@ -220,10 +228,16 @@ PyObject *py_cache_load(call *c) {
     ps_array given = read_array(c, name.counts, INTEGERS);
     char *records;
     Py_ssize_t bytes;
-    if (c->failed || (c->failed = PyBytes_AsStringAndSize(argument(c, name.records), &records, &bytes)))
+    if (c->failed ||
+        (c->failed = PyBytes_AsStringAndSize(argument(c, name.records), &records, &bytes)))
         return NULL;
-    ps_cache_counts n = {integer_in(&given, 0), integer_in(&given, 1), integer_in(&given, 2),
-                         integer_in(&given, 3), integer_in(&given, 4), 0, 0};
+    ps_cache_counts n = {integer_in(&given, 0),
+                         integer_in(&given, 1),
+                         integer_in(&given, 2),
+                         integer_in(&given, 3),
+                         integer_in(&given, 4),
+                         0,
+                         0};
     shape held = SHAPE((size_t)n.kv_heads, (size_t)n.length - (size_t)n.first,
                        max_size((size_t)n.key_dim, (size_t)n.value_dim));
     check_limits(c, &(ps_array){.ndim = 3, .shape = held.sizes}, name.cache, MOST_HEADS);

@@ -56,7 +56,8 @@ static ps_array read_uniforms(call *c, shape batch) {
             fail(c, PyExc_ValueError, "size must be 0 or more, not %zd", sizes[axis]);
     shape wanted = joined(c, batch, draws);
     if (!is_given(c, name.u)) {
-        PyObject *numbers = draw_numbers(c, argument(c, name.generator), shown(c, wanted), count_of(wanted));
+        PyObject *numbers =
+            draw_numbers(c, argument(c, name.generator), shown(c, wanted), count_of(wanted));
         return read_array_from(c, hold(c, numbers), name.u, FLOATS);
     }
 
@@ -109,10 +110,11 @@ void fail_logits(call *c, ps_status status, shape batch, size_t row) {
 }
 
 static void fail_weights(call *c, PyObject *keyword, shape batch, size_t row) {
-    fail_row(c, batch, row,
-             "%U row %S is not a distribution: weights must be finite and not negative, and not all "
-             "zero",
-             keyword, row_name(c, batch, row));
+    fail_row(
+        c, batch, row,
+        "%U row %S is not a distribution: weights must be finite and not negative, and not all "
+        "zero",
+        keyword, row_name(c, batch, row));
 }
 
 static size_t first_failed(const result *ids, shape batch) {
@@ -139,11 +141,13 @@ PyObject *py_categorical(call *c) {
     bool replace = read_flag(c, name.replace);
     ps_array u = read_uniforms(c, batch);
     result ids = new_result(c, PS_I64, shape_of(&u), false);
-    ps_status status =
-        start_work(c, ANY_WORK) ? finish_work(c, ps_categorical(weights, u, replace, ids.array)) : PS_OK;
+    ps_status status = start_work(c, ANY_WORK)
+                           ? finish_work(c, ps_categorical(weights, u, replace, ids.array))
+                           : PS_OK;
     size_t row = status ? first_failed(&ids, batch) : 0;
     if (status == PS_BAD_COUNT)
-        fail_row(c, batch, row, "weights row %S has too few above 0 for %zu draws without replacement",
+        fail_row(c, batch, row,
+                 "weights row %S has too few above 0 for %zu draws without replacement",
                  row_name(c, batch, row), count_of(shape_of(&u)) / count_of(batch));
     else if (status)
         fail_weights(c, name.weights, batch, row);
@@ -164,7 +168,8 @@ static void explain_draft(call *c, ps_status status, const ps_array *tokens, con
         fail_weights(c, name.draft_probs, shape_of(tokens), drafted);
     else
         fail(c, PyExc_ValueError, "draft_tokens holds %lld; ids must be from 0 to %zu",
-             (long long)(count_of(shape_of(tokens)) ? integer_in(tokens, drafted) : 0), vocabulary - 1);
+             (long long)(count_of(shape_of(tokens)) ? integer_in(tokens, drafted) : 0),
+             vocabulary - 1);
 }
 
 PyObject *py_verify_draft(call *c) {
@@ -172,19 +177,21 @@ PyObject *py_verify_draft(call *c) {
     ps_array tokens = read_array(c, name.draft_tokens, INTEGERS);
     ps_array draft = is_given(c, name.draft_probs) ? read_rows(c, name.draft_probs) : (ps_array){0};
     size_t vocabulary = axis_size(&target, -1);
-    shape drafted = joined(c, all_but_last(shape_of(&target), 2), SHAPE(axis_size(&target, -2) - 1));
+    shape drafted =
+        joined(c, all_but_last(shape_of(&target), 2), SHAPE(axis_size(&target, -2) - 1));
     if (target.ndim < 2 || !same_shape(shape_of(&tokens), drafted))
         fail(c, PyExc_ValueError,
              "target_probs must be (..., n + 1, V) and draft_tokens (..., n), not %R and %R",
              shown(c, shape_of(&target)), shown(c, shape_of(&tokens)));
-    if (draft.dtype &&
-        (!same_shape(all_but_last(shape_of(&draft), 1), drafted) || axis_size(&draft, -1) > vocabulary))
+    if (draft.dtype && (!same_shape(all_but_last(shape_of(&draft), 1), drafted) ||
+                        axis_size(&draft, -1) > vocabulary))
         fail(c, PyExc_ValueError, "draft_probs has shape %R; it must be %R, or narrower",
              shown(c, shape_of(&draft)), shown(c, joined(c, drafted, SHAPE(vocabulary))));
     ps_array u = read_uniforms(c, all_but_last(shape_of(&target), 1));
     result ids = new_result(c, PS_I64, shape_of(&u), false);
-    ps_status status =
-        start_work(c, ANY_WORK) ? finish_work(c, ps_verify_draft(target, tokens, draft, u, ids.array)) : PS_OK;
+    ps_status status = start_work(c, ANY_WORK)
+                           ? finish_work(c, ps_verify_draft(target, tokens, draft, u, ids.array))
+                           : PS_OK;
     if (status)
         explain_draft(c, status, &tokens, &ids.array, vocabulary);
     return ids.object;

@@ -34,7 +34,8 @@ objects read_object(call *c, PyObject *keyword, const object_type *type) {
 objects read_objects(call *c, PyObject *keyword, const object_type *type) {
     PyObject *given = argument(c, keyword);
     bool is_list = PyList_Check(given) || PyTuple_Check(given);
-    PyObject *owners = HOLD(c, PySequence_Tuple(is_list ? given : convert(c, "listed", given, keyword)));
+    PyObject *owners =
+        HOLD(c, PySequence_Tuple(is_list ? given : convert(c, "listed", given, keyword)));
     size_t count = c->failed ? 0 : (size_t)PyTuple_Size(owners);
     objects all = {count, take_memory(c, count, sizeof(void *)), owners,
                    HOLD(c, PyTuple_New((Py_ssize_t)count))};
@@ -61,7 +62,9 @@ typedef struct {
     int64_t changes[]; /* of the type's size, and aligned */
 } record;
 
-static void *change_at(record *r, size_t i) { return (char *)r->changes + i * r->type->change_size; }
+static void *change_at(record *r, size_t i) {
+    return (char *)r->changes + i * r->type->change_size;
+}
 
 static void close_record(PyObject *capsule) {
     record *r = PyCapsule_GetPointer(capsule, "change");

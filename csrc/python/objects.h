@@ -1,7 +1,7 @@
 /* Samplers and caches. A Python object holds its C object in a capsule, as its `_core`.
  *
- * Python runs a signal's handler only once a call of C has returned, and the handler may raise. So a
- * call that changes an object adds the change to its list `changes`, where Python can undo it. */
+ * Python runs a signal's handler only once a call of C has returned, and the handler may raise. So
+ * a call that changes an object adds the change to its list `changes`, where Python can undo it. */
 #ifndef PS_PYTHON_OBJECTS_H
 #define PS_PYTHON_OBJECTS_H
 

@@ -1,5 +1,5 @@
-/* Where results go: a new ndarray, or the caller's `out`. If C can't safely write to that, it writes
- * to a stand-in, which is then copied. */
+/* Where results go: a new ndarray, or the caller's `out`. If C can't safely write to that, it
+ * writes to a stand-in, which is then copied. */
 #include "python/abi.h"
 #include "python/arrays.h"
 
@@ -17,7 +17,8 @@ static const struct {
 /* Nobody else can reshape a new array, so its shape and strides need no copy. */
 static result as_result(const call *c, PyObject *object, ps_dtype dtype) {
     const numpy_array *a = (const numpy_array *)object;
-    return c->failed ? NO_RESULT : (result){object, {a->data, dtype, a->ndim, a->shape, a->strides}};
+    return c->failed ? NO_RESULT
+                     : (result){object, {a->data, dtype, a->ndim, a->shape, a->strides}};
 }
 
 result new_result(call *c, ps_dtype dtype, shape s, bool fortran) {
@@ -33,8 +34,9 @@ result new_result(call *c, ps_dtype dtype, shape s, bool fortran) {
 
 /* An ndarray over the same memory, in which bfloat16 shows as uint16. */
 static PyObject *as_ndarray(call *c, const ps_array *a) {
-    return HOLD(c, numpy.new_array(numpy.array_type, numpy.dtype_from_number(types[a->dtype].number),
-                                   a->ndim, a->shape, a->strides, a->data, NUMPY_WRITEABLE, NULL));
+    return HOLD(c,
+                numpy.new_array(numpy.array_type, numpy.dtype_from_number(types[a->dtype].number),
+                                a->ndim, a->shape, a->strides, a->data, NUMPY_WRITEABLE, NULL));
 }
 
 typedef struct {

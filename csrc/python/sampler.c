@@ -95,13 +95,11 @@ PyObject *py_sampler_state(call *c) {
 
 PyObject *py_sampler_configure(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
-    ps_sampler_settings settings = {read_array(c, name.numbers, FLOATS),
-                                    read_array(c, name.order, INTEGERS),
-                                    read_array(c, name.bias_ids, INTEGERS),
-                                    read_array(c, name.biases, FLOATS),
-                                    read_array(c, name.breakers, INTEGERS),
-                                    read_array(c, name.stop_ids, INTEGERS),
-                                    read_array(c, name.banned_sequences, INTEGERS)};
+    ps_sampler_settings settings = {
+        read_array(c, name.numbers, FLOATS),           read_array(c, name.order, INTEGERS),
+        read_array(c, name.bias_ids, INTEGERS),        read_array(c, name.biases, FLOATS),
+        read_array(c, name.breakers, INTEGERS),        read_array(c, name.stop_ids, INTEGERS),
+        read_array(c, name.banned_sequences, INTEGERS)};
     if (start_work(c, ANY_WORK))
         finish_work(c, ps_sampler_configure(sampler_at(&one, 0), &settings));
     return Py_None;
@@ -120,7 +118,8 @@ PyObject *py_sampler_reset(call *c) {
 
 PyObject *py_sampler_accept(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
-    ps_array tokens = read_array(c, name.tokens, INTEGERS), mus = read_optional(c, name.mus, FLOATS);
+    ps_array tokens = read_array(c, name.tokens, INTEGERS),
+             mus = read_optional(c, name.mus, FLOATS);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
     if (start_work(c, ANY_WORK))
         finish_work(c, ps_sampler_accept(sampler_at(&one, 0), tokens, mus, change));
@@ -132,14 +131,16 @@ PyObject *py_sampler_rewind(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     int64_t n = read_count_from(c, argument(c, name.n), name.n);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
-    return start_work(c, ANY_WORK) && finish_work(c, ps_sampler_rewind(sampler_at(&one, 0), n, change))
+    return start_work(c, ANY_WORK) &&
+                   finish_work(c, ps_sampler_rewind(sampler_at(&one, 0), n, change))
                ? Py_False
                : Py_True;
 }
 
 /* Steps */
 
-static void fail_step(call *c, ps_status status, PyObject *owner, const ps_array *logits, size_t row) {
+static void fail_step(call *c, ps_status status, PyObject *owner, const ps_array *logits,
+                      size_t row) {
     shape batch = all_but_last(shape_of(logits), 1);
     if (status != PS_BAD_ID) {
         fail_logits(c, status, batch, row);
@@ -171,9 +172,9 @@ static ps_status step_one(call *c, const objects *one, ps_array logits, ps_array
     ps_sampler *sampler = sampler_at(one, 0);
     u = isnan(u) ? next_number(c, one->pointers[0]) : u;
     ps_sampler_change *change = record_changes(c, one, &sampler_type);
-    return start_work(c, ANY_WORK)
-               ? finish_work(c, ps_sampler_step(&sampler, logits, allowed, &u, token, logprob, change))
-               : PS_OK;
+    return start_work(c, ANY_WORK) ? finish_work(c, ps_sampler_step(&sampler, logits, allowed, &u,
+                                                                    token, logprob, change))
+                                   : PS_OK;
 }
 
 static ps_array read_one_row(call *c) {
@@ -191,7 +192,8 @@ PyObject *py_sampler_probs(call *c) {
     result probs = new_result(c, PS_F32, shape_of(&logits), false);
     if (!start_work(c, ANY_WORK))
         return NULL;
-    ps_status status = finish_work(c, ps_sampler_probs(sampler_at(&one, 0), logits, allowed, probs.array));
+    ps_status status =
+        finish_work(c, ps_sampler_probs(sampler_at(&one, 0), logits, allowed, probs.array));
     if (status)
         fail_step(c, status, one.owners, &logits, 0);
     return probs.object;
@@ -217,8 +219,8 @@ static ps_array item_of(const ps_array *a, int ndim, size_t index) {
     int dropped = a->ndim > ndim ? a->ndim - ndim : 0;
     if (!dropped)
         return *a;
-    return (ps_array){(char *)a->data + (ptrdiff_t)index * axis_stride(a, -1 - ndim), a->dtype, ndim,
-                      a->shape + dropped, a->strides + dropped};
+    return (ps_array){(char *)a->data + (ptrdiff_t)index * axis_stride(a, -1 - ndim), a->dtype,
+                      ndim, a->shape + dropped, a->strides + dropped};
 }
 
 PyObject *py_sampler_verify(call *c) {
@@ -235,8 +237,8 @@ PyObject *py_sampler_verify(call *c) {
 
     size_t taken = 0;
     for (bool agrees = true; agrees && !c->failed; taken++) {
-        ps_status status = step_one(c, &one, item_of(&logits, 1, taken), item_of(&allowed, 1, taken),
-                                    NAN, &tokens[taken], NULL);
+        ps_status status = step_one(c, &one, item_of(&logits, 1, taken),
+                                    item_of(&allowed, 1, taken), NAN, &tokens[taken], NULL);
         if (status)
             fail_step(c, status, one.owners, &logits, taken);
         agrees = taken + 1 < steps && tokens[taken] == integer_in(&draft, taken);
@@ -268,8 +270,8 @@ PyObject *py_sample_batch(call *c) {
     ps_sampler_change *changes = record_changes(c, &all, &sampler_type);
     if (!start_work(c, ANY_WORK))
         return NULL;
-    ps_status status = finish_work(
-        c, ps_sampler_step(samplers, logits, allowed, u, ids.array.data, logprobs.array.data, changes));
+    ps_status status = finish_work(c, ps_sampler_step(samplers, logits, allowed, u, ids.array.data,
+                                                      logprobs.array.data, changes));
     if (status) {
         size_t row = failed_row(ids.array.data, all.count, batch);
         fail_step(c, status, PyTuple_GetItem(all.owners, (Py_ssize_t)row), &logits, row);

@@ -2,7 +2,9 @@
 #include "python/call.h"
 
 /* An axis counts from the end, and one that is missing has size 1. */
-static intptr_t size_at(shape s, int axis) { return s.ndim + axis < 0 ? 1 : s.sizes[s.ndim + axis]; }
+static intptr_t size_at(shape s, int axis) {
+    return s.ndim + axis < 0 ? 1 : s.sizes[s.ndim + axis];
+}
 
 bool same_shape(shape a, shape b) {
     bool same = a.ndim == b.ndim;
@@ -32,7 +34,8 @@ bool broadcast(call *c, shape a, shape b, shape *both) {
     return true;
 }
 
-void check_broadcasts(call *c, const ps_array *a, PyObject *keyword, shape to, const char *meaning) {
+void check_broadcasts(call *c, const ps_array *a, PyObject *keyword, shape to,
+                      const char *meaning) {
     shape own = shape_of(a);
     bool fits = own.ndim <= to.ndim;
     for (int axis = -own.ndim; fits && axis < 0; axis++)

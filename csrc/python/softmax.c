@@ -148,7 +148,8 @@ static ps_array read_targets(call *c, const ps_array *logits) {
 }
 
 PyObject *py_token_logprobs(call *c) {
-    ps_array x = read_rows(c, name.logits), targets = read_targets(c, &x), where = read_where(c, &x);
+    ps_array x = read_rows(c, name.logits), targets = read_targets(c, &x),
+             where = read_where(c, &x);
     double divisor = read_positive(c, name.temperature);
     result out = new_result(c, at_least_float32(x.dtype), shape_of(&targets), false);
     if (start_work(c, count_of(shape_of(&x))))

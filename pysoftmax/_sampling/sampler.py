@@ -66,7 +66,7 @@ class Sampler(Settings, Stored):
     eta_cutoff : float
         Keep ``p >= min(eta, sqrt(eta) * exp(-entropy))``.
     top_n_sigma : float
-        Keep ``z >= max - n * sigma``, where sigma is the deviation of the finite logits.
+        Keep ``z >= max - n * sigma``, where sigma is the deviation of the logits not banned.
     xtc_probability, xtc_threshold : float
         With this probability, drop all tokens with ``p >= threshold`` but the least likely. The
         stage's name in `order` is "xtc".

@@ -17,6 +17,7 @@ from transformers.cache_utils import CacheLayerMixin
 import pysoftmax as ps
 from pysoftmax._attention.cache import CacheType
 from pysoftmax.hf._operators import detached
+from pysoftmax.hf._threads import on_torch_threads
 
 
 class _Missing(ValueError, AttributeError):
@@ -85,11 +86,13 @@ def check(module: Any, q: Any, k: Any, v: Any, mask: Any) -> None:
 def attend(q: Any, k: Any, v: Any, options: dict[str, Any], with_weights: bool) -> tuple[Any, Any]:
     dtype = torch.float32 if q.dtype == torch.float64 else q.dtype
     output = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3], dtype=dtype)
-    ps.attend_batch(k.caches, detached(q), out=output.transpose(1, 2), **options)
+    on_torch_threads(ps.attend_batch, k.caches, detached(q), out=output.transpose(1, 2), **options)
     weights = None
     if with_weights:
-        keys = np.stack([cache.read()[0] for cache in k.caches])
-        weights = torch.from_numpy(ps.attention_weights(detached(q), keys, **options)).to(q.dtype)
+        keys = np.stack([on_torch_threads(cache.read)[0] for cache in k.caches])
+        weights = torch.from_numpy(
+            on_torch_threads(ps.attention_weights, detached(q), keys, **options)
+        ).to(q.dtype)
     return output.to(q.dtype), weights
 
 
@@ -124,7 +127,7 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
             )
         keys, values = detached(key_states), detached(value_states)
         for row, cache in enumerate(self.caches):
-            cache.append(keys[row], values[row])
+            on_torch_threads(cache.append, keys[row], values[row])
         return Stored(self.caches, keys), Stored(self.caches, values)
 
     def get_seq_length(self) -> int:

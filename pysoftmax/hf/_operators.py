@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import pysoftmax as ps
+from pysoftmax.hf._threads import on_torch_threads
 
 _SCHEMA = (
     "(Tensor q, Tensor k, {}Tensor? mask, Tensor? sinks, float? scale, float? softcap, "
@@ -38,12 +39,14 @@ def attention(q: Any, k: Any, v: Any, *options: Any) -> Any:
     if q.dtype == torch.float64:
         return attention(q.float(), k, v, *options).double()
     output = q.new_empty(max(q.shape[0], k.shape[0]), q.shape[2], q.shape[1], v.shape[3])
-    ps.attention(*map(detached, (q, k, v)), out=output.transpose(1, 2), **keywords(*options))
+    on_torch_threads(
+        ps.attention, *map(detached, (q, k, v)), out=output.transpose(1, 2), **keywords(*options)
+    )
     return output
 
 
 def attention_weights(q: Any, k: Any, *options: Any) -> Any:
-    weights = ps.attention_weights(detached(q), detached(k), **keywords(*options))
+    weights = on_torch_threads(ps.attention_weights, detached(q), detached(k), **keywords(*options))
     return torch.from_numpy(weights).to(q.dtype)
 
 

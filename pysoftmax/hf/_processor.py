@@ -11,6 +11,7 @@ import pysoftmax as ps
 from pysoftmax.hf._loop import Loop
 from pysoftmax.hf._randomness import Randomness
 from pysoftmax.hf._rows import Rows
+from pysoftmax.hf._threads import on_torch_threads
 
 
 def _is_decided(scores: Any) -> bool:
@@ -30,7 +31,7 @@ def pick(rows: Rows, samplers: list[ps.Sampler], scores: Any) -> Any:
     """A processor can't return a token, so it leaves only that one standing."""
     rows.randomness.begin_step()
     try:
-        tokens = dict(enumerate(ps.sample_batch(samplers, scores).tolist()))
+        tokens = dict(enumerate(on_torch_threads(ps.sample_batch, samplers, scores).tolist()))
     except ValueError:
         undecided = [i for i, row in enumerate(scores) if not _is_decided(row)]
         if len(undecided) == len(scores):

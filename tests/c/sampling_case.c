@@ -165,8 +165,9 @@ static int sampler_step(ps_sampler *sampler, size_t n, ps_sampler_change *change
     int status = ps_sampler_probs(sampler, logits, allowed, probs);
     double logprob, given = pick(2) ? get(&u, 0) : NAN;
     ps_sampler_start_stream(sampler, (ps_stream){u.data, next_number});
-    status = status ? status
-                    : ps_sampler_step(&sampler, logits, allowed, &given, ids.data, &logprob, change);
+    status = status
+                 ? status
+                 : ps_sampler_step(&sampler, logits, allowed, &given, ids.data, &logprob, change);
     if (!status)
         CHECK(get(&ids, 0) >= 0 && get(&ids, 0) < (double)n);
     if (!status && !wild)
@@ -197,7 +198,9 @@ int sampler_case(void) {
         ps_sampler_change change = {0};
         if (action == 0)
             status = ps_sampler_reset(
-                sampler, filled(any_array(PS_I64, SHAPE(any_size(500))), 0, ONE_OF(3, (double)n / 2)), &change);
+                sampler,
+                filled(any_array(PS_I64, SHAPE(any_size(500))), 0, ONE_OF(3, (double)n / 2)),
+                &change);
         else if (action == 1)
             status = ps_sampler_accept(sampler, filled(any_array(PS_I32, SHAPE(1 + pick(3))), 0, 3),
                                        (ps_array){0}, &change);
@@ -206,7 +209,8 @@ int sampler_case(void) {
         else if (action == 3)
             status = pick(2) ? configure(sampler, n) : replace_by_copy(&sampler);
         else
-            status = sampler_step(sampler, wild && pick(5) == 4 ? any_size(MAX_VOCABULARY) : n, &change);
+            status =
+                sampler_step(sampler, wild && pick(5) == 4 ? any_size(MAX_VOCABULARY) : n, &change);
         if (pick(6) == 5) {
             ps_sampler_undo(&change);
             CHECK(ps_sampler_view(sampler).length == length);

@@ -1,5 +1,7 @@
-/* Takes a panel through its keys, a tile at a time, on any path. */
-#include "attention/panel.h"
+#include "attention/walk.h"
+
+#include "attention/finish.h"
+#include "attention/visibility.h"
 
 /* The panel's rows in an array of shape (..., H, L) and `tail` more axes. */
 static matrix rows_in(const panel *p, const ps_array *a, int tail, ptrdiff_t *offsets) {

@@ -1,12 +1,8 @@
 /* What the paths for float keys and values have in common. */
-#ifndef PS_ATTENTION_FLOAT_PATHS_H
-#define PS_ATTENTION_FLOAT_PATHS_H
+#ifndef PS_ATTENTION_FLOAT_TILES_H
+#define PS_ATTENTION_FLOAT_TILES_H
 
 #include "attention/panel.h"
-
-enum { FOLD_KEYS = 64 * KEY_TILE };
-/* With fewer rows, reading K and V for a bound takes as long as attending to them. */
-enum { ROWS_FOR_BOUND = 8 };
 
 static inline query_block block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
@@ -26,9 +22,6 @@ static inline query_block block_at(const panel *p, size_t row) {
 static inline bool hides_keys(const panel *p, size_t first, size_t end) {
     return p->span.masked || first < p->span.plain_first || end > p->span.plain_end;
 }
-
-/* plan.c */
-size_t split_keys(const sequence_plan *plan);
 
 /* tiles.c */
 void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile);

@@ -1,0 +1,25 @@
+/* The ways in which paths cut a sequence's rows and keys. */
+#ifndef PS_ATTENTION_CUTS_H
+#define PS_ATTENTION_CUTS_H
+
+#include "attention/source.h"
+
+/* Cuts the rows into equal panels of whole blocks. */
+static inline void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows) {
+    size_t row_bytes = max_size(job->source->key_dim + job->source->value_dim, 1) * sizeof(float);
+    size_t most =
+        (size_t)clamp((int64_t)(PANEL_BYTES / row_bytes), LEAST_PANEL_ROWS, MOST_PANEL_ROWS);
+    plan->block_rows = block_rows;
+    plan->panel_rows = round_up(ceil_div(plan->rows, ceil_div(plan->rows, most)), plan->block_rows);
+}
+
+/* With one panel to a head there may be too few tasks, so a long sequence of floats is split. */
+static inline size_t split_keys(const sequence_plan *plan) {
+    size_t least = max_size(LEAST_SPLIT_KEYS, LEAST_SPLIT_KEYS_PER_ROW * plan->rows);
+    size_t splits = min_size(plan->keys / least, MOST_SPLITS);
+    if (plan->rows > plan->panel_rows || splits < 2)
+        return SIZE_MAX;
+    return round_up(ceil_div(plan->keys, splits), KEY_TILE);
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Reads a mask as runs of equal elements, so that stretches which it hides cost nothing more, and
+ * those which it leaves alone cost what they would without it. */
+#ifndef PS_ATTENTION_MASK_H
+#define PS_ATTENTION_MASK_H
+
+#include "attention/panel.h"
+
+/* Masks this low are usually meant to hide. */
+#define FAINT -1e4
+
+/* Scores are floats. A float64 mask beyond this is squeezed into what is left of their range, so
+ * that it stays finite and keeps its order. */
+#define SQUEEZED 0x1p120
+
+static inline bool is_squeezed(double bias) {
+    return (fabs(bias) > SQUEEZED) & (fabs(bias) < INFINITY);
+}
+
+static inline float mask_value(const row_view *mask, size_t key) {
+    double bias = real_at(mask, key);
+    if (mask->dtype == PS_F64 && is_squeezed(bias))
+        bias = copysign(SQUEEZED * (1 + log2(fabs(bias) / SQUEEZED) / 8), bias);
+    return (float)bias;
+}
+
+static inline row_view mask_row(const panel *p, size_t row) {
+    return (row_view){matrix_row(&p->mask, row), p->mask.dtype, p->mask.column_stride,
+                      p->reach.end};
+}
+
+void prepare_mask(panel *p);
+/* Where the run of `value` that starts at `key` ends. */
+size_t end_of_run(const panel *p, const row_view *mask, double value, size_t key, size_t end);
+/* The first key from `first` on whose mask is above `floor`, or `end`. */
+size_t first_above(const panel *p, size_t row, double floor, size_t first, size_t end);
+/* The stretch of faint keys around one, within the panel's reach. */
+key_gap gap_around(panel *p, size_t row, size_t key);
+/* Puts keys [first, end) of a tile's mask in the bias buffer, laid out like a block's scores. */
+void load_bias(const panel *p, size_t first_row, size_t origin, size_t first, size_t end);
+
+#endif

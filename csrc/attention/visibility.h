@@ -1,0 +1,17 @@
+/* Which keys each row sees, and the rule that turns its dot products into scores. */
+#ifndef PS_ATTENTION_VISIBILITY_H
+#define PS_ATTENTION_VISIBILITY_H
+
+#include "attention/panel.h"
+
+/* What positions, the window and the length allow, which is the same for all heads. */
+void find_reach(panel *p);
+void start_viewing(panel *p);
+/* Sets the spans and `resume` for keys [first, end), which lie in one tile. */
+void view_tile(panel *p, size_t first, size_t end);
+/* Narrows keys [*first, *end) of a tile to those that a block sees. False if there are none. */
+bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
+               score_rule *rule);
+bool row_sees(const panel *p, size_t row, size_t key);
+
+#endif
