@@ -83,6 +83,14 @@ def test_other_numbers_count_as_float64(x, call, dtype):
     assert_same_bits(call(np.ceil(x).astype(dtype)), call(np.ceil(x).astype(np.float64)))
 
 
+@pytest.mark.parametrize("name", ["int1", "int2", "uint4", "float8_e5m2", "float4_e2m1fn"])
+def test_a_foreign_type_is_not_taken_for_one_with_the_same_letter(name):
+    if not hasattr(ml_dtypes, name):
+        pytest.skip("needs a newer ml_dtypes")
+    x = np.array([0, -1, 0, 1]).astype(getattr(ml_dtypes, name))
+    assert_same_bits(ps.softmax(x), ps.softmax(x.astype(np.float64)))
+
+
 def test_buffers():
     assert_same_bits(ps.softmax(array.array("f", [1, 2])), ps.softmax(np.float32([1, 2])))
     assert_same_bits(ps.softmax(range(3)), ps.softmax([0.0, 1.0, 2.0]))
@@ -243,6 +251,41 @@ def test_tensors_that_speak_only_dlpack(x, dtype):
     assert torch.equal(out, torch.from_numpy(ps.softmax(tensor)).to(out.dtype))
 
 
+class LikeMlx(OnlyDLPack):
+    """In a Mac's shared memory, and with no way to show bfloat16 to NumPy."""
+
+    def __dlpack_device__(self):
+        return 8, 0
+
+    def __array__(self, dtype=None, copy=None):
+        raise ValueError("bfloat16 is not a valid buffer format")
+
+
+def test_dlpack_comes_before_numpys_protocol(x):
+    tensor = pytest.importorskip("torch").from_numpy(x).bfloat16()
+    assert_same_bits(ps.softmax(LikeMlx(tensor)), ps.softmax(x))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tensors_that_are_more_than_their_memory(x):
+    torch = pytest.importorskip("torch")
+    tensor = torch.from_numpy(x)
+    assert_same_bits(ps.softmax(torch.complex(tensor, tensor).conj().imag), ps.softmax(-x))
+    assert_same_bits(ps.softmax(list(tensor.bfloat16())), ps.softmax(x))
+    assert_same_bits(ps.softmax(tensor.to(torch.uint8)), ps.softmax(x.astype(np.uint8)))
+    for other in (tensor.to_sparse(), torch.masked.masked_tensor(tensor, tensor > 1)):
+        with pytest.raises(TypeError, match="not a plain one"):
+            ps.softmax(other)
+    with pytest.raises(TypeError, match="x requires grad"):
+        ps.softmax([torch.ones(3, requires_grad=True)])
+
+
+def test_an_immutable_tensor_is_no_out():
+    jnp = pytest.importorskip("jax.numpy")
+    with pytest.raises(ValueError, match="read-only"):
+        ps.softmax(np.ones(3, np.float32), out=jnp.zeros(3))
+
+
 def test_tensors_that_are_no_safe_out():
     torch = pytest.importorskip("torch")
     with pytest.raises(ValueError, match="overlap"):
@@ -287,6 +330,7 @@ def test_float64_is_not_narrowed_too_early(isa):
 
 
 def test_a_scalar_is_a_row_of_one():
+    assert type(ps.softmax(3)) is type(ps.log_softmax(3.0)) is np.float64
     assert ps.softmax(1000) == ps.softmax(1000, axis=0) == 1
     assert (ps.log_softmax(np.float32(3)), ps.logsumexp(3), ps.entropy(3)) == (0, 3, 0)
 
@@ -302,34 +346,6 @@ def test_only_the_named_pages_of_an_integer_pool_are_converted(rng):
     tracemalloc.stop()
     assert_same_bits(result, expected)
     assert peak < pool.nbytes
-
-
-@pytest.mark.parametrize("dtype", "efd")
-@pytest.mark.parametrize("axis", [0, -1, None])
-def test_plain_arguments_give_what_unusual_ones_do(x, dtype, axis):
-    """Plain ndarrays and Python numbers are checked in C, and all else in Python."""
-    x, unusual = x.astype(dtype), x.astype(dtype).view(np.recarray)
-    ids = np.zeros(x.shape[:-1], int)
-    for call in (
-        lambda x: ps.softmax(x, axis, temperature=2, where=np.asarray(x[0] > 0)),
-        lambda x: ps.logsumexp(x, axis),
-        lambda x: ps.logsumexp(x, axis, keepdims=True),
-        lambda x: ps.entropy(x, axis),
-        lambda x: ps.token_logprobs(x, ids),
-        lambda x: ps.top_logprobs(x, 2)[0],
-        lambda x: ps.top_logprobs(x, 2)[1],
-    ):
-        assert type(call(x)) is type(call(unusual))
-        assert_same_bits(call(x), call(unusual))
-
-
-def test_plain_arrays_get_the_same_checks():
-    x, out = np.ones((2, 3)), np.zeros((2, 3))
-    out.flags.writeable = False
-    with pytest.raises(ValueError, match="read-only"):
-        ps.softmax(x, out=out)
-    with pytest.raises(ValueError, match="targets holds 3"):
-        ps.token_logprobs(x, np.array([0, 3]))
 
 
 @pytest.mark.parametrize("backwards", [False, True])

@@ -302,3 +302,29 @@ def test_the_soft_cap_is_precise_on_both_sides_of_its_switch(queries):
     scores = np.linspace(-3, 3, 50 * 40, dtype=f32).reshape(-1, queries, 1)
     _, lse = ps.attention(scores, [[[1]]], [[[1]]], softcap=1, return_lse=True)
     assert_allclose(lse, np.tanh(scores[..., 0].astype(float)), rtol=3e-7)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [([np.finfo(float).min] * 3, 6), ([-1e300, -1e200, -inf], 6), ([-1e300, 0, 1e39], 9)],
+)
+def test_a_float64_mask_beyond_float32_stays_finite(isa, queries, order, mask, expected):
+    q, k, v = np.zeros((queries, 4)), np.zeros((3, 4)), [[3], [6], [9]]
+    mask = np.tile(mask, (queries, 1)).copy(order)
+    assert_allclose(ps.attention(q, k, v, mask=mask), expected, 1e-6)
+    assert_allclose(ps.attention_weights(q, k, mask=mask) @ v, expected, 1e-6)
+    assert_allclose(ps.KVCache().attend(q, k, v, mask=mask, causal=False), expected, 1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 700])
+@pytest.mark.parametrize("causal", [False, True])
+def test_alibi_stays_precise_far_from_the_visible_keys(rng, rows, causal):
+    q, k, v = normal(rng, 3, 1, 700, 8)
+    mask = np.zeros((rows, 700), bool)
+    mask[:, :5] = mask[:, 333:336] = mask[::2, 600] = True
+    options = {"mask": mask, "alibi_slopes": [1.0], "causal": causal}
+    assert_allclose(
+        ps.attention(q, k, v, **options), reference.attention(q, k, v, **options)[0], atol=3e-6
+    )

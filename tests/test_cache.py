@@ -11,6 +11,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose
 
 import pysoftmax as ps
+from pysoftmax._attention.cache import _checksum
 
 import reference
 from helpers import (
@@ -359,3 +360,24 @@ def test_a_child_uses_a_cache_that_was_busy_at_the_fork():
                 os._exit(bool(abs(cache.attend(x, x, x) - 1).max() > 1e-3 or len(cache) % 300))
             assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+class Labelled(ps.KVCache):
+    def __init__(self):
+        super().__init__(window=3)
+        self.window, self.label = "its own", 1
+
+
+def test_a_subclass_keeps_its_attributes():
+    for twin in (Labelled().fork(), pickle.loads(pickle.dumps(Labelled()))):
+        assert (twin.window, twin.label, twin.dtype) == ("its own", 1, "int16")
+        assert "window=3" in repr(twin)
+
+
+@pytest.mark.parametrize("size", ["kv_heads", "key_dim", "length"])
+def test_a_stored_cache_past_the_limits_is_refused(size):
+    cache = ps.KVCache("float32")
+    cache.append(*np.zeros((2, 1, 1, 0)))
+    state = cache.__getstate__() | {size: 2**40}
+    with pytest.raises(ValueError, match="past the limit"):
+        cache.__setstate__(state | {"crc": _checksum(state)})

@@ -1,6 +1,8 @@
 """Bad arguments name themselves, and change nothing."""
 
+import inspect
 import pickle
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -22,16 +24,34 @@ class OnGpu:
         return 2, 0
 
 
-X = ones(2, 3)
+class GivesMasked:
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
+
+
+def vast(*shape):
+    return np.broadcast_to(np.float32(0), shape)
+
+
+X, MASKED, LOGITS = ones(2, 3), np.ma.array([1.0, 2.0], mask=[0, 1]), ones(50_304)
 FROZEN = np.broadcast_to(X, X.shape)
 
 BAD_CALLS = [
     (lambda: ps.softmax([1j]), TypeError, "x must hold real numbers, not complex128"),
     (lambda: ps.softmax(["1"]), TypeError, "x must hold real numbers"),
     (lambda: ps.softmax(None), TypeError, "x must hold real numbers"),
-    (lambda: ps.softmax(np.ma.array([1.0])), TypeError, "x is a masked array"),
+    (lambda: ps.softmax(np.ma.array([1.0])), TypeError, "x is .* a masked array"),
     (lambda: ps.softmax(OnGpu()), TypeError, "x is a tensor on .* CPU"),
     (lambda: ps.softmax([[1], [1, 2]]), ValueError, "x is not a rectangular array"),
+    (lambda: ps.softmax([MASKED, MASKED]), TypeError, "x is or holds a masked array"),
+    (lambda: ps.softmax([[1.0, np.ma.masked]]), TypeError, "holds a masked array"),
+    (lambda: ps.softmax(deque([(MASKED,)])), TypeError, "or holds a masked"),
+    (lambda: ps.softmax(GivesMasked()), TypeError, "masked array, whose mask"),
+    (lambda: ps.softmax([OnGpu()]), TypeError, "x is a tensor on DLPack device"),
+    (lambda: ps.softmax(np.zeros(2, "f,f")), TypeError, "x must hold real numbers, not .*f0"),
+    (lambda: ps.softmax(np.zeros(2, "m8[s]")), TypeError, "real numbers, not timedelta"),
+    (lambda: ps.logsumexp(X, keepdims="no"), TypeError, "keepdims must be True or False"),
+    (lambda: ps.logsumexp(X, return_sign="no"), TypeError, "return_sign must be True or"),
     (lambda: ps.softmax(X, 2), AxisError, "axis 2"),
     (lambda: ps.logsumexp(X, (0, -3)), AxisError, "axis -3"),
     (lambda: ps.softmax(X, (1, -1)), ValueError, "axis names an axis twice"),
@@ -69,6 +89,13 @@ BAD_CALLS = [
     (lambda: attend(scale=np.nan), ValueError, "scale must be finite"),
     (lambda: attend(softcap=0), ValueError, "softcap .* above 0"),
     (lambda: attend(causal=ones(3, 5)), TypeError, "causal must be True or False"),
+    (lambda: attend(return_lse="no"), TypeError, "return_lse must be True or False"),
+    (lambda: ps.KVCache().attend(X, X, X, return_lse="no"), TypeError, "return_lse must be True"),
+    (lambda: ps.attention(*[vast(2**40, 1, 0)] * 3), ValueError, "q .* limit of 4194304 heads"),
+    (lambda: ps.attention(*[vast(1, 2**40, 0)] * 3), ValueError, "2147483648 tokens"),
+    (lambda: ps.attention_weights(*[vast(1, 2**40)] * 2), ValueError, "head size of 4194304"),
+    (lambda: ps.KVCache().append(*[vast(2**40, 1, 0)] * 2), ValueError, "limit of 65536 heads"),
+    (lambda: ps.KVCache().append(X, vast(2, 2**20)), ValueError, "v .* head size of 65536"),
     (lambda: attend(sinks=ones(2)), ValueError, r"sinks has shape \(2,\).*\(4,\)"),
     (lambda: attend(alibi_slopes=ones(4, 1)), ValueError, "alibi_slopes has shape"),
     (lambda: attend(out=ones(2, 4, 3, 7)), ValueError, "out has shape"),
@@ -98,7 +125,24 @@ BAD_CALLS = [
     (lambda: ps.sample(X, allowed=[0.0, 1.0, 1.0]), TypeError, "allowed must be boolean or"),
     (lambda: ps.sample(X, allowed=[True]), ValueError, "allowed .* cover 3 tokens"),
     (lambda: ps.sample(X, allowed=np.int32([1, 0, 1])), ValueError, "allowed has an int32 for"),
+    (lambda: ps.sample(LOGITS, allowed=np.ones(50_257, "i4")), ValueError, "has 50257 words"),
+    (lambda: ps.greedy(LOGITS, allowed=np.arange(1000, 2000, dtype="i4")), ValueError, "has 1572"),
+    (lambda: ps.greedy(LOGITS, allowed=np.arange(1572, dtype="u4")), ValueError, "list of token"),
+    (lambda: ps.greedy(ones(4), allowed=np.int32([2, 3])), ValueError, "like a list of token ids"),
+    (lambda: ps.greedy(ones(2), allowed=np.int32([0, 1])), ValueError, "for each of the 2 tokens"),
+    (lambda: ps.sample(X, return_logprob="no"), TypeError, "return_logprob must be True or False"),
+    (lambda: ps.categorical(X, replace="no"), TypeError, "replace must be True or False"),
+    (
+        lambda: ps.sample(X, rng=True),
+        TypeError,
+        "rng must be a seed or a NumPy generator, not True",
+    ),
     #
+    (lambda: setattr(ps.Sampler(), "temprature", 0), AttributeError, "no setting 'temprature'"),
+    (lambda: setattr(ps.Sampler(), "rng", 5), AttributeError, "no setting 'rng'"),
+    (lambda: setattr(ps.KVCache(), "window", 4), AttributeError, "window is read-only"),
+    (lambda: setattr(ps.KVCache(), "dtype", "int8"), AttributeError, "dtype is read-only"),
+    (lambda: ps.Sampler().sample(X[0], return_logprob="no"), TypeError, "return_logprob must be"),
     (lambda: ps.Sampler(repetition_penalty=0), ValueError, "repetition_penalty .* not 0"),
     (lambda: ps.Sampler(dry_base=0.5), ValueError, "dry_base"),
     (lambda: ps.Sampler(logit_bias={-1: 0.0}), ValueError, "logit_bias .* not -1"),
@@ -127,6 +171,52 @@ BAD_CALLS = [
 def test_the_error_names_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_text_of_numpys_own_type_is_refused():
+    if not hasattr(np.dtypes, "StringDType"):
+        pytest.skip("needs NumPy 2")
+    text = np.array(["1", "2"], np.dtypes.StringDType())
+    for call in (
+        ps.softmax,
+        lambda x: ps.softmax([0, 0], where=x),
+        lambda x: ps.softmax([0, 0], out=x),
+    ):
+        with pytest.raises(TypeError, match="StringDType"):
+            call(text)
+
+
+def junk(rng):
+    shape = tuple(rng.choice([0, 1, 1, 2, 2, 3], rng.integers(6)))
+    choices = [None, True, -1, 2, 0.5, 2**70, "a", (), (0, 1), [None], shape, ps.KVCache()]
+    if rng.random() < 0.3:
+        return choices[rng.integers(len(choices))]
+    return rng.integers(-1, 3, shape).astype(rng.choice(["f", "f", "d", "e", "i4", "i8", "?"]))
+
+
+def test_any_mix_of_wrong_arguments_is_an_error_and_no_crash(rng):
+    """The checks are in C, where a missing one would read out of bounds."""
+    x, cache, sampler = ones(2, 2, 2, 2), ps.KVCache(), ps.Sampler()
+    right = dict.fromkeys(["x", "logits", "weights", "q", "k", "v", "outputs", "target_probs"], x)
+    right |= {"targets": np.zeros((2, 2, 2), int), "lses": x[0], "draft": [0], "token": 0, "n": 0}
+    right |= {"draft_tokens": np.zeros((2, 2, 1), int), "samplers": [sampler, ps.Sampler()]}
+    right |= {"caches": [cache, ps.KVCache()], "other": x}
+    functions = [getattr(ps, name) for name in ps.__all__ if not name.startswith("set_")]
+    functions += [cache.append, cache.attend, cache.rewind]
+    functions += [sampler.sample, sampler.probs, sampler.verify, sampler.reset, sampler.accept]
+    outcomes = Counter()
+    for function in functions:
+        parameters = inspect.signature(function).parameters
+        for _ in range(400):
+            arguments = {name: right[name] for name in parameters if name in right}
+            for name in rng.permutation(list(parameters))[: rng.integers(1, 4)]:
+                arguments[str(name)] = junk(rng)
+            try:
+                function(**arguments)
+                outcomes["ran"] += 1
+            except (TypeError, ValueError):
+                outcomes["refused"] += 1
+    assert min(outcomes["ran"], outcomes["refused"]) > 1000
 
 
 NUMBERS = [name for name, off in ps.Sampler.__init__.__kwdefaults__.items() if np.isscalar(off)]

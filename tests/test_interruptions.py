@@ -1,8 +1,9 @@
-"""Samplers under signals, forks, exceptions and other threads."""
+"""Samplers and caches under signals, forks, exceptions and other threads."""
 
 import contextlib
 import pickle
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,12 +48,105 @@ def test_a_signal_handler_pickles_a_state_from_between_two_steps(rng, make_rng):
         assert [twin.sample(x) for _ in range(3)] == tokens[done : done + 3]
 
 
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def assert_all_or_nothing(rng, make, call, seconds):
+    """Interrupts the call at random moments. It then either returns, or has changed nothing."""
+    done, undone = make(), 0
+    before = pickle.dumps(done)
+    call(done)
+    with on_alarm(interrupt) as set_alarm:
+        for _ in range(60):
+            subject, expected = make(), before
+            try:
+                set_alarm(rng.uniform(1e-6, seconds))
+                call(subject)
+                expected = None
+                set_alarm(0)
+            except KeyboardInterrupt:
+                pass
+            if expected:
+                undone += 1
+                assert pickle.dumps(subject) == before
+                call(subject)
+            assert pickle.dumps(subject) == pickle.dumps(done)
+    assert undone
+
+
+X = np.sin(np.arange(2 * 300 * 32, dtype=np.float32)).reshape(2, 300, 32)
+LOGITS = np.sin(np.arange(9 * 40_000, dtype=np.float32)).reshape(9, -1)
+# Before this version, Python may run a handler between a call's return and the next line.
+exact_signals = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Python 3.11")
+
+
+@linux_only
+@exact_signals
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda caches: caches[0].attend(X, X, X),
+        lambda caches: caches[1].append(X, X),
+        lambda caches: ps.attend_batch(caches, X, X, X, q_lengths=[200, 100]),
+        lambda caches: caches[0].rewind(290),
+    ],
+)
+def test_an_interrupted_call_leaves_its_caches_as_they_were(rng, call):
+    def make():
+        caches = [ps.KVCache(window=20), ps.KVCache()]
+        caches[0].append(X, -X)
+        return caches
+
+    assert_all_or_nothing(rng, make, call, 3e-5)
+
+
+@linux_only
+@exact_signals
+@both_streams
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda sampler: sampler.verify(LOGITS, LOGITS[:-1].argmax(1)),
+        lambda sampler: sampler.sample(LOGITS[0]),
+        lambda sampler: ps.sample_batch([sampler], LOGITS[:1]),
+        lambda sampler: sampler.reset(np.arange(20_000)),
+        lambda sampler: sampler.rewind(1),
+        lambda sampler: setattr(sampler, "top_k", 2),
+    ],
+)
+def test_an_interrupted_call_leaves_its_sampler_as_it_was(rng, make_rng, call):
+    def make():
+        sampler = ps.Sampler(rng=make_rng(0), top_k=1, mirostat_tau=3)
+        sampler.accept(7)
+        return sampler
+
+    assert_all_or_nothing(rng, make, call, 3e-5)
+
+
+@pytest.mark.parametrize("ask", [len, ps.KVCache.fork, lambda c: c.nbytes, lambda c: c.rewind(0)])
+def test_only_the_thread_that_asks_waits_for_a_busy_cache(ask):
+    """The main thread sees `out` half written while the asker waits, so it has had the GIL."""
+    ps.set_num_threads(1)
+    x, asking, seen_midway = np.ones((2, 2000, 64), np.float32), threading.Event(), False
+    for _ in range(20):
+        cache, out = ps.KVCache(), np.full_like(x, np.nan)
+        asking.clear()
+        with ThreadPoolExecutor(2) as pool:
+            working = pool.submit(cache.attend, x, x, x, out=out)
+            while np.isnan(out[0, -1, 0]) and not working.done():
+                pass
+            asked = pool.submit(lambda cache=cache: (asking.set(), ask(cache)))
+            asking.wait()
+            threading.Event().wait(1e-3)
+            if seen_midway := np.isnan(out[1, 0, 0]) and not asked.done():
+                break
+    assert seen_midway
+
+
 @linux_only
 @both_streams
 def test_an_interrupted_batch_leaves_every_sampler_between_two_steps(rng, make_rng):
-    def interrupt():
-        raise KeyboardInterrupt
-
     x, samplers = normal(rng, 256, 50), [ps.Sampler(rng=make_rng(i)) for i in range(256)]
     with on_alarm(interrupt) as set_alarm:
         for _ in range(300):

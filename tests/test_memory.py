@@ -137,12 +137,14 @@ assert len({sampler.sample(x) for sampler in samplers}) > 100
 
 
 @unsanitized
-@pytest.mark.parametrize("threads", [1, 2, 4])
-def test_a_warm_sample_takes_no_page_faults(threads):
+@pytest.mark.parametrize(
+    ("threads", "shape"), [(1, (8, 151_936)), (2, (8, 151_936)), (4, (8, 151_936)), (1, 2_500_000)]
+)
+def test_a_warm_sample_takes_no_page_faults(threads, shape):
     run_python(f"""
         import resource, numpy as np, pysoftmax as ps
         ps.set_num_threads({threads})
-        x = np.random.default_rng(0).standard_normal((8, 151_936), np.float32)
+        x = np.random.default_rng(0).standard_normal({shape}, np.float32)
         def faults():
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             ps.sample(x, top_p=0.9)

@@ -260,3 +260,23 @@ def test_changed_penalties_apply_to_the_history_so_far(rng):
         setattr(sampler, name, value)
     expected = reference.softmax(reference.adjusted_logits(x, [], tokens, **changes))
     assert_allclose(sampler.probs(x), expected, 1e-5)
+
+
+def test_a_setting_that_is_turned_off_leaves_no_trace(rng):
+    on = {"logit_bias": {1: 5}, "no_repeat_ngram_size": 1, "dry_multiplier": 3}
+    on |= {"banned_sequences": [[2]], "dry_breakers": [4]}
+    x, sampler = normal(rng, 9), ps.Sampler(repetition_penalty=2, **on)
+    sampler.reset([0, 3, 0, 3, 0])
+    sampler.probs(x)
+    for name in on:
+        setattr(sampler, name, None)
+    expected = reference.softmax(reference.adjusted_logits(x, [0, 3], [], repetition_penalty=2))
+    assert_allclose(sampler.fork().probs(x), expected, 1e-5)
+    assert_allclose(sampler.probs(x), expected, 1e-5)
+
+
+def test_attributes_that_an_earlier_release_stored_are_kept():
+    sampler = ps.Sampler()
+    sampler.__setstate__(sampler.__getstate__() | {"attributes": {"note": 1}})
+    sampler.note += 1
+    assert pickle.loads(pickle.dumps(sampler)).note == sampler.fork().note == 2

@@ -95,7 +95,6 @@ def test_real_logits(rng, name, temperature):
 
 
 @given(seeded_rngs, st.integers(1, 3000), layouts, st.sampled_from("efd"), st.booleans())
-@pytest.mark.filterwarnings("ignore:allowed is a bitmask")
 def test_each_row_has_its_own_settings_and_grammar(rng, n, layout, dtype, packed):
     x, u = (normal(rng, 2, 3, n) * 2).astype(dtype), rng.random((2, 3))
     settings = {
@@ -105,7 +104,7 @@ def test_each_row_has_its_own_settings_and_grammar(rng, n, layout, dtype, packed
     flags = allowed = rng.random((3, n)) < 0.5
     flags[:, 0] = True
     if packed:
-        words = rng.integers(1, n // 32 + 2)
+        words = max(-(-n // 32) - rng.integers(2), 1)  # a tokenizer may know fewer tokens
         flags[:, 32 * words :] = False
         bits = np.pad(flags, [(0, 0), (0, 64)], constant_values=True)[:, : 32 * words]
         allowed = np.packbits(bits, -1, "little").view("<i4")

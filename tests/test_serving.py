@@ -192,8 +192,6 @@ def test_each_row_has_its_own_kind_of_mask():
     assert caught.value.row == (2,)
     assert ps.sample_batch([], x[:0], allowed=[]).shape == (0,)
     assert samplers[0].verify(x[None], [[0, 0]], allowed=x[None] < 9) == [8]
-    with pytest.warns(UserWarning, match="list of ids"):
-        ps.sample(np.zeros(1000), allowed=np.int32([5, 17]))
 
 
 def test_drafts_of_any_length_and_a_smaller_vocabulary(rng):
@@ -204,6 +202,14 @@ def test_drafts_of_any_length_and_a_smaller_vocabulary(rng):
     p, tokens = np.array([0.2, 0.3, 0.5]), rng.integers(2, size=(20_000, 1))
     result = ps.verify_draft(np.tile(p, (20_000, 2, 1)), tokens, np.ones((20_000, 1, 2)), rng=rng)
     assert_follows(result[:, 0], p)
+
+
+@pytest.mark.parametrize("make_rng", [int, np.random.default_rng])
+def test_a_draft_may_be_drawn_with_the_seed_that_verifies_it(make_rng):
+    p, q = [0.2, 0.3, 0.5], [0.6, 0.3, 0.1]
+    drafts = [ps.categorical(q, rng=make_rng(seed)) for seed in range(5000)]
+    tokens = [ps.verify_draft([p, p], [d], [q], rng=make_rng(s))[0] for s, d in enumerate(drafts)]
+    assert_follows(tokens, p)
 
 
 def stored_sampler():

@@ -202,10 +202,59 @@ def test_the_environment_sets_the_defaults(own, openmp, expected):
 
 
 @pytest.mark.parametrize("name", ["PYSOFTMAX_NUM_THREADS", "PYSOFTMAX_ISA"])
-def test_a_bad_variable_is_named(name):
-    assert (
-        f"ValueError: {name}" in run_python("import pysoftmax", check=False, **{name: "x"}).stderr
-    )
+def test_a_bad_variable_is_an_exception_whatever_the_program_is_called(name):
+    code = "import sys; sys.argv = ['pysoftmax']; import pysoftmax"
+    assert f"ValueError: {name}" in run_python(code, check=False, **{name: "x"}).stderr
+
+
+@pytest.mark.parametrize("imports", ["threadpoolctl, pysoftmax", "pysoftmax, threadpoolctl"])
+def test_threadpoolctl_sees_and_limits_the_pool(imports):
+    pytest.importorskip("threadpoolctl")
+    code = f"""
+        import {imports}
+        pools = [p for p in threadpoolctl.threadpool_info() if p["user_api"] == "pysoftmax"]
+        with threadpoolctl.threadpool_limits(1):
+            print(pysoftmax.get_num_threads())
+        print(pysoftmax.get_num_threads(), *(pool["num_threads"] for pool in pools))
+        """
+    assert run_python(code, PYSOFTMAX_NUM_THREADS="3").stdout.split() == ["1", "3", "3"]
+
+
+@linux_only
+@unsanitized
+def test_the_plug_in_follows_torchs_thread_count():
+    pytest.importorskip("transformers")
+    code = """
+        import os, torch, transformers, pysoftmax.hf
+        torch.set_num_threads(1)
+        pysoftmax.hf.register()
+        attend, x = transformers.AttentionInterface()["pysoftmax"], torch.ones(1, 4, 500, 64)
+        before = os.listdir("/proc/self/task")
+        attend(torch.nn.Module(), x, x, x, None)
+        assert os.listdir("/proc/self/task") == before
+        pysoftmax.attention(x, x, x)
+        assert os.listdir("/proc/self/task") != before
+        """
+    run_python(code, PYSOFTMAX_NUM_THREADS="3")
+
+
+@linux_only
+@unsanitized
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_runs_on_an_openmp_team_that_the_caller_brings(threads):
+    if not ctypes.util.find_library("gomp"):
+        pytest.skip("needs libgomp")
+    run_python(f"""
+        import ctypes, os, numpy as np, pysoftmax as ps
+        from pysoftmax._core import lib
+        x = np.random.default_rng(0).standard_normal((4, 500, 64), np.float32)
+        ps.set_num_threads(1)
+        expected, before = ps.attention(x, x, x), len(os.listdir("/proc/self/task"))
+        parallel = ctypes.cast(ctypes.CDLL("libgomp.so.1").GOMP_parallel, ctypes.c_void_p)
+        lib.ps_borrow_threads({threads}, parallel.value)
+        assert (ps.attention(x, x, x) == expected).all()
+        assert len(os.listdir("/proc/self/task")) == before + {threads} - 1
+        """)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ void ps_cache_undo(ps_cache_change *change) {
         c->page_count += count;
         change->page_count = 0;
         c->first_page = change->first_page;
-        c->kv_heads = change->kv_heads;
+        if (!(c->kv_heads = change->kv_heads))
+            c->format.key_dim = c->format.value_dim = 0;
         keep_pages_up_to(c, c->length = change->length);
     }
     unguard_one(c);

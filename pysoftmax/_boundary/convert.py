@@ -21,7 +21,7 @@ _PLAIN_ITEMS = {float, int, bool, np.ndarray}
 
 
 def _check_tensor(value: Any, name: str) -> Any:
-    """Refuse a tensor that is elsewhere, or more than its numbers. Return it with those in order."""
+    """Refuse a tensor that is not on the CPU, or that is more than its numbers."""
     # Whoever holds a tensor has imported its module already.
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         if not value.is_cpu:

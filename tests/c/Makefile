@@ -17,7 +17,8 @@ FLAGS := -std=c11 -ffp-contract=off -fno-math-errno -fno-trapping-math -I$(ROOT)
          -DPS_CHECKED -Wall -Wextra -Wshadow -Werror
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 
-gcc_CC := gcc -O3
+# MSVC's stdlib.h defines these macros, so one build does too.
+gcc_CC := gcc -O3 '-Dmax(a,b)=no_max' '-Dmin(a,b)=no_min'
 clang_CC := clang -O3
 sanitize_CC := clang $(SANITIZE)
 neon_CC := aarch64-linux-gnu-gcc -O3
