@@ -62,6 +62,8 @@ int ps_top_logprobs(ps_array logits, double temperature, ps_array where, ps_arra
 
 /* Attention */
 
+typedef enum { PS_FLOAT32, PS_INT16, PS_INT8, PS_PRECISIONS } ps_precision;
+
 /* Each array may be absent. */
 typedef struct {
     double scale, softcap; /* A softcap of 0 is off. */
@@ -72,6 +74,7 @@ typedef struct {
     ps_array q_offset, kv_lengths; /* integers (...) */
     ps_array q_lengths;            /* integers (B), if the sequences lie end to end in q */
     ps_array block_table;          /* integers (..., pages) */
+    ps_precision precision;        /* only for arrays: a cache has its own */
 } ps_attention_options;
 
 /* q (..., H, L, D), k (..., Hkv, S, D), v (..., Hkv, S, Dv) -> out (..., H, L, Dv), and lse
@@ -85,13 +88,12 @@ int ps_merge_attention(ps_array outputs, ps_array lses, ps_array out, ps_array l
 
 /* The KV cache */
 
-typedef enum { PS_FLOAT32, PS_INT16, PS_INT8, PS_PRECISIONS } ps_precision;
 typedef struct ps_cache ps_cache;
 
 typedef struct {
     int64_t kv_heads, key_dim, value_dim; /* no heads until the first append */
     int64_t length, first;                /* it holds the tokens from `first` on */
-    int64_t page_bytes, record_bytes;     /* of all its pages; of one token, as it is saved */
+    int64_t page_bytes;                   /* of all its pages */
 } ps_cache_counts;
 
 /* What a call did to a cache. All zeros stands for nothing. Undoing it has no effect once another
@@ -123,10 +125,10 @@ int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array 
 /* The next three are for a cache that no other thread knows. They take the tokens that it holds. */
 /* -> k (Hkv, n, D), v (Hkv, n, Dv) */
 int ps_cache_read(const ps_cache *cache, ps_array k, ps_array v);
-/* To n * record_bytes bytes, whose format records.c gives. */
-int ps_cache_save(const ps_cache *cache, char *records);
-/* Into a new cache, which is only fit to be freed if this fails. It reads five of the counts. */
-int ps_cache_load(ps_cache *cache, const ps_cache_counts *counts, const char *records,
+/* Writes them in format 2, unless `records` is null, and returns the number of bytes. */
+size_t ps_cache_save(const ps_cache *cache, char *records);
+/* Format 1 or 2, into a new cache, which is only fit to be freed if this fails. */
+int ps_cache_load(ps_cache *cache, int format, const ps_cache_counts *counts, const char *records,
                   size_t bytes);
 
 /* Sampling

@@ -58,6 +58,44 @@ enum {
 /* Threads end together if tasks longer than this come first. */
 #define LONG_TASK_NANOSECONDS 100e3
 
+/* Integer attention. Those of the frame are rounding too. */
+
+enum {
+    /* These rows share each part of a page while it is in the L1 cache. */
+    INTEGER_BLOCK_ROWS = 16,
+    /* With more rows than this, folding the splits of a cache's keys costs more than it saves. */
+    MOST_SPLIT_ROWS = 64,
+    /* A cache samples every third key of the page before: near enough to follow a drift, and far
+     * enough apart to span many words of text. */
+    SAMPLE_SPACING = 3,
+};
+
+/* Rounding a query of an array costs what integers save on QUERY_ROUNDING + NARROW_QUERY_ROUNDING /
+ * head size of its keys, and a token's key and value cost KEY_ROUNDING queries. That fits a Zen 3,
+ * where heads of 64 gain from 290 tokens on. The gain from VNNI or sdot is an estimate. */
+#define QUERY_ROUNDING 36.0
+#define NARROW_QUERY_ROUNDING 2900.0
+#define KEY_ROUNDING 2.5
+#define DOT_PRODUCT_GAIN 2.5
+
+/* A sample counts as no further from the median than this many median deviations, which for a
+ * normal distribution is 6.7 standard ones. */
+#define MEDIAN_DEVIATIONS_KEPT 10.0f
+/* A channel whose deviation is below this share of its mean counts as constant. */
+#define LEAST_VARIATION 1e-3f
+/* Below this share, its deviation may be no guide to later keys, so it is raised by no more than
+ * the second figure. */
+#define TELLING_VARIATION 0.25f
+#define MOST_GUESSED_FACTOR 3.0f
+/* The deviation of 27 samples is often off by up to this factor. */
+#define SAMPLING_NOISE 1.25f
+/* Channel factors are replaced once keeping them would raise the rounding error by this factor.
+ * With 1.3, Pythia's error with int8 was a tenth larger. */
+#define STALE_FACTORS 1.12
+/* A key doesn't fit if what is left of it is 1.6 times as long as usual, or if it is half as long.
+ */
+#define MISFIT 4.0f
+
 /* Softmax */
 
 enum {

@@ -46,6 +46,9 @@ PerRow: TypeAlias = Any
 Axis: TypeAlias = Integer | Sequence[Integer] | None
 Size: TypeAlias = Integer | Sequence[Integer]
 Window: TypeAlias = Sequence[Integer | None] | Array
+Precision: TypeAlias = (
+    Literal["int16", "int8", "float32"] | DType | type[np.int16] | type[np.int8] | type[np.float32]
+)
 Isa: TypeAlias = Literal["avx512", "avx2", "neon", "portable"]
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+# The most relative error of attention on unit normals, for each precision.
+BOUNDS = {"int16": 3e-4, "int8": 2.5e-2, "float32": 1e-6}
 seeded_rngs = st.integers(0, 2**32).map(np.random.default_rng)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's interfaces")
 unsanitized = pytest.mark.skipif(
@@ -25,6 +27,10 @@ def normal(rng, *shape):
 def real_logits():
     with (resources.files("pysoftmax.cli") / "next_token.npz").open("rb") as file:
         return np.load(file)["logits"]
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def assert_same_bits(actual, expected):

@@ -254,15 +254,11 @@ def test_bench_times_a_cache(bench, run, dtype):
     assert 1e-5 < row["errors"]["pysoftmax"] < 0.03
 
 
-def test_a_closed_pipe_and_a_bad_variable_give_no_traceback(monkeypatch):
+def test_a_closed_pipe_gives_no_traceback():
     command = [sys.executable, "-m", "pysoftmax", "explain", *map(str, range(3000))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert sys.platform == "win32" or process.stderr.read() == b""
-    monkeypatch.setenv("PYSOFTMAX_ISA", "mmx")
-    refused = subprocess.run(command, capture_output=True, text=True)
-    assert refused.returncode
-    assert refused.stderr.startswith("pysoftmax: error: PYSOFTMAX_ISA must be")
 
 
 @pytest.mark.parametrize(
@@ -330,9 +326,8 @@ def test_a_failing_peer_is_one_line(bench, run, monkeypatch, peer, reason):
 def test_array_libraries_stand_in_for_an_engine_that_fails_to_import(bench, run, monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda name: name == "openvino")
     monkeypatch.setitem(sys.modules, "pysoftmax.cli.engines.openvino", None)
-    (row,) = json.loads(run("bench", "--shape", "2x1x20x40x16", "--dtype", "int8", "--json"))[
-        "rows"
-    ]
+    words = "KVCache --shape 2x1x20x40x16 --dtype int8 --json"
+    (row,) = json.loads(run("bench", *words.split()))["rows"]
     assert row["failures"]["OpenVINO u8"].startswith("ModuleNotFoundError")
     assert row["fastest_peer"] == "NumPy float32"
 
@@ -377,6 +372,14 @@ def test_engine_openvino_loads_no_telemetry(tmp_path):
         f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import pysoftmax.cli.engines.openvino"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_bench_times_precision_beside_bfloat16(bench, run):
+    pytest.importorskip("torch")
+    words = "precision --shape 2x2x600x600x64 --dtype int8 --json"
+    (row,) = json.loads(run("bench", *words.split()))["rows"]
+    assert 1e-4 < row["errors"]["pysoftmax"] < 0.05
+    assert 1e-4 < row["errors"]["PyTorch bfloat16"] < 0.05
 
 
 def test_bench_lists_the_rows_if_none_matches(bench, refusal):

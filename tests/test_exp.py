@@ -32,8 +32,8 @@ def test_float64_error(isa, rng):
 @pytest.mark.skipif(not KERNELS.exists(), reason="needs the source tree")
 def test_the_script_derives_the_coefficients():
     script = runpy.run_path(str(KERNELS / "derive_exp.py"))
-    tables = re.findall(r"exp_coefficients\[\] = \{(.*?)\}", (KERNELS / "exp.h").read_text(), re.S)
-    for dtype, table in zip(["float64", "float32"], tables, strict=True):
+    tables = re.findall(r"_coefficients\[\] = \{(.*?)\}", (KERNELS / "exp.h").read_text(), re.S)
+    for (dtype, degree), table in zip(script["DEGREES"], tables, strict=True):
         written = np.array(table.replace("f", "").split(","), dtype)
-        derived = script["fit"](script["DEGREES"][dtype])[0]
+        derived = script["fit"](degree)[0]
         np.testing.assert_allclose(written, derived, rtol=1e-7 if dtype == "float32" else 1e-11)

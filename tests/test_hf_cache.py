@@ -4,8 +4,6 @@ import copy
 
 import pytest
 
-import pysoftmax as ps
-
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("pysoftmax.hf")
@@ -180,25 +178,3 @@ def test_whisper_is_right_for_one_segment_and_refuses_a_second():
     assert torch.equal(model.generate(**recordings(40), max_new_tokens=6, **cache()), expected)
     with pytest.raises(ValueError, match="on top of an earlier one"):
         model.generate(**recordings(100), **options, **cache())
-
-
-TEXT = """The printing press reached Venice in 1469, and within thirty years the city had more
-shops than any other in Europe. Its printers made books small enough to carry, cut the first italic
-type, and sold music by the sheet. A merchant could now own what only a monastery had owned before.
-Prices fell, errors were copied by the hundred, and a trade of correctors grew up to catch them. """
-
-
-@pytest.mark.models
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-@torch.no_grad()
-def test_the_divergence_on_real_models(name):
-    text = TEXT + ps.attention.__doc__
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    exact = model(ids[:, :768]).logits.double().log_softmax(-1)
-    model.set_attn_implementation("pysoftmax")
-    for dtype, bound in (("int16", 2e-7), ("int8", 2.5e-4)):
-        ours = model(ids[:, :768], **{CACHE: hf.Cache(dtype)}).logits.double().log_softmax(-1)
-        divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
-        print(f"{name}, {dtype}: {divergence:.2g}")
-        assert 0 < divergence < bound

@@ -11,12 +11,8 @@ static void decode_cut(const attention_job *job, sequence_plan *plan) {
 }
 
 static void decode_load(panel *p) {
-    const attention_job *job = p->job;
-    size_t dim = job->source->key_dim;
-    memset(p->tile_accumulator, 0, p->rows * job->value_pitch * sizeof(float));
-    job->table->f32->read(&p->q, p->rows, dim, p->queries, job->key_pitch);
-    for (size_t row = 0; row < p->rows; row++)
-        job->table->f32->scale(p->queries + row * job->key_pitch, dim, job->options->scale);
+    memset(p->tile_accumulator, 0, p->rows * p->job->value_pitch * sizeof(float));
+    load_query_rows(p);
 }
 
 static bool can_read_rows(const panel *p, const matrix *m, size_t dim) {

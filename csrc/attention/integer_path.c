@@ -1,103 +1,201 @@
-/* The path for an integer KV cache. Tiles are pages, and sums are folded at the same keys whether
- * one task or many cover them. So a row's bits depend neither on the chunks nor on the threads. */
+/* The paths for pages of integers: those of a KV cache, and those that a task rounds from arrays.
+ *
+ * A tile is a page. Sums are folded at the same keys whether one task or many cover them, so a
+ * row's bits depend neither on the chunks in which a cache got its tokens, nor on the threads. */
 #include "attention/cuts.h"
 #include "attention/paths.h"
+#include "attention/rounded_arrays.h"
 #include "attention/visibility.h"
 #include "runtime/threads.h"
 
-enum { BLOCK_ROWS = 16, FOLD_KEYS = 8 * PAGE_TOKENS };
+enum { FOLD_KEYS = FOLD_PAGES * PAGE_TOKENS };
 
-static void cut(const attention_job *job, sequence_plan *plan) {
-    cut_panels(job, plan, min_size(plan->rows, BLOCK_ROWS));
+/* A worker's scratch. */
+typedef struct {
+    rounded_rows queries;
+    bool queries_rounded;
+    uint32_t epoch; /* of the channel factors that the queries were rounded for */
+    float *query_work, *weights, *scaled_weights;
+    int16_t *rounded_weights;
+    rounded_arrays *arrays; /* null for a cache */
+} integer_scratch;
+
+/* Planning */
+
+/* A decode has too few rows to keep the threads busy, so its keys are split at the folds. */
+static void cut_for_cache(const attention_job *job, sequence_plan *plan) {
+    cut_panels(job, plan, min_size(plan->rows, INTEGER_BLOCK_ROWS));
     size_t threads = threads_allowed();
-    size_t heads = job->source->kv_heads * ceil_div(plan->rows, plan->panel_rows);
-    bool splits = threads > 1 && heads < TASKS_PER_THREAD * threads && plan->rows <= 4 * BLOCK_ROWS;
+    size_t tasks = job->source->kv_heads * ceil_div(plan->rows, plan->panel_rows);
+    bool splits =
+        threads > 1 && tasks < TASKS_PER_THREAD * threads && plan->rows <= MOST_SPLIT_ROWS;
     plan->split_keys = splits ? FOLD_KEYS : SIZE_MAX;
-    size_t seen = plan->left < 0 ? SIZE_MAX : plan->queries + (size_t)plan->left;
-    plan->first_split = (plan->keys - min_size(seen, plan->keys)) / plan->split_keys;
+    /* Splits that lie wholly before the window are left out. */
+    plan->first_split = reach_of_sequence(job, plan).first / plan->split_keys;
 }
+
+/* Each task rounds its head's keys, so a head is shared out only as far as the threads need. */
+static void cut_for_arrays(const attention_job *job, sequence_plan *plan) {
+    cut_panels(job, plan, INTEGER_BLOCK_ROWS);
+    plan->split_keys = SIZE_MAX;
+    plan->own_pages = pages_to_round(job, plan);
+    size_t threads = threads_allowed(), heads = job->source->kv_heads * job->batch.count,
+           shares = 1;
+    while (heads * shares % threads && heads * shares < TASKS_PER_THREAD * threads)
+        shares++;
+    plan->panel_tasks = shares;
+}
+
+static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
+    integer_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
+    size_t rows = largest->panel_rows, runs = runs_in(job->source->key_dim);
+    own.queries.row_bytes = job->key_pitch * sizeof(int16_t);
+    own.queries.run_pitch = rows;
+    own.queries.numbers = arena_take(a, rows, own.queries.row_bytes);
+    own.queries.scales = arena_take(a, runs, rows * sizeof(float));
+    own.queries.offsets = arena_take(a, runs, rows * sizeof(int32_t));
+    own.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
+    own.weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
+    own.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
+    own.rounded_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(int16_t));
+    if (job->options->precision != PS_FLOAT32)
+        own.arrays = lay_out_rounded_arrays(job, largest->own_pages, a);
+    if (s)
+        *s = own;
+    return s;
+}
+
+/* Finding pages */
+
+static page_head page_at(panel *p, size_t origin) {
+    rounded_arrays *arrays = ((integer_scratch *)p->own)->arrays;
+    return arrays ? rounded_page(arrays, p, origin / PAGE_TOKENS)
+                  : cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
+}
+
+/* What this thread will most likely read from memory after the tile at `origin`. Rounded arrays
+ * have just been written, and need no fetching. */
+static page_head page_after(const panel *p, size_t origin) {
+    if (((integer_scratch *)p->own)->arrays)
+        return (page_head){0};
+    if (origin + PAGE_TOKENS < p->reach.end)
+        return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS + 1);
+    if (p->kv_head + 1 < p->job->source->kv_heads)
+        return cached_page(&p->k, p->kv_head + 1, p->reach.first / PAGE_TOKENS);
+    return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
+}
+
+/* Attending */
 
 static void load_queries(panel *p) {
+    load_query_rows(p);
+    ((integer_scratch *)p->own)->queries_rounded = false;
+}
+
+/* Queries are divided by a page's channel factors before they are rounded. Those seldom change. */
+static void round_queries_for(const panel *p, page_head page) {
+    integer_scratch *s = p->own;
+    if (s->queries_rounded && s->epoch == frame_of(page)->epoch)
+        return;
+    p->job->table->integer->round_queries(page, p->queries, p->rows, p->job->key_pitch,
+                                          s->query_work, s->queries);
+    s->queries_rounded = true;
+    s->epoch = frame_of(page)->epoch;
+}
+
+static integer_block block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
-    for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
-        matrix q = submatrix(&p->q, row, 0);
-        size_t rows = rows_of_block(p, row), pitch = job->key_pitch;
-        job->table->f32->read(&q, rows, job->source->key_dim, p->buffers.packed_keys, pitch);
-        for (size_t i = 0; i < rows; i++)
-            job->table->integer->encode_query(p->k.format, p->buffers.packed_keys + i * pitch,
-                                              job->options->scale, p->queries + (row + i) * pitch,
-                                              pitch);
-    }
-}
-
-static const char *head_at(const panel *p, size_t origin) {
-    return p->k.rows.data + page_offset(&p->k, origin / PAGE_TOKENS);
-}
-
-/* What this thread will most likely read after the tile at `origin`. */
-static const char *next_head(const panel *p, size_t origin) {
-    if (origin + PAGE_TOKENS < p->reach.end)
-        return head_at(p, origin + PAGE_TOKENS);
-    bool more = p->kv_head + 1 < p->job->source->kv_heads;
-    return more ? head_at(p, p->reach.first) + p->k.format->head_bytes : head_at(p, origin);
+    const integer_scratch *s = p->own;
+    return (integer_block){.rows = rows_of_block(p, row),
+                           .query_pitch = job->key_pitch,
+                           .accumulator_pitch = job->value_pitch,
+                           .queries = p->queries + row * job->key_pitch,
+                           .rounded_queries = rows_from(s->queries, row),
+                           .max = p->state.max + row,
+                           .sum = p->state.sum + row,
+                           .accumulator = p->state.accumulator + row * job->value_pitch,
+                           .scores = p->buffers.scores,
+                           .weights = s->weights,
+                           .scaled_weights = s->scaled_weights,
+                           .rounded_weights = s->rounded_weights};
 }
 
 static void attend_tile(panel *p, size_t count, size_t origin, size_t first, size_t end) {
-    const attention_job *job = p->job;
-    const char *head = head_at(p, origin);
-    const char *next = next_head(p, origin);
     (void)count;
+    page_head page = page_at(p, origin), next = page_after(p, origin);
+    if (end - origin > frame_of(page)->exact)
+        round_queries_for(p, page);
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
-        integer_tile tile = {head, next, first - origin, end - origin};
+        integer_tile tile = {page, next, first - origin, end - origin};
         score_rule rule;
         if (!make_rule(p, row, origin, &tile.first, &tile.end, &rule))
             continue;
-        integer_block block = {.format = p->k.format,
-                               .rows = rows_of_block(p, row),
-                               .query_pitch = job->key_pitch,
-                               .accumulator_pitch = job->value_pitch,
-                               .queries = p->queries + row * job->key_pitch,
-                               .scores = p->buffers.scores,
-                               .weights = p->buffers.bias,
-                               .max = p->state.max + row,
-                               .sum = p->state.sum + row,
-                               .accumulator = p->state.accumulator + row * job->value_pitch,
-                               .rounded_weights = (int16_t *)p->buffers.packed_values};
-        job->table->integer->attend_tile(&block, &tile, &rule);
-        next = NULL;
+        integer_block block = block_at(p, row);
+        p->job->table->integer->attend_tile(&block, &tile, &rule);
+        next.data = NULL; /* The first block has fetched it. */
     }
 }
 
 static void restore(const panel *p, float *row) {
-    if (p->k.format->number_bytes == 1)
-        p->job->table->integer->unrotate(row, p->k.format->value_dim);
+    const rounded_arrays *arrays = ((integer_scratch *)p->own)->arrays;
+    p->job->table->integer->restore_values(arrays ? &arrays->format : p->k.formats, row);
 }
 
-static float largest_scale(const char *scales, size_t dim, size_t first, size_t end) {
+/* Bounding keys, for faint.c */
+
+/* Infinite if one of them is NaN. */
+static float largest_of(const float *x, size_t first, size_t end, size_t step) {
     float largest = 0;
-    for (size_t run = 0; run < runs_in(dim); run++) {
-        for (size_t slot = first; slot < end; slot++) {
-            float scale = fabsf(((const float *)scales)[run * PAGE_TOKENS + slot]);
-            largest = scale <= largest ? largest : isnan(scale) ? INFINITY : scale;
-        }
-    }
+    for (size_t i = first; i < end; i++)
+        largest = fabsf(x[i * step]) <= largest ? largest
+                  : isnan(x[i * step])          ? INFINITY
+                                                : fabsf(x[i * step]);
+    return largest;
+}
+
+static float largest_scale(page_head page, size_t scales, size_t dim, size_t first, size_t end) {
+    float largest = 0;
+    for (size_t run = 0; run < runs_in(dim); run++)
+        largest =
+            fmaxf(largest, largest_of(floats_at(page, scales) + run * PAGE_TOKENS, first, end, 1));
     return largest;
 }
 
 static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
-    const page_format *f = p->k.format;
-    const char *head = head_at(p, origin);
-    if (largest_scale(head + f->value_scales, f->value_dim, first - origin, end - origin) ==
-        INFINITY)
+    page_head page = page_at(p, origin);
+    const page_format *f = page.format;
+    const key_frame *frame = frame_of(page);
+    first -= origin;
+    end -= origin;
+    if (largest_scale(page, f->value_scales, f->value_dim, first, end) == INFINITY)
         return INFINITY;
-    return largest_scale(head + f->key_scales, f->key_dim, first - origin, end - origin) *
-           (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN);
+    float exact = 0;
+    for (; first < min_size(end, frame->exact); first++)
+        exact = fmaxf(exact, largest_of(exact_key(page, first), 0, f->key_dim, GROUP));
+    if (first == end)
+        return exact;
+
+    /* In the frame, no element of a direction is above 1. */
+    float in_frame =
+        largest_scale(page, f->key_scales, f->key_dim, first, end) *
+            (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN) +
+        largest_of(floats_at(page, f->coefficients[0]), first, end, 1) +
+        largest_of(floats_at(page, f->coefficients[1]), max_size(first, frame->second), end, 1);
+    float least_factor = INFINITY;
+    for (size_t i = 0; i < f->key_dim; i++)
+        least_factor = fminf(least_factor, floats_at(page, f->channel_factors)[i]);
+    return fmaxf(exact, in_frame / least_factor);
 }
 
-const attention_path integer_path = {.tile_keys = PAGE_TOKENS,
-                                     .fold_keys = FOLD_KEYS,
-                                     .cut = cut,
-                                     .load_queries = load_queries,
-                                     .attend_tile = attend_tile,
-                                     .restore = restore,
-                                     .bound_keys = bound_keys};
+#define INTEGER_PATH(how_to_cut)                                                                   \
+    {.tile_keys = PAGE_TOKENS,                                                                     \
+     .fold_keys = FOLD_KEYS,                                                                       \
+     .cut = how_to_cut,                                                                            \
+     .lay_out = lay_out,                                                                           \
+     .load_queries = load_queries,                                                                 \
+     .attend_tile = attend_tile,                                                                   \
+     .restore = restore,                                                                           \
+     .bound_keys = bound_keys}
+
+const attention_path integer_cache_path = INTEGER_PATH(cut_for_cache);
+const attention_path integer_array_path = INTEGER_PATH(cut_for_arrays);

@@ -32,6 +32,8 @@ typedef struct {
     size_t rows, panels, panel_rows, block_rows;
     size_t splits, split_keys, first_split;
     size_t heads_together; /* KV heads to a task */
+    size_t panel_tasks;    /* among which a head's panels are dealt out; by default one for each */
+    size_t own_pages;      /* that a task rounds from arrays */
     size_t tasks, first_task, first_partial;
     double nanoseconds;
 } sequence_plan;
@@ -41,6 +43,13 @@ typedef struct {
 
 static inline int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
     return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
+}
+
+/* The position of a sequence's first query. */
+static inline int64_t first_position(const attention_job *job, const sequence_plan *plan) {
+    const ps_array *offset = &job->options->q_offset;
+    return offset->dtype ? per_sequence(job, offset, plan->sequence)
+                         : (int64_t)plan->keys - (int64_t)plan->queries;
 }
 
 /* exp(score - max), where a score of -inf has no weight even if it is the maximum. */

@@ -85,6 +85,7 @@ typedef struct {
     float *tile_accumulator;
     online_softmax state, earlier;
     tile_buffers buffers;
+    void *own; /* what the path's lay_out gave */
 } panel;
 
 struct attention_path {
@@ -94,6 +95,8 @@ struct attention_path {
     bool rows_in_lanes; /* a block's scores are [key][row], and its accumulator [dim][row] */
     /* Sets panel_rows, block_rows and split_keys. */
     void (*cut)(const attention_job *job, sequence_plan *plan);
+    /* Takes scratch of its own, given the most that any sequence needs. May be null. */
+    void *(*lay_out)(const attention_job *job, const sequence_plan *largest, arena *a);
     void (*load_queries)(panel *p);
     /* Folds in keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
     void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
@@ -111,6 +114,15 @@ static inline size_t rows_of_block(const panel *p, size_t first_row) {
 
 static inline size_t head_of_row(const panel *p, size_t row) {
     return p->kv_head * p->job->group + p->row[row].member;
+}
+
+/* For a path whose queries are [row][key_pitch]. They are multiplied by the softmax's scale. */
+static inline void load_query_rows(const panel *p) {
+    const attention_job *job = p->job;
+    size_t dim = job->source->key_dim;
+    job->table->f32->read(&p->q, p->rows, dim, p->queries, job->key_pitch);
+    for (size_t row = 0; row < p->rows; row++)
+        job->table->f32->scale(p->queries + row * job->key_pitch, dim, job->options->scale);
 }
 
 static inline size_t accumulator_index(const panel *p, size_t row, size_t i) {

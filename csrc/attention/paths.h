@@ -4,6 +4,7 @@
 
 #include "attention/panel.h"
 
-extern const attention_path prefill_path, decode_path, weights_path, integer_path;
+extern const attention_path prefill_path, decode_path, weights_path, integer_cache_path,
+    integer_array_path;
 
 #endif

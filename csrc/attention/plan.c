@@ -17,22 +17,41 @@ static bool prefill_is_faster(const attention_job *job, size_t rows) {
     return 3 * (paid + packing) * (key_dim + value_dim) < 4 * decode;
 }
 
-static const attention_path *choose_path(const attention_job *job, size_t rows) {
+/* The most keys that one query can see. */
+static size_t keys_in_window(const attention_job *job, const sequence_plan *plan) {
+    int64_t left = plan->left, right = job->options->right;
+    bool narrower = left >= 0 && right >= 0 && (uint64_t)left + (uint64_t)right < plan->keys;
+    return narrower ? (size_t)(left + right + 1) : plan->keys;
+}
+
+/* Rounding a query or a key takes as long as many of its products, so it must have enough. */
+static bool rounding_pays(const attention_job *job, const sequence_plan *plan) {
+    double keys = (double)keys_in_window(job, plan), queries = (double)plan->queries;
+    bool is_triangle = job->options->right >= 0 && keys == (double)plan->keys;
+    double keys_of_a_row = is_triangle ? keys - fmin(queries, keys) / 2 : keys;
+    double rows_of_a_key =
+        (double)plan->rows * keys_of_a_row / fmin((double)plan->keys, keys + queries);
+    double dim = (double)(job->source->key_dim + job->source->value_dim) / 2;
+    double query_cost = (QUERY_ROUNDING + NARROW_QUERY_ROUNDING / dim) /
+                        (job->table->integer->has_dot_products ? DOT_PRODUCT_GAIN : 1);
+    return query_cost / keys_of_a_row + KEY_ROUNDING * query_cost / rows_of_a_key < 1;
+}
+
+static const attention_path *choose_path(const attention_job *job, const sequence_plan *plan) {
     if (job->weights_only)
         return &weights_path;
-    return rows > MAX_BLOCK_ROWS || prefill_is_faster(job, rows) ? &prefill_path : &decode_path;
+    if (job->options->precision != PS_FLOAT32 && rounding_pays(job, plan))
+        return &integer_array_path;
+    return plan->rows > MAX_BLOCK_ROWS || prefill_is_faster(job, plan->rows) ? &prefill_path
+                                                                             : &decode_path;
 }
 
 /* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */
 static double estimate_time(const attention_job *job, const sequence_plan *plan) {
     const kv_source *source = job->source;
-    double keys = (double)plan->keys, rows = (double)plan->rows;
-    int64_t left = plan->left, right = job->options->right;
-    double in_window = (double)left + (double)right + (double)plan->queries;
-    if (left >= 0 && right >= 0 && in_window < keys)
-        keys = in_window;
+    double keys = (double)min_size(plan->keys, keys_in_window(job, plan) + plan->queries);
     double numbers = (keys + 16) * (double)(source->key_dim + source->value_dim + 16);
-    return (double)source->kv_heads * numbers * (0.08 + 0.025 * rows);
+    return (double)source->kv_heads * numbers * (0.08 + 0.025 * (double)plan->rows);
 }
 
 /* Where memory is the limit and heads share its pages, a task takes several heads through each
@@ -51,15 +70,17 @@ static void cut(const attention_job *job, sequence_plan *plan) {
     plan->rows = plan->queries * job->group;
     if (!plan->rows)
         return;
-    plan->path = plan->path ? plan->path : choose_path(job, plan->rows);
+    plan->path = plan->path ? plan->path : choose_path(job, plan);
     plan->path->cut(job, plan);
     plan->panels = ceil_div(plan->rows, plan->panel_rows);
+    plan->panel_tasks =
+        plan->panel_tasks ? min_size(plan->panel_tasks, plan->panels) : plan->panels;
     plan->splits = plan->keys > plan->split_keys
                        ? ceil_div(plan->keys, plan->split_keys) - plan->first_split
                        : 1;
     plan->heads_together = heads_together(job, plan);
     plan->tasks =
-        ceil_div(job->source->kv_heads, plan->heads_together) * plan->panels * plan->splits;
+        ceil_div(job->source->kv_heads, plan->heads_together) * plan->panel_tasks * plan->splits;
     plan->nanoseconds = estimate_time(job, plan);
 }
 

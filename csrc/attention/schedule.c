@@ -11,7 +11,9 @@ typedef struct {
     char *partials;
     double nanoseconds;
     /* The most that any sequence needs. */
-    size_t panel_rows, block_rows, blocks, heads_together, keys;
+    sequence_plan largest;
+    size_t blocks;
+    const attention_path *path_with_scratch; /* A job has no more than one such. */
 } schedule;
 
 static online_softmax lay_out_state(const attention_job *job, size_t rows, arena *a) {
@@ -27,11 +29,11 @@ static tile_buffers lay_out_buffers(const schedule *s, arena *a) {
     size_t column = max_size(PAGE_TOKENS, KEY_TILE + TILE_OVERSHOOT) * sizeof(float);
     size_t weights = job->weights_only ? padded_pitch(job->source->most_keys) : 0;
     tile_buffers b;
-    b.scores = arena_take(a, s->block_rows, column);
-    b.bias = arena_take(a, s->block_rows, column);
+    b.scores = arena_take(a, s->largest.block_rows, column);
+    b.bias = arena_take(a, s->largest.block_rows, column);
     b.packed_keys = arena_take(a, job->key_pitch, column);
     b.packed_values = arena_take(a, job->value_pitch, column);
-    b.weights = arena_take(a, weights, s->panel_rows * sizeof(float));
+    b.weights = arena_take(a, weights, s->largest.panel_rows * sizeof(float));
     b.key_offsets = arena_take(a, KEY_TILE, sizeof(ptrdiff_t));
     b.value_offsets = arena_take(a, KEY_TILE, sizeof(ptrdiff_t));
     return b;
@@ -40,12 +42,13 @@ static tile_buffers lay_out_buffers(const schedule *s, arena *a) {
 static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     const attention_job *job = s->job;
     const ps_array *mask = &job->options->mask;
-    size_t rows = s->panel_rows;
+    size_t rows = s->largest.panel_rows;
     bool strided_mask = mask->dtype && axis_stride(mask, -1) != dtype_size(mask->dtype);
     p->plan = NULL;
     p->row = arena_take(a, rows, sizeof *p->row);
     p->block_spans = arena_take(a, s->blocks, sizeof *p->block_spans);
-    p->column_changes = arena_take(a, strided_mask ? s->keys + 1 : 0, sizeof *p->column_changes);
+    p->column_changes =
+        arena_take(a, strided_mask ? s->largest.keys + 1 : 0, sizeof *p->column_changes);
     p->q_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     p->out_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     p->lse_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
@@ -53,18 +56,20 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     p->key_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->value_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->queries = arena_take(a, job->key_pitch, rows * sizeof(float));
-    p->tile_accumulator = arena_take(a, job->value_pitch, s->block_rows * sizeof(float));
+    p->tile_accumulator = arena_take(a, job->value_pitch, s->largest.block_rows * sizeof(float));
     p->state = lay_out_state(job, rows, a);
     p->earlier = lay_out_state(job, rows, a);
     p->buffers = lay_out_buffers(s, a);
 }
 
 static panel *lay_out(const schedule *s, arena *a) {
-    panel *panels = arena_take(a, s->heads_together, sizeof *panels), measured;
-    head_tile *heads = arena_take(a, s->heads_together, sizeof *heads);
-    for (size_t i = 0; i < s->heads_together; i++) {
+    panel *panels = arena_take(a, s->largest.heads_together, sizeof *panels), measured;
+    head_tile *heads = arena_take(a, s->largest.heads_together, sizeof *heads);
+    void *own = s->path_with_scratch ? s->path_with_scratch->lay_out(s->job, &s->largest, a) : NULL;
+    for (size_t i = 0; i < s->largest.heads_together; i++) {
         panel *p = panels ? &panels[i] : &measured;
         lay_out_panel(s, p, a);
+        p->own = own;
         p->head = heads ? &heads[i] : NULL;
     }
     return panels;
@@ -90,19 +95,29 @@ static void copy_state(const panel *p, const online_softmax *to, const online_so
     memcpy(to->accumulator, from->accumulator, rows * p->job->value_pitch * sizeof(float));
 }
 
-/* Opens the panels of a sequence's task, and counts them. */
-static size_t open_task(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
-    size_t number = task / plan->splits, first_head = number / plan->panels * plan->heads_together;
+/* What a task's number stands for. */
+typedef struct {
+    size_t first_head, first_turn, split;
+} task_place;
+
+static task_place place_of(const sequence_plan *plan, size_t task) {
+    size_t number = task / plan->splits;
+    return (task_place){number / plan->panel_tasks * plan->heads_together,
+                        number % plan->panel_tasks, task % plan->splits};
+}
+
+/* Opens one panel of each of a task's heads, and counts them. The last panel has the first turn,
+ * since under a causal mask it takes longest. */
+static size_t open_panels(const schedule *s, const sequence_plan *plan, size_t first_head,
+                          size_t turn, panel *panels) {
     size_t count = min_size(plan->heads_together, s->job->source->kv_heads - first_head);
-    /* The last panel comes first: under a causal mask it takes longest. */
     for (size_t i = 0; i < count; i++)
-        panel_open(&panels[i], s->job, plan, first_head + i,
-                   plan->panels - 1 - number % plan->panels);
+        panel_open(&panels[i], s->job, plan, first_head + i, plan->panels - 1 - turn);
     return count;
 }
 
-static void attend_split(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
-    size_t count = open_task(s, plan, task, panels), split = task % plan->splits;
+static void attend_split(const schedule *s, const sequence_plan *plan, size_t split, panel *panels,
+                         size_t count) {
     size_t first = (plan->first_split + split) * plan->split_keys;
     panels_attend(panels, count, first, first + min_size(plan->split_keys, plan->keys - first));
     for (panel *p = panels; p < panels + count; p++) {
@@ -117,10 +132,18 @@ static void attend_split(const schedule *s, const sequence_plan *plan, size_t ta
     }
 }
 
+static void attend_task(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
+    task_place at = place_of(plan, task);
+    for (size_t turn = at.first_turn; turn < plan->panels; turn += plan->panel_tasks)
+        attend_split(s, plan, at.split, panels, open_panels(s, plan, at.first_head, turn, panels));
+}
+
+/* A sequence with splits has a task for each panel. */
 static void fold_splits(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
-    if (plan->splits == 1 || task % plan->splits)
+    task_place at = place_of(plan, task);
+    if (plan->splits == 1 || at.split)
         return;
-    size_t count = open_task(s, plan, task, panels);
+    size_t count = open_panels(s, plan, at.first_head, at.first_turn, panels);
     for (panel *p = panels; p < panels + count; p++) {
         online_softmax partial = partial_state(s, p, 0);
         copy_state(p, &p->state, &partial);
@@ -147,7 +170,7 @@ static void for_tasks(task_step *step, const schedule *s, size_t first, size_t e
 }
 
 static void attend_tasks(const void *s, size_t first, size_t end, arena scratch) {
-    for_tasks(attend_split, s, first, end, scratch);
+    for_tasks(attend_task, s, first, end, scratch);
 }
 
 static void fold_tasks(const void *s, size_t first, size_t end, arena scratch) {
@@ -177,11 +200,13 @@ static void add_plan(schedule *s, sequence_plan *plan) {
         size_t bytes = size_product(states, state_bytes(s->job, plan));
         s->partial_bytes = min_size(s->partial_bytes + bytes, TOO_LARGE);
     }
-    s->panel_rows = max_size(s->panel_rows, plan->panel_rows);
-    s->block_rows = max_size(s->block_rows, plan->block_rows);
+    s->largest.panel_rows = max_size(s->largest.panel_rows, plan->panel_rows);
+    s->largest.block_rows = max_size(s->largest.block_rows, plan->block_rows);
+    s->largest.own_pages = max_size(s->largest.own_pages, plan->own_pages);
+    s->path_with_scratch = plan->path->lay_out ? plan->path : s->path_with_scratch;
     s->blocks = max_size(s->blocks, plan->panel_rows / plan->block_rows);
-    s->heads_together = max_size(s->heads_together, plan->heads_together);
-    s->keys = max_size(s->keys, plan->keys);
+    s->largest.heads_together = max_size(s->largest.heads_together, plan->heads_together);
+    s->largest.keys = max_size(s->largest.keys, plan->keys);
 }
 
 ps_status run_plans(const attention_job *job, sequence_plan *plans) {

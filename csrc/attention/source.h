@@ -12,7 +12,7 @@ typedef struct {
     size_t page_size, first_page;
     int64_t page_origin;
     ptrdiff_t page_stride, head_stride;
-    const page_format *format; /* only in a KV cache */
+    const page_format *formats; /* only in a KV cache: of its first page, and of the others */
 } kv_rows;
 
 struct kv_source {
@@ -39,6 +39,27 @@ array_source source_of_arrays(ps_array k, ps_array v, const ps_attention_options
 static inline ptrdiff_t page_offset(const kv_rows *r, size_t page) {
     return (ptrdiff_t)(integer_at(&r->pages, page - r->first_page) - r->page_origin) *
            r->page_stride;
+}
+
+/* The offsets of keys [first, end), plus `shift`. */
+static inline void find_offsets(const kv_rows *r, size_t first, size_t end, ptrdiff_t shift,
+                                ptrdiff_t *offsets) {
+    bool paged = r->pages.dtype;
+    size_t page_size = paged ? r->page_size : SIZE_MAX, page = paged ? first / page_size : 0;
+    ptrdiff_t stride = r->rows.row_stride;
+    for (size_t slot = paged ? first % page_size : first; first < end; page++, slot = 0) {
+        ptrdiff_t offset = shift + (ptrdiff_t)slot * stride + (paged ? page_offset(r, page) : 0);
+        size_t count = min_size(end - first, page_size - slot);
+        for (size_t i = 0; i < count; i++, offset += stride)
+            *offsets++ = offset;
+        first += count;
+    }
+}
+
+static inline page_head cached_page(const kv_rows *r, size_t kv_head, size_t page) {
+    const page_format *format = &r->formats[page > 0];
+    char *const *table = (char *const *)r->pages.data;
+    return (page_head){format, table[page - r->first_page] + kv_head * format->head_bytes};
 }
 
 #endif

@@ -1,21 +1,6 @@
 /* Finds a tile of float keys and values, and copies it where a kernel can't read it in place. */
 #include "attention/float_tiles.h"
 
-/* The offsets of keys [first, end), plus `shift`. */
-static void find_offsets(const kv_rows *r, size_t first, size_t end, ptrdiff_t shift,
-                         ptrdiff_t *offsets) {
-    bool paged = r->pages.dtype;
-    size_t page_size = paged ? r->page_size : SIZE_MAX, page = paged ? first / page_size : 0;
-    ptrdiff_t stride = r->rows.row_stride;
-    for (size_t slot = paged ? first % page_size : first; first < end; page++, slot = 0) {
-        ptrdiff_t offset = shift + (ptrdiff_t)slot * stride + (paged ? page_offset(r, page) : 0);
-        size_t count = min_size(end - first, page_size - slot);
-        for (size_t i = 0; i < count; i++, offset += stride)
-            *offsets++ = offset;
-        first += count;
-    }
-}
-
 static ptrdiff_t tile_start(const kv_rows *r, size_t origin) {
     return r->pages.dtype ? 0 : (ptrdiff_t)origin * r->rows.row_stride;
 }

@@ -31,24 +31,37 @@ static int64_t distance_to_nearest_key(panel *p, size_t row) {
     return llabs(r->position - nearest);
 }
 
+typedef struct {
+    int64_t before, after, keys;
+} window;
+
+static window window_of(const attention_job *job, const sequence_plan *plan) {
+    int64_t right = job->options->right;
+    return (window){plan->left < 0 ? 2 * FAR : clamp(plan->left, 0, 2 * FAR),
+                    right < 0 ? 2 * FAR : clamp(right, 0, 2 * FAR), (int64_t)plan->keys};
+}
+
+/* The keys that the queries from one position to another may see. */
+static key_span reach_of(window w, int64_t first, int64_t last) {
+    return (key_span){(size_t)clamp(first - w.before, 0, w.keys),
+                      (size_t)clamp(last + w.after + 1, 0, w.keys), false};
+}
+
+key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan) {
+    int64_t first = first_position(job, plan);
+    return reach_of(window_of(job, plan), first, first + (int64_t)plan->queries - 1);
+}
+
 void find_reach(panel *p) {
     const attention_job *job = p->job;
-    const ps_attention_options *options = job->options;
-    int64_t length = (int64_t)p->plan->keys;
-    int64_t offset = options->q_offset.dtype
-                         ? per_sequence(job, &options->q_offset, p->plan->sequence)
-                         : length - (int64_t)p->plan->queries;
-    int64_t before = p->plan->left < 0 ? 2 * FAR : clamp(p->plan->left, 0, 2 * FAR);
-    int64_t after = (options->right < 0 ? 2 * FAR : clamp(options->right, 0, 2 * FAR)) + 1;
-    int64_t position = offset + (int64_t)(p->first_row / job->group);
-
+    const window w = window_of(job, p->plan);
+    int64_t position = first_position(job, p->plan) + (int64_t)(p->first_row / job->group);
     size_t row = 0, member = p->first_row % job->group;
     p->reach = NO_ROWS;
     for (joint_span *block = p->block_spans; row < p->rows; block++) {
         joint_span joint = NO_ROWS;
         for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
-            key_span reach = {(size_t)clamp(position - before, 0, length),
-                              (size_t)clamp(position + after, 0, length), false};
+            key_span reach = reach_of(w, position, position);
             p->row[row] = (query_row){member, position, reach, reach, {0, 0}, 0, 0};
             joint = join(joint, joint_of(reach));
             if (++member == job->group) {
@@ -183,6 +196,8 @@ bool row_sees(const panel *p, size_t row, size_t key) {
     const key_span *span = &p->row[row].span;
     if (key < span->first || key >= span->end)
         return false;
+    if (!span->masked)
+        return true;
     row_view mask = mask_row(p, row);
-    return !span->masked || mask_value(&mask, key) != -INFINITY;
+    return mask_value(&mask, key) != -INFINITY;
 }

@@ -5,6 +5,7 @@
 #include "attention/panel.h"
 
 /* What positions, the window and the length allow, which is the same for all heads. */
+key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan);
 void find_reach(panel *p);
 void start_viewing(panel *p);
 /* Sets the spans and `resume` for keys [first, end), which lie in one tile. */

@@ -1,6 +1,5 @@
 /* Appends and attends as one act: the new tokens count only once everything has succeeded. */
 #include "attention/attention.h"
-#include "attention/paths.h"
 #include "cache/cache.h"
 
 typedef struct {
@@ -14,7 +13,7 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     const ps_cache *c = ((const cache_source *)job->source)->caches[plan->sequence];
     plan->keys = c->length + c->arriving;
     plan->left = c->window;
-    plan->path = holds_floats(c) || !plan->keys ? NULL : &integer_path;
+    plan->path = plan->keys ? c->codec->path : NULL;
     size_t mask_keys = axis_size(&job->options->mask, -1);
     if (mask_keys != 1 && mask_keys < plan->keys)
         return PS_BAD_COUNT;
@@ -22,17 +21,18 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     return window_first(c, oldest_query) < first_token(c) ? PS_FREED : PS_OK;
 }
 
+/* Float paths read the pages as a pool with a block table. A codec's own path uses cached_page. */
 static kv_rows rows_at(const ps_cache *c, size_t kv_head, size_t offset, size_t dim) {
     ps_dtype address = sizeof *c->pages == 8 ? PS_I64 : PS_I32;
-    return (kv_rows){.rows = {c->pages[0] + kv_head * c->format.head_bytes + offset, PS_F32,
+    return (kv_rows){.rows = {c->pages[0] + kv_head * c->formats->head_bytes + offset, PS_F32,
                               (ptrdiff_t)(dim * sizeof(float)), sizeof(float), NULL},
                      .pages = {(char *)c->pages, address, sizeof *c->pages, c->page_count},
                      .page_size = PAGE_TOKENS,
                      .first_page = c->first_page,
                      .page_origin = (intptr_t)c->pages[0],
                      .page_stride = 1,
-                     .head_stride = (ptrdiff_t)c->format.head_bytes,
-                     .format = &c->format};
+                     .head_stride = (ptrdiff_t)c->formats->head_bytes,
+                     .formats = c->formats};
 }
 
 static void find(const attention_job *job, const sequence_plan *plan, size_t kv_head, kv_rows *k,
@@ -40,8 +40,8 @@ static void find(const attention_job *job, const sequence_plan *plan, size_t kv_
     const ps_cache *c = ((const cache_source *)job->source)->caches[plan->sequence];
     if (!c->page_count)
         return; /* It has no keys to find. */
-    *k = rows_at(c, kv_head, 0, c->format.key_dim);
-    *v = rows_at(c, kv_head, c->format.values, c->format.value_dim);
+    *k = rows_at(c, kv_head, c->formats->keys, c->formats->key_dim);
+    *v = rows_at(c, kv_head, c->formats->values, c->formats->value_dim);
 }
 
 static ps_status append(ps_cache *const *caches, size_t count, const ps_array *k, const ps_array *v,

@@ -3,7 +3,7 @@
 #ifndef PS_CACHE_H
 #define PS_CACHE_H
 
-#include "kernels/table.h"
+#include "cache/codec.h"
 #include "runtime/guard.h"
 
 struct ps_cache {
@@ -11,7 +11,9 @@ struct ps_cache {
     uint64_t version; /* counts its changes */
     int64_t window;
     size_t kv_heads;
-    page_format format;
+    ps_precision precision;
+    const page_codec *codec;
+    page_format formats[2]; /* of its first page, and of the others */
     size_t length;
     /* Within a call: the tokens on their way in, and whether they gave the cache its shape. */
     size_t arriving, first_arrival;
@@ -20,13 +22,11 @@ struct ps_cache {
     size_t first_page, page_count, table_size;
 };
 
-static inline bool holds_floats(const ps_cache *c) {
-    return c->format.number_bytes == sizeof(float);
-}
 static inline size_t first_token(const ps_cache *c) { return c->first_page * PAGE_TOKENS; }
 
-static inline char *head_of(const ps_cache *c, size_t token, size_t kv_head) {
-    return c->pages[token / PAGE_TOKENS - c->first_page] + kv_head * c->format.head_bytes;
+static inline page_head head_of(const ps_cache *c, size_t page, size_t kv_head) {
+    const page_format *format = &c->formats[page > 0];
+    return (page_head){format, c->pages[page - c->first_page] + kv_head * format->head_bytes};
 }
 
 /* The first key that the query at a position sees. */
@@ -45,8 +45,5 @@ void cache_abandon(ps_cache *c);
 /* append.c: writes the arriving tokens. */
 ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *k,
                          const ps_array *v);
-
-/* records.c */
-size_t record_bytes(const page_format *f);
 
 #endif

@@ -4,6 +4,9 @@
 #include "cache/cache.h"
 #include "runtime/arena.h"
 
+static const page_codec *const codecs[PS_PRECISIONS] = {
+    [PS_FLOAT32] = &float_codec, [PS_INT16] = &integer_codec, [PS_INT8] = &integer_codec};
+
 /* It lies just before the page, which is aligned to a line. */
 typedef struct {
     atomic_size_t holders;
@@ -11,12 +14,11 @@ typedef struct {
 } page_header;
 
 static page_header *header_of(char *page) { return (page_header *)page - 1; }
-static size_t page_bytes(const ps_cache *c) {
-    return size_product(c->kv_heads, c->format.head_bytes);
+static size_t page_bytes(const ps_cache *c, size_t page) {
+    return size_product(c->kv_heads, c->formats[page > 0].head_bytes);
 }
 
-static char *new_page(const ps_cache *c) {
-    size_t bytes = page_bytes(c);
+static char *new_page(size_t bytes) {
     page_header *allocation =
         bytes < TOO_LARGE ? malloc(sizeof *allocation + CACHE_LINE + bytes) : NULL;
     if (!allocation)
@@ -75,8 +77,7 @@ void ps_cache_undo(ps_cache_change *change) {
         c->page_count += count;
         change->page_count = 0;
         c->first_page = change->first_page;
-        if (!(c->kv_heads = change->kv_heads))
-            c->format.key_dim = c->format.value_dim = 0;
+        c->kv_heads = change->kv_heads;
         keep_pages_up_to(c, c->length = change->length);
     }
     unguard_one(c);
@@ -104,30 +105,15 @@ static bool grow_table(ps_cache *c, size_t pages) {
     return true;
 }
 
-static page_format format_for(size_t number_bytes, size_t key_dim, size_t value_dim) {
-    bool integers = number_bytes < sizeof(float);
-    size_t column = PAGE_TOKENS * number_bytes, scales = integers ? PAGE_TOKENS * sizeof(float) : 0;
-    page_format f = {.number_bytes = number_bytes, .key_dim = key_dim, .value_dim = value_dim};
-    arena a = {0};
-    arena_take(&a, round_up(key_dim, integers ? 2 : 1), column);
-    f.key_scales = a.used;
-    arena_take(&a, runs_in(key_dim), scales);
-    f.value_scales = a.used;
-    arena_take(&a, runs_in(value_dim), scales);
-    f.values = a.used;
-    arena_take(&a, round_up(value_dim, integers ? GROUP : 1), column);
-    f.head_bytes = a.used;
-    return f;
-}
-
 ps_status cache_shape(ps_cache *c, size_t kv_heads, size_t key_dim, size_t value_dim) {
     if (!c->kv_heads && kv_heads) {
         c->newly_shaped = true;
         c->kv_heads = kv_heads;
-        c->format = format_for(c->format.number_bytes, key_dim, value_dim);
+        for (size_t page = 0; page < 2; page++)
+            c->formats[page] = c->codec->lay_out(c->precision, key_dim, value_dim, page == 0);
     }
-    bool same =
-        c->kv_heads == kv_heads && c->format.key_dim == key_dim && c->format.value_dim == value_dim;
+    bool same = c->kv_heads == kv_heads && c->formats->key_dim == key_dim &&
+                c->formats->value_dim == value_dim;
     return same && kv_heads ? PS_OK : PS_BAD_SHAPE;
 }
 
@@ -139,23 +125,32 @@ ps_status cache_reserve(ps_cache *c) {
         return PS_NO_MEMORY;
     char **last = c->length % PAGE_TOKENS ? &c->pages[c->page_count - 1] : NULL;
     if (last && header_of(*last)->holders > 1) {
-        char *copy = new_page(c);
+        size_t bytes = page_bytes(c, c->length / PAGE_TOKENS);
+        char *copy = new_page(bytes);
         if (!copy)
             return PS_NO_MEMORY;
-        memcpy(copy, *last, page_bytes(c));
+        memcpy(copy, *last, bytes);
         release(*last);
         *last = copy;
     }
     for (; c->page_count < pages; c->page_count++)
-        if (!(c->pages[c->page_count] = new_page(c)))
+        if (!(c->pages[c->page_count] = new_page(page_bytes(c, c->first_page + c->page_count))))
             return PS_NO_MEMORY;
     return PS_OK;
 }
 
+/* The first key that a cache needs at this length: its last token must be able to attend again, and
+ * the next page's frame is learnt from that token's page. */
+static size_t first_needed(const ps_cache *c, size_t length) {
+    return length ? window_first(c, length - 1) : 0;
+}
+
 void cache_commit(ps_cache *c, ps_cache_change *change) {
     *change = begin_change(c);
-    /* After a rewind of these tokens, the one before them must still be able to attend. */
-    size_t needed = c->arriving && c->length ? window_first(c, c->length - 1) / PAGE_TOKENS : 0;
+    /* These tokens can be rewound, and so can a page's worth however they came. */
+    size_t rewindable = max_size(c->arriving, PAGE_TOKENS), length = c->length + c->arriving;
+    size_t needed =
+        c->arriving ? first_needed(c, length - min_size(length, rewindable)) / PAGE_TOKENS : 0;
     if (needed > c->first_page && hand_over_pages(c, 0, needed - c->first_page, change))
         c->first_page = needed;
     c->length += c->arriving;
@@ -174,7 +169,7 @@ void cache_abandon(ps_cache *c) {
 ps_cache *ps_cache_new(ps_precision precision, int64_t window) {
     ps_cache *c = guards_ready() ? malloc(sizeof *c) : NULL;
     if (c)
-        *c = (ps_cache){.window = window, .format.number_bytes = 4 >> precision};
+        *c = (ps_cache){.window = window, .precision = precision, .codec = codecs[precision]};
     return c;
 }
 
@@ -191,7 +186,9 @@ ps_cache *ps_cache_fork(ps_cache *c) {
     guard_one(c);
     *fork = (ps_cache){.window = c->window,
                        .kv_heads = c->kv_heads,
-                       .format = c->format,
+                       .precision = c->precision,
+                       .codec = c->codec,
+                       .formats = {c->formats[0], c->formats[1]},
                        .length = c->length,
                        .first_page = c->first_page};
     bool has_table = grow_table(fork, c->page_count);
@@ -206,19 +203,22 @@ ps_cache *ps_cache_fork(ps_cache *c) {
 
 ps_cache_counts ps_cache_count(ps_cache *c) {
     guard_one(c);
-    ps_cache_counts counts = {(int64_t)c->kv_heads,
-                              (int64_t)c->format.key_dim,
-                              (int64_t)c->format.value_dim,
-                              (int64_t)c->length,
-                              (int64_t)first_token(c),
-                              (int64_t)(c->page_count * page_bytes(c)),
-                              (int64_t)(c->kv_heads * record_bytes(&c->format))};
+    ps_cache_counts counts = {0};
+    if (c->kv_heads) {
+        size_t bytes = c->page_count
+                           ? page_bytes(c, c->first_page) + (c->page_count - 1) * page_bytes(c, 1)
+                           : 0;
+        counts = (ps_cache_counts){(int64_t)c->kv_heads,           (int64_t)c->formats->key_dim,
+                                   (int64_t)c->formats->value_dim, (int64_t)c->length,
+                                   (int64_t)first_token(c),        (int64_t)bytes};
+    }
     unguard_one(c);
     return counts;
 }
 
 static ps_status rewind_to(ps_cache *c, size_t length, ps_cache_change *change) {
-    if (window_first(c, length) < first_token(c))
+    bool loses_last_page = length && length == first_token(c) && length < c->length;
+    if (window_first(c, length) < first_token(c) || loses_last_page)
         return PS_FREED;
     size_t kept = ceil_div(length, PAGE_TOKENS) - c->first_page;
     *change = begin_change(c);

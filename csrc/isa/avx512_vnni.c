@@ -1,4 +1,5 @@
-/* AVX-512 with the integer kernels compiled for VNNI. The bits are the same. */
+/* The integer kernels for AVX-512 with VNNI. */
+#include "isa/features.h"
 #include "kernels/table.h"
 
 #if PS_X86
@@ -11,17 +12,11 @@
 #pragma GCC target("avx512f,avx512bw,avx512vnni,fma,popcnt")
 #endif
 
-#define PS_VNNI
+#define PS_BYTE_DOT
 #include "simd/avx512.h"
 
+#define ISA(name) avx512_vnni_##name
 #include "kernels/attention_integer.h"
-#include "kernels/peak.h"
-
-extern const real_kernels avx512_f32, avx512_f64;
-extern const attention_kernels avx512_attention;
-extern const sampling_kernels avx512_sampling;
-const kernel_table avx512_vnni_kernels = {
-    FUSED_FMA, &avx512_f32, &avx512_f64, &avx512_attention, &integer, &avx512_sampling, peak_flops};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -16,6 +16,7 @@
 
 const real_kernels REAL_KERNELS = {
     .dtype = REAL_DTYPE,
+    .fused_fma = FUSED_FMA,
     .read = read_rows,
     .read_transposed = read_transposed,
     .write = write_rows,
@@ -64,6 +65,7 @@ const attention_kernels ISA(attention) = {
     .scale_rows = scale_rows,
     .scale_lanes = scale_lanes,
     .largest = largest,
+    .peak_flops = peak_flops,
 };
 
 const sampling_kernels ISA(sampling) = {
@@ -80,8 +82,4 @@ const sampling_kernels ISA(sampling) = {
     .moments_from = ISA(moments_from),
     .narrow_logits = ISA(narrow_logits),
 };
-
-extern const real_kernels ISA(f64);
-const kernel_table ISA(kernels) = {FUSED_FMA, &ISA(f32),      &ISA(f64), &ISA(attention),
-                                   &integer,  &ISA(sampling), peak_flops};
 #endif

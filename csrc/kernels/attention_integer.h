@@ -1,273 +1,356 @@
-/* Attention on an integer cache, for any number of rows. Keys lie across the lanes, and queries and
- * weights are broadcast. Integer sums are exact and each row's float steps are its own, so a row
- * has the same bits in any block. */
+/* Attention on a page of integers, for any number of rows. Integer sums are exact and each row's
+ * float steps are its own, so a row has the same bits in any block. */
 #ifndef PS_KERNELS_ATTENTION_INTEGER_H
 #define PS_KERNELS_ATTENTION_INTEGER_H
 
 #include "kernels/attention_score.h"
+#include "kernels/integer_products.h"
 #include "kernels/quantise.h"
-
-enum { INTEGER_ROWS = 4 };
-
-/* out[row][column] = out * carry[row] + row_scale * column_scale * (a[row] . b[column]).
- * Null carries overwrite, and null column scales are 1. b is in groups, as a page's K and V are. */
-typedef struct {
-    const int16_t *a;
-    const char *b;
-    size_t a_pitch, group_bytes, pairs, out_pitch, row_scale_pitch;
-    const float *row_scales, *column_scales, *carry;
-    float *out;
-    /* While it reads one part of the cache, it fetches the next in address order. */
-    uintptr_t ahead, ahead_step;
-} product;
-
-TEMPLATE void integer_microkernel(bool fetches, size_t rows, size_t vectors, size_t bytes,
-                                  product *p, size_t row, size_t column) {
-    const int16_t *a = p->a + row * p->a_pitch;
-    const char *b = p->b + column / GROUP * p->group_bytes + column % GROUP * 2 * bytes;
-    size_t a_pitch = p->a_pitch, group_bytes = p->group_bytes;
-    uintptr_t ahead = p->ahead, ahead_step = p->ahead_step * vectors;
-    isum sums[INTEGER_ROWS][INTEGER_VECTORS];
-    UNROLL
-    for (size_t i = 0; i < rows; i++)
-        for (size_t j = 0; j < vectors; j++)
-            sums[i][j] = izero();
-    const int16_t *end = a + 2 * p->pairs;
-    UNROLL_TWICE
-    for (; a < end; a += 2, b += 2 * GROUP * bytes, ahead += ahead_step) {
-        UNROLL
-        for (size_t byte = 0; byte < vectors * LANES * 2 * bytes; byte += CACHE_LINE)
-            if (fetches)
-                PREFETCH_TO_L2(ahead + byte);
-        ipairs columns[INTEGER_VECTORS];
-        UNROLL
-        for (size_t j = 0; j < vectors; j++) {
-            const char *at = b + j * LANES / GROUP * group_bytes + j * LANES % GROUP * 2 * bytes;
-            columns[j] = bytes == 1 ? iload_bytes(at) : iload(at);
-        }
-        UNROLL
-        for (size_t i = 0; i < rows; i++) {
-            ipairs pair = isplat(a + i * a_pitch);
-            UNROLL
-            for (size_t j = 0; j < vectors; j++)
-                sums[i][j] = idot(sums[i][j], pair, columns[j]);
-        }
-    }
-    p->ahead = ahead;
-    const float *column_scales = p->column_scales, *carry = p->carry;
-    UNROLL
-    for (size_t i = 0; i < rows; i++) {
-        vec row_scale = vsplat(p->row_scales[(row + i) * p->row_scale_pitch]);
-        float *out = p->out + (row + i) * p->out_pitch + column;
-        UNROLL
-        for (size_t j = 0; j < vectors; j++) {
-            vec scale = column_scales ? vmul(row_scale, vload(column_scales + column + j * LANES))
-                                      : row_scale;
-            vec term = vmul(ito_real(sums[i][j]), scale);
-            vstore(out + j * LANES,
-                   carry ? vfma(vload(out + j * LANES), vsplat(carry[row + i]), term) : term);
-        }
-    }
-}
-
-TEMPLATE void multiply_columns(size_t vectors, size_t bytes, product *p, size_t rows,
-                               size_t column) {
-    size_t row = 0;
-    for (; row + INTEGER_ROWS <= rows; row += INTEGER_ROWS) {
-        if (p->ahead_step)
-            integer_microkernel(true, INTEGER_ROWS, vectors, bytes, p, row, column);
-        else
-            integer_microkernel(false, INTEGER_ROWS, vectors, bytes, p, row, column);
-    }
-    if (rows - row == 3)
-        integer_microkernel(true, 3, vectors, bytes, p, row, column);
-    else if (rows - row == 2)
-        integer_microkernel(true, 2, vectors, bytes, p, row, column);
-    else if (rows - row == 1)
-        integer_microkernel(true, 1, vectors, bytes, p, row, column);
-}
-
-TEMPLATE void multiply_as(size_t bytes, product *p, size_t rows, size_t column, size_t end) {
-    enum { WIDTH = INTEGER_VECTORS * LANES, ALIGNMENT = WIDTH < (int)GROUP ? WIDTH : (int)GROUP };
-    while (column < end) {
-        bool wide = column % ALIGNMENT == 0 && column + WIDTH - LANES < end;
-        if (wide)
-            multiply_columns(INTEGER_VECTORS, bytes, p, rows, column);
-        else
-            multiply_columns(1, bytes, p, rows, column);
-        column += wide ? WIDTH : LANES;
-    }
-}
-
-static NOINLINE void multiply_integers(size_t bytes, product *p, size_t rows, size_t first,
-                                       size_t end) {
-    if (bytes == 1)
-        multiply_as(1, p, rows, first, end);
-    else
-        multiply_as(2, p, rows, first, end);
-}
-
-/* All groups of rows together fetch as many bytes as one of them reads. */
-TEMPLATE uintptr_t prefetch_step(const integer_block *block, const integer_tile *tile) {
-    return tile->next ? ceil_div(2 * LANES * block->format->number_bytes,
-                                 ceil_div(block->rows, INTEGER_ROWS))
-                      : 0;
-}
-
-static void integer_scores(const integer_block *block, const integer_tile *tile, size_t first) {
-    const page_format *f = block->format;
-    float ones[MAX_BLOCK_ROWS];
-    for (size_t row = 0; f->key_dim > SCALE_RUN && row < block->rows; row++)
-        ones[row] = 1;
-    product p = {.a_pitch = 2 * block->query_pitch,
-                 .group_bytes = key_start(f, GROUP) * f->number_bytes,
-                 .out_pitch = PAGE_TOKENS,
-                 .row_scale_pitch = block->query_pitch,
-                 .out = block->scores,
-                 .ahead = (uintptr_t)tile->head + f->values,
-                 .ahead_step = prefetch_step(block, tile)};
-    for (size_t run = 0; run < runs_in(f->key_dim); run++, p.carry = ones) {
-        p.a = (const int16_t *)block->queries + run * SCALE_RUN;
-        p.b = tile->head + key_step(run * SCALE_RUN) * f->number_bytes;
-        p.pairs = ceil_div(run_length(f->key_dim, run), 2);
-        p.row_scales = block->queries + block->query_pitch - 1 - run;
-        p.column_scales = (const float *)(tile->head + f->key_scales) + run * PAGE_TOKENS;
-        multiply_integers(f->number_bytes, &p, block->rows, first, tile->end);
-    }
-}
 
 /* One number for each row of a block. Steps across lanes take four rows at a time. */
 typedef struct {
-    float of[MAX_BLOCK_ROWS];
+    float of[INTEGER_BLOCK_ROWS];
 } per_row;
 
-/* Turns scores into weights, and gives the factor by which each accumulator must shrink. */
-TEMPLATE void integer_weights(integer_block b, size_t first, size_t end, per_row *carry) {
-    per_row max = {{0}}, shift, sum = {{0}};
-    vec four[4] = {vzero(), vzero(), vzero(), vzero()};
-    for (size_t row = 0; row < b.rows; row++) {
-        vec largest_score = vsplat(b.max[row]);
+TEMPLATE bool ends_four(size_t row, size_t rows) { return row % 4 == 3 || row + 1 == rows; }
+
+/* All groups of rows together fetch as many bytes as one of them reads. */
+TEMPLATE uintptr_t prefetch_step(const integer_block *block, const integer_tile *tile) {
+    return tile->next.data ? ceil_div(LANES * WORD_BYTES, ceil_div(block->rows, INTEGER_ROWS)) : 0;
+}
+
+/* Scores */
+
+TEMPLATE void exact_microkernel(int rows, int vectors, const integer_block *b, page_head head,
+                                size_t row, size_t key) {
+    vec sums[INTEGER_ROWS][EXACT_KEYS / LANES];
+    EACH(i, rows)
+        EACH(j, vectors)
+            sums[i][j] = vzero();
+    const float *queries = b->queries + row * b->query_pitch;
+    for (size_t dim = 0; dim < head.format->key_dim; dim++)
+        EACH(j, vectors) {
+            vec keys = vload(exact_key(head, key + j * LANES) + dim * GROUP);
+            EACH(i, rows)
+                sums[i][j] = vfma(vsplat(queries[i * b->query_pitch + dim]), keys, sums[i][j]);
+        }
+    EACH(i, rows)
+        EACH(j, vectors)
+            vstore(b->scores + (row + i) * PAGE_TOKENS + key + j * LANES, sums[i][j]);
+}
+
+static NOINLINE void score_exact_keys(const integer_block *b, page_head head) {
+    size_t row = 0;
+    for (; row + INTEGER_ROWS <= b->rows; row += INTEGER_ROWS)
+        for (size_t key = 0; key < EXACT_KEYS; key += 2 * LANES)
+            exact_microkernel(INTEGER_ROWS, 2, b, head, row, key);
+    for (; row < b->rows; row++)
+        exact_microkernel(1, EXACT_KEYS / LANES, b, head, row, 0);
+}
+
+/* Each query's dot product with one of the page's directions. */
+TEMPLATE void dot_direction(const integer_block *b, page_head head, int which, per_row *dots) {
+    const float *direction = floats_at(head, head.format->directions[which]);
+    for (size_t row = 0; row < b->rows; row += 4) {
+        vec sums[4] = {vzero(), vzero(), vzero(), vzero()};
+        for (size_t dim = 0; dim < head.format->key_dim; dim += LANES)
+            EACH(i, 4) /* Past the last row, it repeats that. */
+                sums[i] =
+                    vfma(vload(b->queries + min_size(row + i, b->rows - 1) * b->query_pitch + dim),
+                         vload(direction + dim), sums[i]);
+        vsum_four(dots->of + row, sums);
+    }
+}
+
+static NOINLINE void add_second_direction(const integer_block *b, page_head head, size_t first,
+                                          size_t end) {
+    const float *coefficients = floats_at(head, head.format->coefficients[1]);
+    per_row dots;
+    dot_direction(b, head, 1, &dots);
+    for (size_t row = 0; row < b->rows; row++) {
+        float *scores = b->scores + row * PAGE_TOKENS;
         for (size_t key = first; key < end; key += LANES)
-            largest_score = vmax(largest_score, vload(b.scores + row * PAGE_TOKENS + key));
+            vstore(scores + key,
+                   vfma(vload(coefficients + key), vsplat(dots.of[row]), vload(scores + key)));
+    }
+}
+
+static void score_rounded_keys(const integer_block *block, const integer_tile *tile, size_t first) {
+    const page_format *f = tile->head.format;
+    size_t bytes = f->number_bytes;
+    /* The first run of dimensions adds to the part along the direction, and later runs to that. */
+    per_row factors;
+    dot_direction(block, tile->head, 0, &factors);
+    product p = {.rows = block->rounded_queries,
+                 .columns = tile->head.data + f->keys,
+                 .group_bytes = key_group_bytes(f),
+                 .column_scales = floats_at(tile->head, f->key_scales),
+                 .base = floats_at(tile->head, f->coefficients[0]),
+                 .base_factors = factors.of,
+                 .out = block->scores,
+                 .out_pitch = PAGE_TOKENS,
+                 .ahead = (uintptr_t)tile->head.data + f->values,
+                 .ahead_step = prefetch_step(block, tile)};
+    for (size_t run = 0;;) {
+        p.words = words_in(run_length(f->key_dim, run), bytes);
+        multiply_keys(bytes, &p, block->rows, first, tile->end);
+        if (++run == runs_in(f->key_dim))
+            break;
+        p.rows.numbers += p.words * row_bytes_per_word(bytes);
+        p.rows.scales += p.rows.run_pitch;
+        p.rows.offsets += p.rows.run_pitch;
+        p.columns += p.words * CACHE_LINE;
+        p.column_scales += PAGE_TOKENS;
+        p.base = p.out;
+        p.base_pitch = p.out_pitch;
+        for (size_t row = 0; row < block->rows; row++)
+            factors.of[row] = 1;
+    }
+    if (frame_of(tile->head)->second < tile->end)
+        add_second_direction(block, tile->head, first, tile->end);
+}
+
+/* Weights */
+
+/* What the steps from scores to rounded weights pass on. */
+typedef struct {
+    size_t first, end;
+    per_row shift, carry;        /* what exp's argument loses; by what the accumulator shrinks */
+    per_row sum;                 /* of the weights */
+    per_row largest, scaled_sum; /* of the weights times their values' scales */
+} weighing;
+
+TEMPLATE void raise_maxima(const integer_block *b, weighing *w) {
+    per_row max;
+    vec four[4] = {vzero(), vzero(), vzero(), vzero()};
+    for (size_t row = 0; row < b->rows; row++) {
+        vec largest_score = vsplat(b->max[row]);
+        for (size_t key = w->first; key < w->end; key += LANES)
+            largest_score = vmax(largest_score, vload(b->scores + row * PAGE_TOKENS + key));
         four[row % 4] = largest_score;
-        if (row % 4 == 3 || row + 1 == b.rows)
+        if (ends_four(row, b->rows))
             vmax_four(max.of + row / 4 * 4, four);
     }
-    for (size_t row = 0; row < b.rows; row += LANES) {
-        vstore(shift.of + row, shift_for(vload(max.of + row)));
-        vstore(carry->of + row, vexp(vsub(vload(b.max + row), vload(shift.of + row))));
-        vstore(b.max + row, vload(max.of + row));
+    for (size_t row = 0; row < b->rows; row += LANES) {
+        vstore(w->shift.of + row, shift_for(vload(max.of + row)));
+        vstore(w->carry.of + row, vexp(vsub(vload(b->max + row), vload(w->shift.of + row))));
+        vstore(b->max + row, vload(max.of + row));
     }
-    for (size_t row = 0; row < b.rows; row++) {
-        vec total = vzero(), own_shift = vsplat(shift.of[row]);
-        for (size_t i = row * PAGE_TOKENS + first; i < row * PAGE_TOKENS + end; i += LANES) {
-            vec weight = vexp(vsub(vload(b.scores + i), own_shift));
-            vstore(b.weights + i, weight);
-            total = vadd(total, weight);
-        }
-        four[row % 4] = total;
-        if (row % 4 == 3 || row + 1 == b.rows)
-            vsum_four(sum.of + row / 4 * 4, four);
-    }
-    for (size_t row = 0; row < b.rows; row += LANES)
-        vstore(b.sum + row, vfma(vload(b.sum + row), vload(carry->of + row), vload(sum.of + row)));
 }
 
-/* A value that is not finite has a scale of NaN, which must reach only the rows that see it. */
-TEMPLATE vec scaled_weight(bool hides, const integer_block *b, const float *scales, size_t row,
-                           size_t key) {
-    size_t i = row * PAGE_TOKENS + key;
-    vec weight = vmul(vload(b->weights + i), vload(scales + key));
-    return hides ? vzero_where(vequal(vload(b->scores + i), vminus_inf()), weight) : weight;
+typedef struct {
+    const float *scores, *value_scales;
+    float *weights, *scaled;
+    vec shift, sum, largest, scaled_sum;
+} row_weighing;
+
+/* The first run of V finds the weights, and leaves them in `weights` if that is given. Later runs
+ * read them there. */
+TEMPLATE void weigh_keys(size_t bytes, bool hides, bool first_run, int count, row_weighing *r,
+                         size_t key) {
+    vec weights[ABREAST];
+    EACH(j, count)
+        weights[j] = first_run ? vsub(vload(r->scores + key + j * LANES), r->shift)
+                               : vload(r->weights + key + j * LANES);
+    if (first_run && bytes == 1)
+        vexp_roughly(count, weights);
+    else if (first_run)
+        vexp_each(count, weights);
+    EACH(j, count) {
+        size_t i = key + (size_t)j * LANES;
+        if (first_run && r->weights)
+            vstore(r->weights + i, weights[j]);
+        vec scaled = vmul(weights[j], vload(r->value_scales + i));
+        /* A value that is not finite has a scale of NaN, which must reach only the rows that see
+         * it. */
+        if (hides)
+            scaled = vzero_where(vequal(vload(r->scores + i), vminus_inf()), scaled);
+        vstore(r->scaled + i, scaled);
+        r->sum = vadd(r->sum, weights[j]);
+        r->largest = vmax(r->largest, scaled);
+        r->scaled_sum = vadd(r->scaled_sum, scaled);
+    }
 }
 
-/* Beside a sink, many small weights are alike. These offsets keep them from all rounding one way.
- */
-#define DITHER(n) (n - 7.5f) / 16, (n + 8 - 7.5f) / 16, (n + 4 - 7.5f) / 16, (n + 12 - 7.5f) / 16
-static const float dither[GROUP] = {DITHER(0), DITHER(2), DITHER(1), DITHER(3)};
+/* Folds the values' scales into the weights, so that the integers can be summed as they are. */
+TEMPLATE void weigh(size_t bytes, bool hides, bool first_run, integer_block b,
+                    const float *value_scales, bool keeps_weights, weighing *w) {
+    vec sums[4] = {vzero(), vzero(), vzero(), vzero()},
+        maxima[4] = {vzero(), vzero(), vzero(), vzero()},
+        scaled_sums[4] = {vzero(), vzero(), vzero(), vzero()};
+    size_t first = hides ? w->first : 0, end = hides ? w->end : PAGE_TOKENS;
+    for (size_t row = 0, start = 0; row < b.rows; row++, start += PAGE_TOKENS) {
+        row_weighing r = {b.scores + start,
+                          value_scales,
+                          keeps_weights ? b.weights + start : NULL,
+                          b.scaled_weights + start,
+                          vsplat(w->shift.of[row]),
+                          vzero(),
+                          vsplat(LEAST_SCALED),
+                          vzero()};
+        size_t key = first;
+        for (; key + (ABREAST - 1) * LANES < end; key += ABREAST * LANES)
+            weigh_keys(bytes, hides, first_run, ABREAST, &r, key);
+        for (; key < end; key += LANES)
+            weigh_keys(bytes, hides, first_run, 1, &r, key);
+        sums[row % 4] = r.sum;
+        maxima[row % 4] = r.largest;
+        scaled_sums[row % 4] = r.scaled_sum;
+        if (ends_four(row, b.rows)) {
+            vsum_four(w->sum.of + row / 4 * 4, sums);
+            vmax_four(w->largest.of + row / 4 * 4, maxima);
+            vsum_four(w->scaled_sum.of + row / 4 * 4, scaled_sums);
+        }
+    }
+}
 
-/* Folds the values' scales into the weights, and rounds those. Gives each row's scale. */
-TEMPLATE void round_weights(bool hides, integer_block b, const float *scales, size_t first,
-                            size_t end, per_row *scale) {
-    per_row max = {{0}}, sum = {{0}}, factor;
-    vec maxima[4] = {vzero(), vzero(), vzero(), vzero()},
-        sums[4] = {vzero(), vzero(), vzero(), vzero()};
-    for (size_t row = 0; row < b.rows; row++) {
-        vec own_max = vsplat(LEAST_SCALED), own_sum = vzero();
-        for (size_t key = first; key < end; key += LANES) {
-            vec weight = scaled_weight(hides, &b, scales, row, key);
-            own_max = vmax(own_max, weight);
-            own_sum = vadd(own_sum, weight);
-        }
-        maxima[row % 4] = own_max;
-        sums[row % 4] = own_sum;
-        if (row % 4 == 3 || row + 1 == b.rows) {
-            vmax_four(max.of + row / 4 * 4, maxima);
-            vsum_four(sum.of + row / 4 * 4, sums);
-        }
-    }
-    float largest_sum =
-        b.format->number_bytes == 1 ? PAGE_TOKENS * LARGEST_INT16 : LARGEST_WEIGHT_SUM;
+/* Beside a sink, many small weights are alike. An offset for each key, which is its slot with the
+ * bits reversed, keeps them from all rounding one way. */
+#define DITHER_2(n) (n - 63.5f) / 128, (n + 64 - 63.5f) / 128
+#define DITHER_8(n) DITHER_2(n), DITHER_2(n + 32), DITHER_2(n + 16), DITHER_2(n + 48)
+#define DITHER_32(n) DITHER_8(n), DITHER_8(n + 8), DITHER_8(n + 4), DITHER_8(n + 12)
+static const float dither[PAGE_TOKENS] = {DITHER_32(0), DITHER_32(2), DITHER_32(1), DITHER_32(3)};
+
+TEMPLATE void store_weights(size_t bytes, char *row, size_t key, vec weights) {
+    if (bytes == 2)
+        vstore_i16((int16_t *)row + key, weights);
+    else
+#if BYTE_PRODUCTS
+        vstore_bytes(row + key, weights);
+#else
+        vstore_i16((int16_t *)row + key, vswap_middle_lanes(weights));
+#endif
+}
+
+TEMPLATE void round_weights(size_t bytes, bool hides, integer_block b, const weighing *w,
+                            rounded_rows to) {
+    size_t first = hides ? w->first : 0, end = hides ? w->end : PAGE_TOKENS;
+    float largest = bytes == 1 && BYTE_PRODUCTS ? LARGEST_UINT8 : LARGEST_INT16;
+    /* With int8 the sum sets no limit, but it still makes the scale NaN if a value's is. */
+    float largest_sum = bytes == 1 ? 2 * PAGE_TOKENS * largest : LARGEST_WEIGHT_SUM;
+    per_row factors;
     for (size_t row = 0; row < b.rows; row += LANES) {
-        vec own = vmax(vmul(vload(max.of + row), vsplat(1 / LARGEST_INT16)),
-                       vmul(vload(sum.of + row), vsplat(1 / largest_sum)));
-        vstore(scale->of + row, own);
-        vstore(factor.of + row, vdiv(vsplat(1), own));
+        vec scale = vmax(vmul(vload(w->largest.of + row), vsplat(1 / largest)),
+                         vmul(vload(w->scaled_sum.of + row), vsplat(1 / largest_sum)));
+        vstore(to.scales + row, scale);
+        vstore(factors.of + row, vdiv(vsplat(1), scale));
     }
     for (size_t row = 0; row < b.rows; row++) {
-        vec own = vsplat(factor.of[row]);
+        const float *scaled = b.scaled_weights + row * PAGE_TOKENS;
+        char *numbers = to.numbers + row * to.row_bytes;
+        vec factor = vsplat(factors.of[row]);
+        UNROLL_FOUR_TIMES
         for (size_t key = first; key < end; key += LANES)
-            vstore_i16(
-                b.rounded_weights + row * PAGE_TOKENS + key,
-                vfma(scaled_weight(hides, &b, scales, row, key), own, vload(dither + key % GROUP)));
+            store_weights(bytes, numbers, key,
+                          vfma(vload(scaled + key), factor, vload(dither + key)));
+    }
+    /* Flipping has added 128 to every value, which the sum must lose again. */
+    for (size_t row = 0; bytes == 1 && FLIPS_BYTES && row < b.rows; row++) {
+        int32_t sum = 0;
+        for (size_t key = first; key < round_up(end, WORD_BYTES); key++)
+            sum += (uint8_t)to.numbers[row * to.row_bytes + key];
+        to.offsets[row] = -128 * sum;
     }
 }
 
-TEMPLATE void integer_values(bool hides, const integer_block *block, const integer_tile *tile,
-                             size_t first, size_t end) {
-    const page_format *f = block->format;
-    per_row carry, scale;
-    integer_weights(*block, first, end, &carry);
-    product p = {.a = block->rounded_weights + tile->first / 2 * 2,
-                 .b = tile->head + f->values + value_start(tile->first / 2 * 2) * f->number_bytes,
-                 .a_pitch = PAGE_TOKENS,
-                 .group_bytes = value_step(GROUP) * f->number_bytes,
-                 .pairs = ceil_div(end, 2) - tile->first / 2,
-                 .out_pitch = block->accumulator_pitch,
-                 .row_scale_pitch = 1,
-                 .row_scales = scale.of,
-                 .carry = carry.of,
+/* Values */
+
+TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *block,
+                              const integer_tile *tile, size_t first) {
+    const page_format *f = tile->head.format;
+    size_t runs = runs_in(f->value_dim), first_word = first * bytes / WORD_BYTES;
+    weighing w; /* Clearing it would cost a decode 2%. Lanes past the last row are never used. */
+    w.first = hides ? first : 0;
+    w.end = hides ? tile->end : PAGE_TOKENS;
+    raise_maxima(block, &w);
+
+    per_row scales;
+    int32_t offsets[INTEGER_BLOCK_ROWS];
+    rounded_rows weights = {(char *)block->rounded_weights, scales.of, offsets,
+                            PAGE_TOKENS * sizeof(int16_t), 0};
+    page_head next = tile->next.data ? tile->next : tile->head;
+    product p = {.rows = weights,
+                 .columns = tile->head.data + f->values + first_word * CACHE_LINE,
+                 .group_bytes = value_group_bytes(f),
+                 .words = words_in(tile->end, bytes) - first_word,
+                 .base = block->accumulator,
+                 .base_factors = w.carry.of,
                  .out = block->accumulator,
-                 .ahead = (uintptr_t)(tile->next ? tile->next : tile->head),
+                 .base_pitch = block->accumulator_pitch,
+                 .out_pitch = block->accumulator_pitch,
+                 .ahead = (uintptr_t)next.data + next.format->keys,
                  .ahead_step = prefetch_step(block, tile)};
-    for (size_t run = 0; run < runs_in(f->value_dim); run++) {
-        const float *scales = (const float *)(tile->head + f->value_scales) + run * PAGE_TOKENS;
-        round_weights(hides, *block, scales, first, end, &scale);
-        multiply_integers(f->number_bytes, &p, block->rows, run * SCALE_RUN,
-                          run * SCALE_RUN + run_length(f->value_dim, run));
+    p.rows.numbers += first_word * row_bytes_per_word(bytes);
+    for (size_t run = 0; run < runs; run++) {
+        const float *value_scales = floats_at(tile->head, f->value_scales) + run * PAGE_TOKENS;
+        if (run == 0)
+            weigh(bytes, hides, true, *block, value_scales, runs > 1, &w);
+        else
+            weigh(bytes, hides, false, *block, value_scales, true, &w);
+        round_weights(bytes, hides, *block, &w, weights);
+        multiply_values(bytes, &p, block->rows, run * SCALE_RUN,
+                        run * SCALE_RUN + run_length(f->value_dim, run));
     }
+    for (size_t row = 0; row < block->rows; row += LANES)
+        vstore(block->sum + row,
+               vfma(vload(block->sum + row), vload(w.carry.of + row), vload(w.sum.of + row)));
+}
+
+/* The products fetch the next K and V. This fetches the small parts that lie before those. */
+static void fetch_next_page(page_head next) {
+    for (size_t i = 0; i < next.format->keys; i += CACHE_LINE)
+        PREFETCH_TO_L2(next.data + i);
+    /* The CPU finds the addresses of many memory pages at once, but only if it is asked to. */
+    for (size_t i = next.format->keys; i < next.format->directions[1]; i += MEMORY_PAGE)
+        PREFETCH_TO_L2(next.data + i);
+}
+
+/* By now the next page's frame has arrived, and says whether its last parts are needed. */
+static void fetch_rare_parts(page_head head, page_head next) {
+    const page_format *f = next.format;
+    size_t first = frame_of(next)->second == NO_SLOT ? f->channel_factors : f->directions[1];
+    size_t end =
+        frame_of(next)->epoch == frame_of(head)->epoch ? f->channel_factors : f->head_bytes;
+    for (size_t i = first; i < end; i += CACHE_LINE)
+        PREFETCH_TO_L2(next.data + i);
 }
 
 static void integer_attend_tile(const integer_block *block, const integer_tile *tile,
                                 const score_rule *rule) {
-    assert(block->rows <= MAX_BLOCK_ROWS && tile->first < tile->end && tile->end <= PAGE_TOKENS);
-    assert(block->accumulator_pitch >= round_up(block->format->value_dim, LANES));
-    size_t first = tile->first / LANES * LANES;
-    for (size_t i = block->format->key_scales; tile->next && i < block->format->values;
-         i += CACHE_LINE)
-        PREFETCH_TO_L2(tile->next + i);
-    /* The CPU finds the addresses of many memory pages at once, but only if it is asked to. */
-    for (size_t i = 0; tile->next && i < block->format->head_bytes; i += MEMORY_PAGE)
-        PREFETCH_TO_L2(tile->next + i);
-    integer_scores(block, tile, first);
-    if (rule->plain_first == 0 && rule->plain_end == PAGE_TOKENS) {
-        integer_values(false, block, tile, 0, PAGE_TOKENS);
-    } else {
+    assert(block->rows <= INTEGER_BLOCK_ROWS && tile->first < tile->end &&
+           tile->end <= PAGE_TOKENS);
+    assert(block->accumulator_pitch >= round_up(tile->head.format->value_dim, LANES));
+    size_t first = tile->first / LANES * LANES, exact = frame_of(tile->head)->exact;
+    if (tile->next.data)
+        fetch_next_page(tile->next);
+    if (first < exact)
+        score_exact_keys(block, tile->head);
+    if (tile->end > exact)
+        score_rounded_keys(block, tile, max_size(first, exact));
+    if (tile->next.data)
+        fetch_rare_parts(tile->head, tile->next);
+
+    bool hides = rule->plain_first != 0 || rule->plain_end != PAGE_TOKENS;
+    if (hides)
         apply_rule_to_rows(block->scores, PAGE_TOKENS, block->rows, tile->first, tile->end, rule);
-        integer_values(true, block, tile, first, tile->end);
-    }
+    if (tile->head.format->number_bytes == 1 && hides)
+        sum_page_values(1, true, block, tile, first);
+    else if (tile->head.format->number_bytes == 1)
+        sum_page_values(1, false, block, tile, 0);
+    else if (hides)
+        sum_page_values(2, true, block, tile, first);
+    else
+        sum_page_values(2, false, block, tile, 0);
 }
 
-static const integer_kernels integer = {encode_query, store_token, unrotate, integer_attend_tile};
+const integer_kernels ISA(integer) = {.has_dot_products = BYTE_PRODUCTS,
+                                      .fit_frame = fit_frame,
+                                      .store_keys = store_keys,
+                                      .store_values = store_values,
+                                      .read_key = read_key,
+                                      .read_value = read_value,
+                                      .round_queries = round_queries,
+                                      .attend_tile = integer_attend_tile,
+                                      .restore_values = restore_values};
 
 #endif

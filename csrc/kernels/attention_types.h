@@ -77,6 +77,7 @@ typedef struct {
                        const float *factors);
     /* The same for the accumulator of a prefill block. */
     void (*scale_lanes)(float *accumulator, size_t dim, const float *factors);
+    double (*peak_flops)(int64_t steps);
 } attention_kernels;
 
 #endif

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 HALF_WIDTH = math.log(2) / 2 * 1.0001  # rounding in the range reduction overshoots a little
-DEGREES = {"float32": 5, "float64": 11}
+DEGREES = [("float64", 11), ("float32", 5), ("float32", 3)]  # in the order of exp.h
 
 
 def fit(degree: int) -> tuple[NDArray[np.float64], float]:
@@ -35,7 +35,7 @@ def fit(degree: int) -> tuple[NDArray[np.float64], float]:
 
 
 if __name__ == "__main__":
-    for dtype, degree in DEGREES.items():
+    for dtype, degree in DEGREES:
         coefficients, worst = fit(degree)
         print(f"/* {dtype}: the fit is within {worst:.1e} */")
         print(", ".join(str(c) for c in coefficients.astype(dtype)))

@@ -23,15 +23,14 @@ static const real exp_coefficients[] = {1.0,
 #else
 static const real exp_coefficients[] = {0.9999997f, 0.4999915f, 0.16667637f, 0.041897975f,
                                         0.008290307f};
+static const real rough_coefficients[] = {1.000196f, 0.50413126f, 0.16517946f};
 #define EXP_FLOOR -88.0f
 #define EXP_ROUNDER (0x1.8p23f + 127)
 #define LN2_HIGH 0x1.62e4p-1f
 #define LN2_LOW 0x1.7f7d1cp-20f
 #endif
 
-/* exp(x) for x <= 0. It is exactly 1 at 0, 0 below 0.7 of the least normal number, NaN for NaN.
- * The relative error is under (4 + |x| / 16) * 2^-24 in float, and 4 * 2^-53 in double. */
-TEMPLATE void vexp_each(int count, vec x[]) {
+TEMPLATE void vexp_by(int degree, const real *coefficients, int count, vec x[]) {
     vec rounded[ABREAST], n[ABREAST], r[ABREAST], exp_r[ABREAST];
     EACH(j, count) {
 #ifndef HAS_LDEXP
@@ -51,13 +50,12 @@ TEMPLATE void vexp_each(int count, vec x[]) {
         r[j] = vfma(n[j], vsplat(-LN2_LOW), vfma(n[j], vsplat(-LN2_HIGH), x[j]));
 #endif
     }
-    enum { DEGREE = sizeof exp_coefficients / sizeof(real) };
     EACH(j, count)
-        exp_r[j] = vsplat(exp_coefficients[DEGREE - 1]);
+        exp_r[j] = vsplat(coefficients[degree - 1]);
     UNROLL
-    for (int i = DEGREE - 2; i >= 0; i--)
+    for (int i = degree - 2; i >= 0; i--)
         EACH(j, count)
-            exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(exp_coefficients[i])));
+            exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(coefficients[i])));
     EACH(j, count)
         exp_r[j] = vhold(vfma(exp_r[j], r[j], vsplat(1)));
 #ifdef HAS_LDEXP
@@ -68,6 +66,19 @@ TEMPLATE void vexp_each(int count, vec x[]) {
         x[j] = vmul(exp_r[j], vshift_to_exponent(rounded[j]));
 #endif
 }
+
+/* exp(x) for x <= 0. It is exactly 1 at 0, 0 below 0.7 of the least normal number, NaN for NaN.
+ * The relative error is under (4 + |x| / 16) * 2^-24 in float, and 4 * 2^-53 in double. */
+TEMPLATE void vexp_each(int count, vec x[]) {
+    vexp_by(sizeof exp_coefficients / sizeof(real), exp_coefficients, count, x);
+}
+
+#ifndef PS_DOUBLE
+/* The same within 1.1e-4, which is plenty beside 8-bit numbers. */
+TEMPLATE void vexp_roughly(int count, vec x[]) {
+    vexp_by(sizeof rough_coefficients / sizeof(real), rough_coefficients, count, x);
+}
+#endif
 
 TEMPLATE vec vexp(vec x) {
     vexp_each(1, &x);

@@ -1,63 +1,63 @@
-/* The pages of a KV cache, and what the integer kernels and their drivers hand to each other. */
+/* What the integer kernels and their drivers hand to each other. */
 #ifndef PS_INTEGER_TYPES_H
 #define PS_INTEGER_TYPES_H
 
 #include "kernels/attention_types.h"
+#include "kernels/page_format.h"
 
-/* A page is a tile. Each run of a head's dimensions has a scale of its own for each token, so
- * appending changes no earlier token, and a wide head is as precise as a narrow one. */
-enum { PAGE_TOKENS = 128, SCALE_RUN = 128, GROUP = 16 };
-
-/* One head's part of a page. With integers, the two numbers that a lane multiplies lie side by
- * side, and a group of 16 lanes is one line:
- *
- *     K [PAGE_TOKENS / 16][key_dim / 2][16 tokens][2]    key scales   [run][PAGE_TOKENS]
- *     V [value_dim / 16][PAGE_TOKENS / 2][16 dims][2]    value scales [run][PAGE_TOKENS]
- *
- * So nothing is packed at run time, and no dot product needs a sum across lanes. With floats, K and
- * V are [PAGE_TOKENS][dim]. K comes first; the other fields are offsets in bytes. */
+/* Rows of integers, in the form in which this CPU multiplies them. For each run, a row has a scale,
+ * and an offset that its sums start from. Those are [run][run_pitch]. */
 typedef struct {
-    size_t number_bytes, key_dim, value_dim;
-    size_t key_scales, values, value_scales, head_bytes;
-} page_format;
+    char *numbers;
+    float *scales;
+    int32_t *offsets;
+    size_t row_bytes, run_pitch;
+} rounded_rows;
 
-static inline size_t runs_in(size_t dim) { return dim ? ceil_div(dim, SCALE_RUN) : 1; }
-
-/* The index, among the numbers of K or V, of a token's first. */
-static inline size_t key_start(const page_format *f, size_t slot) {
-    return slot / GROUP * GROUP * round_up(f->key_dim, 2) + slot % GROUP * 2;
-}
-static inline size_t value_start(size_t slot) { return slot / 2 * 2 * GROUP + slot % 2; }
-/* And from there to another of its dimensions. */
-static inline size_t key_step(size_t dim) { return dim / 2 * 2 * GROUP + dim % 2; }
-static inline size_t value_step(size_t dim) {
-    return dim / GROUP * GROUP * PAGE_TOKENS + dim % GROUP * 2;
+static inline rounded_rows rows_from(rounded_rows all, size_t row) {
+    return (rounded_rows){all.numbers + row * all.row_bytes, all.scales + row, all.offsets + row,
+                          all.row_bytes, all.run_pitch};
 }
 
-/* Like a decode query_block. Scores and weights are [row][PAGE_TOKENS]. */
+/* Like a decode query_block. */
 typedef struct {
-    const page_format *format;
     size_t rows, query_pitch, accumulator_pitch; /* in floats */
-    const float *queries;                        /* as encode_query leaves them */
-    float *scores, *weights, *max, *sum, *accumulator;
+    const float *queries;                        /* times the softmax's scale */
+    rounded_rows rounded_queries;                /* for the channel factors of the tile at hand */
+    float *max, *sum, *accumulator;
+    /* Buffers, each [row][PAGE_TOKENS]. */
+    float *scores, *weights, *scaled_weights;
     int16_t *rounded_weights;
 } integer_block;
 
 typedef struct {
-    const char *head;
-    const char *next; /* the head that will be read after it, or null if both are in the cache */
+    page_head head;
+    page_head next; /* what will be read after it, or no data if both are in the cache */
     size_t first, end;
 } integer_tile;
 
-/* Their rows of floats are filled up with zeros to a whole GROUP, and may be overwritten. */
+/* Their rows of floats are filled up with zeros to a whole vector. Those that are not const may be
+ * overwritten. */
 typedef struct {
-    /* Writes int16 from the start of `to`, and each run's scale back from its end. */
-    void (*encode_query)(const page_format *f, float *query, double scale, float *to, size_t pitch);
-    void (*store_token)(const page_format *f, float *key, float *value, char *head, size_t slot);
-    /* Takes int8's rotated numbers, or a weighted sum of them, back to the caller's axes. */
-    void (*unrotate)(float *x, size_t dim);
+    bool has_dot_products; /* whether one instruction multiplies and adds a word, as with VNNI */
+    /* Sets a page's frame from FRAME_SAMPLES keys, or from none if that is null. It keeps the
+     * channel factors of `earlier`, which may have no data, while those fit; else it starts
+     * `epoch`.
+     */
+    void (*fit_frame)(page_head head, page_head earlier, uint32_t epoch, float *samples,
+                      size_t pitch);
+    /* For slots from `slot` on. Keys need the frame, and must come in order. */
+    void (*store_keys)(page_head head, size_t slot, size_t count, float *keys, size_t pitch);
+    void (*store_values)(page_head head, size_t slot, size_t count, float *values, size_t pitch);
+    void (*read_key)(page_head head, size_t slot, float *key);
+    void (*read_value)(page_head head, size_t slot, float *value);
+    /* `work` has room for four queries. */
+    void (*round_queries)(page_head head, const float *queries, size_t count, size_t pitch,
+                          float *work, rounded_rows to);
     void (*attend_tile)(const integer_block *block, const integer_tile *tile,
                         const score_rule *rule);
+    /* Takes a weighted sum of a page's values back to the caller's axes. */
+    void (*restore_values)(const page_format *f, float *sum);
 } integer_kernels;
 
 #endif

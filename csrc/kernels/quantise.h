@@ -1,148 +1,258 @@
-/* Turns queries, keys and values into the integers of a KV cache. Stored caches depend on the
- * rotation and on the limits here. */
+/* Turns queries, keys and values into integers, and packs them into a page.
+ *
+ * A word of 4 bytes holds the numbers that one lane multiplies and adds at once: two int16 or four
+ * int8. K has tokens across the lanes and V has dimensions, so that no product needs a sum across
+ * lanes, and nothing is packed at run time. With int16, a line of 16 words holds:
+ *
+ *     K, tokens 0-15:    | t0: d0 d1 | t1: d0 d1 | ... | t15: d0 d1 |
+ *                        | t0: d2 d3 | t1: d2 d3 | ... | t15: d2 d3 |   and so on to the last dim;
+ *        tokens 16-31:   | t16: d0 d1 | ...
+ *
+ *     V, dims 0-15:      | d0: t0 t1 | d1: t0 t1 | ... | d15: t0 t1 |
+ *                        | d0: t2 t3 | d1: t2 t3 | ... | d15: t2 t3 |   and so on to token 127;
+ *        dims 16-31:     | d16: t0 t1 | ...
+ *
+ * x86 multiplies unsigned bytes by signed ones. So an int8 key has KEY_BIAS added and meets a
+ * signed query, and a value stays signed and meets an unsigned weight. */
 #ifndef PS_KERNELS_QUANTISE_H
 #define PS_KERNELS_QUANTISE_H
 
-#include "kernels/vector.h"
+#include "kernels/key_frame.h"
+#include "kernels/rotate.h"
 
 /* No int32 sum can overflow. By Cauchy and Schwarz, a run's dot product is at most the product of
  * two 2-norms, to each of which rounding adds under 6. A sum of values is at most the largest of
  * them times the sum of the weights, to which rounding adds under 128. */
 #define LARGEST_INT16 32767.0f
 #define LARGEST_INT8 127.0f
+#define LARGEST_UINT8 255.0f
 #define LARGEST_NORM 46300.0f
 #define LARGEST_VALUE 8191.0f
 #define LARGEST_WEIGHT_SUM 262000.0f
 /* The factor that scales anything smaller would overflow. */
 #define LEAST_SCALED 0x1p-110f
 
-/* For int8, a rotation spreads a head's few large dimensions over all: signs from a fixed table,
- * then a Hadamard transform on blocks of 128, 64, 32 or 16. Up to 15 dimensions are left as they
- * are. */
-static const uint16_t rotation_signs[SCALE_RUN / GROUP] = {0x6a09, 0xe667, 0xbb67, 0xae85,
-                                                           0x3c6e, 0xf372, 0xa54f, 0xf53a};
-
-TEMPLATE void flip_signs(float *x, size_t n, float factor) {
-    for (size_t i = 0; i < n; i += LANES) {
-        vmask kept = vclear_bits((uint32_t)rotation_signs[i / GROUP] >> i % GROUP);
-        vstore(x + i, vmul(vload(x + i), vselect(kept, vsplat(factor), vsplat(-factor))));
+/* Rounds a run of each of up to four rows, so that no number passes `most`, nor with `by_norm`
+ * their 2-norm LARGEST_NORM. A row's scale is NaN if one of its numbers is not finite. */
+TEMPLATE void quantise_four(const float *rows, size_t count, size_t pitch, size_t n, float most,
+                            bool by_norm, int16_t to[4][SCALE_RUN], float scales[4]) {
+    vec maxima[4] = {vzero(), vzero(), vzero(), vzero()},
+        squares[4] = {vzero(), vzero(), vzero(), vzero()};
+    float peaks[4], factors[4], norms[4];
+    for (size_t row = 0; row < count; row++) {
+        vec max = vsplat(LEAST_SCALED), poison = vzero(); /* x * 0 is NaN unless x is finite */
+        for (size_t i = 0; i < n; i += LANES) {
+            max = vmax(max, vabs(vload(rows + row * pitch + i)));
+            poison = vfma(vload(rows + row * pitch + i), vzero(), poison);
+        }
+        maxima[row] = vselect(vequal(poison, vzero()), max, vsplat(INFINITY));
+    }
+    vmax_four(peaks, maxima);
+    for (size_t row = 0; row < count; row++) {
+        factors[row] = most / peaks[row];
+        vec sum = vzero();
+        for (size_t i = 0; by_norm && i < n; i += LANES) {
+            vec scaled = vmul(vload(rows + row * pitch + i), vsplat(factors[row]));
+            sum = vfma(scaled, scaled, sum);
+        }
+        squares[row] = sum;
+    }
+    vsum_four(norms, squares);
+    for (size_t row = 0; row < count; row++) {
+        if (by_norm)
+            factors[row] *= LARGEST_NORM / sqrtf(norms[row] > LARGEST_NORM * LARGEST_NORM
+                                                     ? norms[row]
+                                                     : LARGEST_NORM * LARGEST_NORM);
+        bool finite = peaks[row] < INFINITY;
+        for (size_t i = 0; i < n; i += LANES)
+            vstore_i16(to[row] + i, vmul(vload(rows + row * pitch + i), vsplat(factors[row])));
+        if (!finite)
+            memset(to[row], 0, sizeof to[row]);
+        scales[row] = finite ? 1 / factors[row] : NAN;
     }
 }
 
-TEMPLATE vec butterfly(vec a, int distance, uint32_t upper_lanes) {
-    vec sign = vselect(vclear_bits(upper_lanes), vsplat(1), vsplat(-1));
-    return distance < LANES ? vfma(a, sign, vswap_lanes(a, distance)) : a;
+/* Puts one run of a token's integers into K. */
+TEMPLATE void pack_key(size_t bytes, const int16_t *numbers, size_t n, char *to) {
+    uint8_t biased[SCALE_RUN];
+    for (size_t i = 0; bytes == 1 && i < round_up(n, WORD_BYTES); i++)
+        biased[i] = (uint8_t)(numbers[i] + KEY_BIAS);
+    const char *words = bytes == 1 ? (const char *)biased : (const char *)numbers;
+    for (size_t word = 0; word < words_in(n, bytes); word++)
+        memcpy(to + word * CACHE_LINE, words + word * WORD_BYTES, WORD_BYTES);
 }
 
-TEMPLATE void hadamard(float *x, size_t n) {
-    for (size_t i = 0; i < n; i += LANES) {
-        vec a = butterfly(butterfly(vload(x + i), 1, 0xaaaa), 2, 0xcccc);
-        vstore(x + i, butterfly(butterfly(a, 4, 0xf0f0), 8, 0xff00));
+/* Likewise into V, where a token has a part of each word in its lines. */
+TEMPLATE void pack_value(size_t bytes, int16_t *numbers, size_t n, size_t slot, char *to) {
+    uint32_t shift = (uint32_t)(slot * bytes % WORD_BYTES * 8), own = (bytes == 1 ? 0xffu : 0xffffu)
+                                                                      << shift;
+    for (size_t i = n; i % GROUP; i++)
+        numbers[i] = 0;
+    to += slot * bytes / WORD_BYTES * CACHE_LINE;
+    for (size_t first = 0; first < n;
+         first += GROUP, to += words_in(PAGE_TOKENS, bytes) * CACHE_LINE) {
+        uint32_t words[GROUP];
+        memcpy(words, to, sizeof words);
+        for (size_t i = 0; i < GROUP; i++)
+            words[i] = (words[i] & ~own) | ((uint32_t)numbers[first + i] << shift & own);
+        memcpy(to, words, sizeof words);
     }
-    for (size_t distance = LANES; distance < n; distance *= 2) {
-        for (size_t pair = 0; pair < n / 2; pair += LANES) {
-            float *low = x + pair + (pair & (0 - distance)), *high = low + distance;
-            vec a = vload(low), b = vload(high);
-            vstore(low, vadd(a, b));
-            vstore(high, vsub(a, b));
+}
+
+TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slot, size_t count,
+                         float *rows, size_t pitch) {
+    const page_format *f = head.format;
+    size_t dim = are_keys ? f->key_dim : f->value_dim;
+    float most = bytes == 1 ? LARGEST_INT8 : are_keys ? LARGEST_INT16 : LARGEST_VALUE;
+    for (size_t i = 0; bytes == 1 && i < count; i++)
+        rotate(rows + i * pitch, dim);
+    for (size_t first = 0; first < count; first += 4) {
+        for (size_t run = 0; run < runs_in(dim); run++) {
+            int16_t numbers[4][SCALE_RUN];
+            size_t n = run_length(dim, run), together = min_size(count - first, 4);
+            float *scales = floats_at(head, are_keys ? f->key_scales : f->value_scales);
+            quantise_four(rows + first * pitch + run * SCALE_RUN, together, pitch, n, most,
+                          are_keys && bytes == 2, numbers,
+                          scales + run * PAGE_TOKENS + slot + first);
+            for (size_t i = 0; i < together; i++) {
+                if (are_keys)
+                    pack_key(bytes, numbers[i], n,
+                             key_words(head, slot + first + i) +
+                                 words_in(run * SCALE_RUN, bytes) * CACHE_LINE);
+                else
+                    pack_value(bytes, numbers[i], n, slot + first + i,
+                               head.data + f->values +
+                                   run * (SCALE_RUN / GROUP) * value_group_bytes(f));
+            }
         }
     }
 }
 
-TEMPLATE void rotate_blocks(bool back, float *x, size_t dim) {
-    for (size_t n = SCALE_RUN; n >= GROUP; n /= 2) {
-        for (; dim >= n; dim -= n, x += n) {
-            if (back)
-                hadamard(x, n);
-            flip_signs(x, n, 1 / sqrtf((float)n));
-            if (!back)
-                hadamard(x, n);
-        }
-    }
-}
-
-static void rotate(float *x, size_t dim) { rotate_blocks(false, x, dim); }
-static void unrotate(float *x, size_t dim) { rotate_blocks(true, x, dim); }
-
-/* Rounds a run so that no number passes `most`, nor with `by_norm` their 2-norm LARGEST_NORM.
- * Returns the scale, which is NaN if a number is not finite. */
-TEMPLATE float quantise(const float *x, size_t n, float most, bool by_norm, int16_t *to) {
-    vec max = vsplat(LEAST_SCALED), poison = vzero(), squares = vzero();
-    for (size_t i = 0; i < n; i += LANES) {
-        max = vmax(max, vabs(vload(x + i)));
-        poison = vadd(poison, vsub(vload(x + i), vload(x + i)));
-    }
-    float factor = most / vmax_across(max);
-    for (size_t i = 0; by_norm && i < n; i += LANES) {
-        vec scaled = vmul(vload(x + i), vsplat(factor));
-        squares = vfma(scaled, scaled, squares);
-    }
-    float norm = by_norm ? sqrtf((float)vsum_across(squares)) : 0;
-    factor *= norm > LARGEST_NORM ? LARGEST_NORM / norm : 1;
-    for (size_t i = 0; i < n; i += LANES)
-        vstore_i16(to + i, vmul(vload(x + i), vsplat(factor)));
-    return vsum_across(poison) == 0 ? 1 / factor : NAN;
-}
-
-TEMPLATE size_t run_length(size_t dim, size_t run) {
-    return min_size(dim - run * SCALE_RUN, SCALE_RUN);
-}
-
-static void encode_query(const page_format *f, float *query, double scale, float *to,
-                         size_t pitch) {
-    assert(round_up(f->key_dim, GROUP) / 2 + runs_in(f->key_dim) <= pitch);
-    if (f->number_bytes == 1)
-        rotate(query, f->key_dim);
-    for (size_t run = 0; run < runs_in(f->key_dim); run++)
-        to[pitch - 1 - run] =
-            (float)(scale * quantise(query + run * SCALE_RUN, run_length(f->key_dim, run),
-                                     LARGEST_INT16, true, (int16_t *)to + run * SCALE_RUN));
-}
-
-TEMPLATE void put_number(size_t bytes, char *numbers, size_t index, int16_t number) {
-    if (bytes == 1)
-        ((int8_t *)numbers)[index] = (int8_t)number;
+static void store_keys(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
+    assert(slot >= frame_of(head)->exact && slot + count <= PAGE_TOKENS);
+    enter_frame(head, slot, count, keys, pitch);
+    if (head.format->number_bytes == 1)
+        store_rows(1, true, head, slot, count, keys, pitch);
     else
-        ((int16_t *)numbers)[index] = number;
+        store_rows(2, true, head, slot, count, keys, pitch);
 }
 
-TEMPLATE void store_as(size_t bytes, page_format f, const float *key, const float *value,
-                       char *head, size_t slot) {
-    int16_t rounded[SCALE_RUN];
-    for (size_t run = 0; run < runs_in(f.key_dim); run++) {
-        size_t n = run_length(f.key_dim, run),
-               start = key_start(&f, slot) + key_step(run * SCALE_RUN);
-        ((float *)(head + f.key_scales))[run * PAGE_TOKENS + slot] =
-            quantise(key + run * SCALE_RUN, n, bytes == 1 ? LARGEST_INT8 : LARGEST_INT16,
-                     bytes == 2, rounded);
-        for (size_t i = 0; i < n; i += 2) {
-            int8_t narrow[2] = {(int8_t)rounded[i], (int8_t)rounded[i + 1]};
-            memcpy(head + (start + i * GROUP) * bytes, bytes == 1 ? (void *)narrow : rounded + i,
-                   2 * bytes);
-        }
-    }
-    for (size_t run = 0; run < runs_in(f.value_dim); run++) {
-        size_t n = round_up(run_length(f.value_dim, run), GROUP);
-        ((float *)(head + f.value_scales))[run * PAGE_TOKENS + slot] = quantise(
-            value + run * SCALE_RUN, n, bytes == 1 ? LARGEST_INT8 : LARGEST_VALUE, false, rounded);
-        for (size_t group = 0; group < n; group += GROUP) {
-            size_t start = value_start(slot) + value_step(run * SCALE_RUN + group);
-            UNROLL
-            for (size_t i = 0; i < GROUP; i++)
-                put_number(bytes, head + f.values, start + 2 * i, rounded[group + i]);
-        }
+static void store_values(page_head head, size_t slot, size_t count, float *values, size_t pitch) {
+    assert(slot + count <= PAGE_TOKENS && (uintptr_t)head.data % CACHE_LINE == 0);
+    if (head.format->number_bytes == 1)
+        store_rows(1, false, head, slot, count, values, pitch);
+    else
+        store_rows(2, false, head, slot, count, values, pitch);
+}
+
+/* Reading back */
+
+TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key) {
+    size_t dim = head.format->key_dim;
+    const char *words = key_words(head, slot);
+    for (size_t run = 0; run < runs_in(dim); run++) {
+        union {
+            uint8_t biased[SCALE_RUN];
+            int16_t wide[SCALE_RUN];
+        } numbers;
+        size_t n = run_length(dim, run);
+        for (size_t word = 0; word < words_in(n, bytes); word++, words += CACHE_LINE)
+            memcpy((char *)&numbers + word * WORD_BYTES, words, WORD_BYTES);
+        float scale = floats_at(head, head.format->key_scales)[run * PAGE_TOKENS + slot];
+        for (size_t i = 0; i < n; i++)
+            key[run * SCALE_RUN + i] =
+                scale * (float)(bytes == 1 ? numbers.biased[i] - KEY_BIAS : numbers.wide[i]);
     }
 }
 
-static void store_token(const page_format *f, float *key, float *value, char *head, size_t slot) {
-    assert(slot < PAGE_TOKENS && (uintptr_t)head % CACHE_LINE == 0);
-    if (f->number_bytes == 1) {
-        rotate(key, f->key_dim);
-        rotate(value, f->value_dim);
-        store_as(1, *f, key, value, head, slot);
+static void read_key(page_head head, size_t slot, float *key) {
+    size_t dim = head.format->key_dim;
+    vstore(key + dim / LANES * LANES, vzero());
+    if (slot < frame_of(head)->exact) {
+        for (size_t i = 0; i < dim; i++)
+            key[i] = exact_key(head, slot)[i * GROUP];
+        return;
+    }
+    if (head.format->number_bytes == 1) {
+        read_key_as(1, head, slot, key);
+        unrotate(key, dim);
     } else {
-        store_as(2, *f, key, value, head, slot);
+        read_key_as(2, head, slot, key);
     }
+    leave_frame(head, slot, key);
+}
+
+static void restore_values(const page_format *f, float *sum) {
+    if (f->number_bytes == 1)
+        unrotate(sum, f->value_dim);
+}
+
+static void read_value(page_head head, size_t slot, float *value) {
+    const page_format *f = head.format;
+    for (size_t i = 0; i < f->value_dim; i++) {
+        const char *number = value_number(head, slot, i);
+        value[i] = floats_at(head, f->value_scales)[i / SCALE_RUN * PAGE_TOKENS + slot] *
+                   (f->number_bytes == 1 ? *(const int8_t *)number : *(const int16_t *)number);
+    }
+    restore_values(f, value);
+}
+
+/* Queries */
+
+/* Writes a run of a query as it will meet int8 keys. Returns the offset that undoes their bias. */
+TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, char *row) {
+    int32_t sum = 0;
+    n = round_up(n, WORD_BYTES);
+    for (size_t i = 0; i < n; i++)
+        sum += numbers[i];
+#if BYTE_PRODUCTS
+    for (size_t i = 0; i < n; i++)
+        ((int8_t *)row)[run * SCALE_RUN + i] = (int8_t)numbers[i];
+#else
+    for (size_t i = 0; i < n; i += 4)
+        EACH(j, 4)
+            ((int16_t *)row)[run * SCALE_RUN + i + j] = numbers[i + (j == 1 || j == 2 ? 3 - j : j)];
+#endif
+    return FLIPS_BYTES ? 0 : -KEY_BIAS * sum;
+}
+
+TEMPLATE void round_queries_as(size_t bytes, page_head head, const float *queries, size_t count,
+                               size_t pitch, float *work, rounded_rows to) {
+    size_t dim = head.format->key_dim;
+    const float *factors = floats_at(head, head.format->channel_factors);
+    for (size_t first = 0; first < count; first += 4) {
+        size_t together = min_size(count - first, 4);
+        for (size_t j = 0; j < dim; j += LANES) {
+            vec undo = vdiv(vsplat(1), vload(factors + j));
+            for (size_t i = 0; i < together; i++)
+                vstore(work + i * pitch + j, vmul(vload(queries + (first + i) * pitch + j), undo));
+        }
+        for (size_t i = 0; bytes == 1 && i < together; i++)
+            rotate(work + i * pitch, dim);
+        for (size_t run = 0; run < runs_in(dim); run++) {
+            int16_t numbers[4][SCALE_RUN];
+            size_t n = run_length(dim, run), place = run * to.run_pitch + first;
+            quantise_four(work + run * SCALE_RUN, together, pitch, n,
+                          bytes == 1 && BYTE_PRODUCTS ? LARGEST_INT8 : LARGEST_INT16, bytes == 2,
+                          numbers, to.scales + place);
+            for (size_t i = 0; i < together; i++) {
+                char *row = to.numbers + (first + i) * to.row_bytes;
+                if (bytes == 1)
+                    to.offsets[place + i] = pack_for_bytes(numbers[i], n, run, row);
+                for (size_t j = 0; bytes == 2 && j < n; j += LANES)
+                    memcpy(row + 2 * (run * SCALE_RUN + j), numbers[i] + j, 2 * LANES);
+            }
+        }
+    }
+}
+
+static void round_queries(page_head head, const float *queries, size_t count, size_t pitch,
+                          float *work, rounded_rows to) {
+    assert(to.row_bytes >= 2 * round_up(head.format->key_dim, LANES));
+    if (head.format->number_bytes == 1)
+        round_queries_as(1, head, queries, count, pitch, work, to);
+    else
+        round_queries_as(2, head, queries, count, pitch, work, to);
 }
 
 #endif

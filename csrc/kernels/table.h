@@ -111,6 +111,7 @@ typedef struct {
 /* Kernels that exist for both float and double. Their void pointers are to that type. */
 typedef struct {
     ps_dtype dtype;
+    bool fused_fma;
 
     /* Convert between a matrix and a buffer that holds a row, or a column, every `pitch` elements.
      * Reading fills up the last vector of each such line with zeros. */
@@ -231,13 +232,15 @@ typedef struct {
 } sampling_kernels;
 
 typedef struct {
-    bool fused_fma;
     const real_kernels *f32, *f64;
     const attention_kernels *attention;
     const integer_kernels *integer;
     const sampling_kernels *sampling;
-    double (*peak_flops)(int64_t steps);
 } kernel_table;
+
+/* A CPU's extensions may give one kind of vector better integer kernels. */
+#define KERNEL_TABLE(isa, integer_isa)                                                             \
+    {&isa##_f32, &isa##_f64, &isa##_attention, &integer_isa##_integer, &isa##_sampling}
 
 /* Call once per job: another thread may switch instruction sets at any time. */
 const kernel_table *current_kernels(void);

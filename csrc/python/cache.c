@@ -24,9 +24,9 @@ static ps_cache_counts counts_of(call *c, const objects *caches, size_t index) {
 
 PyObject *py_cache_new(call *c) {
     PyObject *window = argument(c, name.window);
-    int64_t precision = read_integer_from(c, argument(c, name.precision), name.precision);
+    ps_precision precision = read_precision(c, name.dtype);
     int64_t left = window == Py_None ? NO_LIMIT : read_count_from(c, window, name.window);
-    return new_core(c, &cache_type, ps_cache_new((ps_precision)precision, left), free_cache);
+    return new_core(c, &cache_type, ps_cache_new(precision, left), free_cache);
 }
 
 PyObject *py_cache_fork(call *c) {
@@ -214,35 +214,32 @@ PyObject *py_cache_read(call *c) {
 
 PyObject *py_cache_save(call *c) {
     objects cache = read_object(c, name.cache, &cache_type);
-    ps_cache_counts n = counts_of(c, &cache, 0);
     PyObject *records = HOLD(
-        c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)((n.length - n.first) * n.record_bytes)));
+        c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)ps_cache_save(cache.pointers[0], NULL)));
     char *bytes = c->failed ? NULL : PyBytes_AsString(records);
-    if (start_work(c, ANY_WORK))
-        finish_work(c, ps_cache_save(cache.pointers[0], bytes));
+    if (start_work(c, ANY_WORK)) {
+        ps_cache_save(cache.pointers[0], bytes);
+        finish_work(c, PS_OK);
+    }
     return records;
 }
 
 PyObject *py_cache_load(call *c) {
     objects cache = read_object(c, name.cache, &cache_type);
     ps_array given = read_array(c, name.counts, INTEGERS);
+    int format = (int)read_integer_from(c, argument(c, name.format), name.format);
     char *records;
     Py_ssize_t bytes;
     if (c->failed ||
         (c->failed = PyBytes_AsStringAndSize(argument(c, name.records), &records, &bytes)))
         return NULL;
-    ps_cache_counts n = {integer_in(&given, 0),
-                         integer_in(&given, 1),
-                         integer_in(&given, 2),
-                         integer_in(&given, 3),
-                         integer_in(&given, 4),
-                         0,
-                         0};
+    ps_cache_counts n = {integer_in(&given, 0), integer_in(&given, 1), integer_in(&given, 2),
+                         integer_in(&given, 3), integer_in(&given, 4), 0};
     shape held = SHAPE((size_t)n.kv_heads, (size_t)n.length - (size_t)n.first,
                        max_size((size_t)n.key_dim, (size_t)n.value_dim));
     check_limits(c, &(ps_array){.ndim = 3, .shape = held.sizes}, name.cache, MOST_HEADS);
     if (start_work(c, ANY_WORK) &&
-        finish_work(c, ps_cache_load(cache.pointers[0], &n, records, (size_t)bytes)))
+        finish_work(c, ps_cache_load(cache.pointers[0], format, &n, records, (size_t)bytes)))
         fail(c, PyExc_ValueError, "its sizes don't agree");
     return Py_None;
 }

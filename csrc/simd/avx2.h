@@ -1,4 +1,5 @@
-/* AVX2 with FMA and F16C. portable.h says what each operation means. */
+/* AVX2 with FMA and F16C, and with PS_BYTE_DOT also AVX-VNNI. portable.h says what each operation
+ * means. */
 #ifdef PS_DOUBLE
 typedef double real;
 typedef __m256d vec;
@@ -182,23 +183,55 @@ TEMPLATE void vstore_i16(int16_t *to, vec a) {
                                                  _mm256_extracti128_si256(words, 1)));
 }
 
-#define INTEGER_VECTORS 2
+#define INTEGER_VECTORS(bytes) 2
 
-typedef __m256i ipairs, isum;
+typedef __m256i iwords, isum;
 
-TEMPLATE ipairs iload(const char *from) { return _mm256_loadu_si256((const void *)from); }
-TEMPLATE ipairs iload_bytes(const char *from) {
-    return _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from));
+TEMPLATE iwords iload(const char *from) { return _mm256_loadu_si256((const void *)from); }
+TEMPLATE iwords isplat(const char *word) {
+    return _mm256_set1_epi32((int)read_integer(PS_I32, word));
 }
-TEMPLATE ipairs isplat(const int16_t pair[2]) {
-    return _mm256_set1_epi32((int)read_integer(PS_I32, (const char *)pair));
-}
-TEMPLATE isum izero(void) { return _mm256_setzero_si256(); }
-TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
-    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+TEMPLATE isum istart(int32_t x) { return _mm256_set1_epi32(x); }
+TEMPLATE vec ito_real(isum sum) { return _mm256_cvtepi32_ps(sum); }
+TEMPLATE isum ihold(isum sum) {
     KEEP_IN_REGISTER(sum);
     return sum;
 }
-TEMPLATE vec ito_real(isum sum) { return _mm256_cvtepi32_ps(sum); }
+
+#define FLIPS_BYTES 0
+#ifdef PS_BYTE_DOT
+#define BYTE_PRODUCTS 1
+
+TEMPLATE isum idot(isum sum, iwords a, iwords b) {
+    return ihold(_mm256_dpwssd_avx_epi32(sum, a, b));
+}
+TEMPLATE void vstore_bytes(char *to, vec a) {
+    __m256i words = _mm256_cvtps_epi32(a);
+    __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    memcpy(to, &(int64_t){_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves))}, 8);
+}
+TEMPLATE iwords iready_bytes(iwords stored) { return stored; }
+TEMPLATE isum idot_keys(isum sum, iwords keys, iwords query) {
+    return ihold(_mm256_dpbusd_avx_epi32(sum, keys, query));
+}
+TEMPLATE isum idot_values(isum sum, iwords values, iwords weights) {
+    return idot_keys(sum, weights, values);
+}
+
+#else
+/* The one product of bytes that these CPUs have saturates. */
+#define BYTE_PRODUCTS 0
+
+TEMPLATE isum idot(isum sum, iwords a, iwords b) {
+    return ihold(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
+}
+TEMPLATE iwords iwiden_bytes(iwords words, bool odd, bool is_signed) {
+    if (is_signed)
+        return _mm256_srai_epi16(odd ? words : _mm256_slli_epi16(words, 8), 8);
+    return odd ? _mm256_srli_epi16(words, 8) : _mm256_and_si256(words, _mm256_set1_epi16(0xff));
+}
+TEMPLATE vec vswap_middle_lanes(vec a) { return _mm256_shuffle_ps(a, a, 0xd8); }
+#endif
 
 #endif

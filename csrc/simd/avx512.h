@@ -1,4 +1,4 @@
-/* AVX-512F and BW, and with PS_VNNI also VNNI. portable.h says what each operation means. */
+/* AVX-512F and BW, and with PS_BYTE_DOT also VNNI. portable.h says what each operation means. */
 #ifdef PS_DOUBLE
 typedef double real;
 typedef __m512d vec;
@@ -155,27 +155,50 @@ TEMPLATE void vstore_i16(int16_t *to, vec a) {
     _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a)));
 }
 
-#define INTEGER_VECTORS 4
+#define INTEGER_VECTORS(bytes) 4
 
-typedef __m512i ipairs, isum;
+typedef __m512i iwords, isum;
 
-TEMPLATE ipairs iload(const char *from) { return _mm512_loadu_si512(from); }
-TEMPLATE ipairs iload_bytes(const char *from) {
-    return _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)from));
+TEMPLATE iwords iload(const char *from) { return _mm512_loadu_si512((const void *)from); }
+TEMPLATE iwords isplat(const char *word) {
+    return _mm512_set1_epi32((int)read_integer(PS_I32, word));
 }
-TEMPLATE ipairs isplat(const int16_t pair[2]) {
-    return _mm512_set1_epi32((int)read_integer(PS_I32, (const char *)pair));
-}
-TEMPLATE isum izero(void) { return _mm512_setzero_si512(); }
-TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
-#ifdef PS_VNNI
-    sum = _mm512_dpwssd_epi32(sum, a, b);
-#else
-    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
-#endif
+TEMPLATE isum istart(int32_t x) { return _mm512_set1_epi32(x); }
+TEMPLATE vec ito_real(isum sum) { return _mm512_cvtepi32_ps(sum); }
+TEMPLATE isum ihold(isum sum) {
     KEEP_IN_REGISTER(sum);
     return sum;
 }
-TEMPLATE vec ito_real(isum sum) { return _mm512_cvtepi32_ps(sum); }
+
+#define FLIPS_BYTES 0
+#ifdef PS_BYTE_DOT
+#define BYTE_PRODUCTS 1
+
+TEMPLATE isum idot(isum sum, iwords a, iwords b) { return ihold(_mm512_dpwssd_epi32(sum, a, b)); }
+TEMPLATE void vstore_bytes(char *to, vec a) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a)));
+}
+TEMPLATE iwords iready_bytes(iwords stored) { return stored; }
+TEMPLATE isum idot_keys(isum sum, iwords keys, iwords query) {
+    return ihold(_mm512_dpbusd_epi32(sum, keys, query));
+}
+TEMPLATE isum idot_values(isum sum, iwords values, iwords weights) {
+    return idot_keys(sum, weights, values);
+}
+
+#else
+/* The one product of bytes that these CPUs have saturates. */
+#define BYTE_PRODUCTS 0
+
+TEMPLATE isum idot(isum sum, iwords a, iwords b) {
+    return ihold(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b)));
+}
+TEMPLATE iwords iwiden_bytes(iwords words, bool odd, bool is_signed) {
+    if (is_signed)
+        return _mm512_srai_epi16(odd ? words : _mm512_slli_epi16(words, 8), 8);
+    return odd ? _mm512_srli_epi16(words, 8) : _mm512_and_si512(words, _mm512_set1_epi16(0xff));
+}
+TEMPLATE vec vswap_middle_lanes(vec a) { return _mm512_shuffle_ps(a, a, 0xd8); }
+#endif
 
 #endif

@@ -1,4 +1,5 @@
-/* NEON on 64-bit Arm. portable.h says what each operation means. */
+/* NEON on 64-bit Arm, and with PS_BYTE_DOT also its dot products. portable.h says what each
+ * operation means. */
 #ifdef PS_DOUBLE
 typedef double real;
 typedef float64x2_t vec;
@@ -32,6 +33,7 @@ TEMPLATE vec vdiv(vec a, vec b) { return OP(vdivq)(a, b); }
 TEMPLATE vec vfma(vec a, vec b, vec c) { return OP(vfmaq)(c, a, b); }
 TEMPLATE vec vabs(vec a) { return OP(vabsq)(a); }
 TEMPLATE vec vmax(vec a, vec b) { return OP(vmaxq)(a, b); }
+TEMPLATE vec vmin(vec a, vec b) { return OP(vminq)(a, b); }
 
 TEMPLATE vmask vless(vec a, vec b) { return OP(vcltq)(a, b); }
 TEMPLATE vmask vat_least(vec a, vec b) { return OP(vcgeq)(a, b); }
@@ -158,26 +160,66 @@ TEMPLATE vec vswap_lanes(vec a, int distance) {
 }
 TEMPLATE void vstore_i16(int16_t *to, vec a) { vst1_s16(to, vmovn_s32(vcvtnq_s32_f32(a))); }
 
-#define INTEGER_VECTORS 2
+#define INTEGER_VECTORS(bytes) ((bytes) == 1 && BYTE_PRODUCTS ? 4 : 2)
 
-typedef int16x8_t ipairs;
-/* The two products of a lane are kept apart until the end. */
+typedef int16x8_t iwords;
+/* The two int16 products of a lane are kept apart until the end. A kernel uses either those or
+ * `bytes`, and the compiler drops the other. */
 typedef struct {
-    int32x4_t low, high;
+    int32x4_t bytes, low, high;
 } isum;
 
-TEMPLATE ipairs iload(const char *from) {
+TEMPLATE iwords iload(const char *from) {
     return vreinterpretq_s16_s8(vld1q_s8((const int8_t *)from));
 }
-TEMPLATE ipairs iload_bytes(const char *from) { return vmovl_s8(vld1_s8((const int8_t *)from)); }
-TEMPLATE ipairs isplat(const int16_t pair[2]) {
-    return vreinterpretq_s16_s32(vdupq_n_s32((int32_t)read_integer(PS_I32, (const char *)pair)));
+TEMPLATE iwords isplat(const char *word) {
+    return vreinterpretq_s16_s32(vdupq_n_s32((int32_t)read_integer(PS_I32, word)));
 }
-TEMPLATE isum izero(void) { return (isum){vdupq_n_s32(0), vdupq_n_s32(0)}; }
-TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
-    return (isum){vmlal_s16(sum.low, vget_low_s16(a), vget_low_s16(b)),
+TEMPLATE isum istart(int32_t x) { return (isum){vdupq_n_s32(x), vdupq_n_s32(0), vdupq_n_s32(0)}; }
+TEMPLATE isum idot(isum sum, iwords a, iwords b) {
+    return (isum){sum.bytes, vmlal_s16(sum.low, vget_low_s16(a), vget_low_s16(b)),
                   vmlal_high_s16(sum.high, a, b)};
 }
-TEMPLATE vec ito_real(isum sum) { return vcvtq_f32_s32(vpaddq_s32(sum.low, sum.high)); }
+TEMPLATE vec ito_real(isum sum) {
+    return vcvtq_f32_s32(vaddq_s32(sum.bytes, vpaddq_s32(sum.low, sum.high)));
+}
+
+#ifdef PS_BYTE_DOT
+#define BYTE_PRODUCTS 1
+#define FLIPS_BYTES 1
+
+TEMPLATE void vstore_bytes(char *to, vec a) {
+    uint16x4_t halves = vmovn_u32(vcvtnq_u32_f32(a));
+    uint32_t word = vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0);
+    memcpy(to, &word, sizeof word);
+}
+TEMPLATE iwords iready_bytes(iwords stored) {
+    return veorq_s16(stored, vreinterpretq_s16_u8(vdupq_n_u8(0x80)));
+}
+TEMPLATE isum idot_keys(isum sum, iwords keys, iwords query) {
+    sum.bytes = vdotq_s32(sum.bytes, vreinterpretq_s8_s16(keys), vreinterpretq_s8_s16(query));
+    return sum;
+}
+TEMPLATE isum idot_values(isum sum, iwords values, iwords weights) {
+    sum.bytes = vreinterpretq_s32_u32(vdotq_u32(vreinterpretq_u32_s32(sum.bytes),
+                                                vreinterpretq_u8_s16(values),
+                                                vreinterpretq_u8_s16(weights)));
+    return sum;
+}
+
+#else
+#define BYTE_PRODUCTS 0
+#define FLIPS_BYTES 0
+
+TEMPLATE iwords iwiden_bytes(iwords words, bool odd, bool is_signed) {
+    if (is_signed)
+        return vshrq_n_s16(odd ? words : vshlq_n_s16(words, 8), 8);
+    return odd ? vreinterpretq_s16_u16(vshrq_n_u16(vreinterpretq_u16_s16(words), 8))
+               : vandq_s16(words, vdupq_n_s16(0xff));
+}
+TEMPLATE vec vswap_middle_lanes(vec a) {
+    return vcombine_f32(vget_low_f32(vuzp1q_f32(a, a)), vget_low_f32(vuzp2q_f32(a, a)));
+}
+#endif
 
 #endif

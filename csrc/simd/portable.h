@@ -40,6 +40,7 @@ TEMPLATE vec vfma(vec a, vec b, vec c) { return vadd(vmul(a, b), c); }
 TEMPLATE vec vabs(vec a) { EACH_LANE(bits, a.bits[i] << 1 >> 1); }
 /* NaN if b is NaN; either operand if a is. */
 TEMPLATE vec vmax(vec a, vec b) { EACH_LANE(lane, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
+TEMPLATE vec vmin(vec a, vec b) { EACH_LANE(lane, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
 /* Moves the lowest bits into the exponent field. */
 TEMPLATE vec vshift_to_exponent(vec a) { EACH_LANE(bits, a.bits[i] << (LANES == 2 ? 52 : 23)); }
 
@@ -155,42 +156,75 @@ TEMPLATE void vstore_i16(int16_t *to, vec a) {
         to[i] = (int16_t)lrintf(a.lane[i]);
 }
 
-/* The integer microkernel has 4 x INTEGER_VECTORS sums. An ipairs has two int16 in each lane, and
- * an isum one int32, which wraps. */
-#define INTEGER_VECTORS 2
+/* The integer microkernel has 4 x INTEGER_VECTORS sums. In each lane an iwords has two int16 or
+ * four bytes, and an isum one int32, which wraps. */
+#define INTEGER_VECTORS(bytes) 2
 
-typedef struct {
+typedef union {
     int16_t half[2 * LANES];
-} ipairs;
+    uint16_t bits[2 * LANES];
+} iwords;
 typedef struct {
     uint32_t half[2 * LANES];
 } isum;
 
-TEMPLATE ipairs iload(const char *from) {
-    ipairs result;
+TEMPLATE iwords iload(const char *from) {
+    iwords result;
     memcpy(&result, from, sizeof result);
     return result;
 }
-TEMPLATE ipairs iload_bytes(const char *from) {
-    ipairs result;
-    for (int i = 0; i < 2 * LANES; i++)
-        result.half[i] = ((const int8_t *)from)[i];
-    return result;
-}
-TEMPLATE ipairs isplat(const int16_t pair[2]) {
-    ipairs result;
+TEMPLATE iwords isplat(const char *word) {
+    iwords result;
     for (int i = 0; i < LANES; i++)
-        memcpy(&result.half[2 * i], pair, 4);
+        memcpy(&result.half[2 * i], word, 4);
     return result;
 }
-TEMPLATE isum izero(void) { return (isum){{0}}; }
-/* Adds both products of each lane. */
-TEMPLATE isum idot(isum sum, ipairs a, ipairs b) {
+TEMPLATE isum istart(int32_t x) {
+    isum result = {{0}};
+    for (int i = 0; i < LANES; i++)
+        result.half[2 * i] = (uint32_t)x;
+    return result;
+}
+/* Adds both int16 products of each lane. */
+TEMPLATE isum idot(isum sum, iwords a, iwords b) {
     for (int i = 0; i < 2 * LANES; i++)
         sum.half[i] += (uint32_t)(a.half[i] * b.half[i]);
     return sum;
 }
 TEMPLATE vec ito_real(isum sum) {
     EACH_LANE(lane, (real)(int32_t)(sum.half[2 * i] + sum.half[2 * i + 1]));
+}
+
+/* A header has one of two ways with bytes. Without BYTE_PRODUCTS, it widens them for idot:
+ *
+ *     iwiden_bytes(words, odd, is_signed)   bytes 0 and 2 of each lane, or 1 and 3, as int16
+ *     vswap_middle_lanes(a)                 puts each four lanes in that order: 0, 2, 1, 3
+ *
+ * With them, it has the operations below. This header has them so that any CPU can test that way.
+ * With FLIPS_BYTES, a CPU wants both operands signed or both unsigned, so iready_bytes flips the
+ * top bit of a page's bytes. */
+#define BYTE_PRODUCTS 1
+#define FLIPS_BYTES 0
+
+/* Rounds to the nearest unsigned byte. What is out of range, or NaN, gives any. */
+TEMPLATE void vstore_bytes(char *to, vec a) {
+    for (int i = 0; i < LANES; i++)
+        ((uint8_t *)to)[i] = (uint8_t)lrintf(a.lane[i]);
+}
+TEMPLATE iwords iready_bytes(iwords stored) { return stored; }
+/* Adds the four products of each lane: unsigned keys by a signed query. */
+TEMPLATE isum idot_keys(isum sum, iwords keys, iwords query) {
+    iwords keys_of[2], query_of[2];
+    for (int i = 0; i < 2 * LANES; i++) {
+        keys_of[0].bits[i] = keys.bits[i] & 0xff;
+        keys_of[1].bits[i] = keys.bits[i] >> 8;
+        query_of[0].half[i] = (int16_t)((int16_t)(query.bits[i] << 8) >> 8);
+        query_of[1].half[i] = (int16_t)(query.half[i] >> 8);
+    }
+    return idot(idot(sum, keys_of[0], query_of[0]), keys_of[1], query_of[1]);
+}
+/* Signed values by unsigned weights. */
+TEMPLATE isum idot_values(isum sum, iwords values, iwords weights) {
+    return idot_keys(sum, weights, values);
 }
 #endif

@@ -6,6 +6,7 @@ TEMPLATE vec vmul(vec a, vec b) { return OP(mul)(a, b); }
 TEMPLATE vec vdiv(vec a, vec b) { return OP(div)(a, b); }
 TEMPLATE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
 TEMPLATE vec vmax(vec a, vec b) { return OP(max)(a, b); }
+TEMPLATE vec vmin(vec a, vec b) { return OP(min)(a, b); }
 
 TEMPLATE vec vload(const void *from) { return OP(loadu)(from); }
 TEMPLATE void vstore(void *to, vec a) { OP(storeu)(to, a); }

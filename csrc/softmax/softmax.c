@@ -138,7 +138,7 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     double divisor = options->temperature;
     /* Without FMA, dividing by a temperature would cost float one rounding too many. */
     bool in_double = x.dtype == PS_F64 || result == WEIGHTED || divisor < LEAST_FLOAT_TEMPERATURE ||
-                     (divisor != 1 && !table->fused_fma);
+                     (divisor != 1 && !table->f32->fused_fma);
     fp_mode_name mode = op == PS_SOFTMAX && !in_double ? FP_FLUSH : FP_IEEE;
     softmax_job job; /* Large, and not worth zeroing for a tiny array. */
     job.op = op;

@@ -7,7 +7,7 @@ import numpy as np
 
 from pysoftmax._boundary import native
 from pysoftmax._boundary.convert import floats, integers
-from pysoftmax._types import Array, ArrayLike, Flag, Real, Tensor, Window
+from pysoftmax._types import Array, ArrayLike, Flag, Precision, Real, Tensor, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -29,6 +29,7 @@ class _Options(ScoreOptions, total=False):
     kv_lengths: ArrayLike | None
     window: Window | None
     block_table: ArrayLike | None
+    precision: Precision
 
 
 @overload
@@ -69,6 +70,7 @@ def attention(
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     block_table: ArrayLike | None = None,
+    precision: Precision = "float32",
     return_lse: Flag = False,
     out: Tensor | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -111,6 +113,9 @@ def attention(
     block_table : array_like of int, shape (B, pages per sequence), optional
         Each sequence's pages. `k` and `v` are then pools of shape (pages, Hkv, page size, D), and
         `kv_lengths` is required.
+    precision : {"float32", "int16", "int8"}
+        The numbers that are multiplied. The integer types are faster, with the errors that they
+        have in a `KVCache`. A call too small to repay the rounding stays in float32.
     return_lse : bool
         Also return each row's log-sum-exp, which `merge_attention` needs.
     out : ndarray or tensor, optional
@@ -148,6 +153,7 @@ def attention(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         block_table=block_table,
+        precision=precision,
         return_lse=return_lse,
         out=out,
     )

@@ -2,23 +2,16 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, overload
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from pysoftmax._attention.arrays import ScoreOptions
 from pysoftmax._boundary import all_or_nothing, native
-from pysoftmax._boundary.convert import integer
+from pysoftmax._boundary.convert import dtype_name, integer
 from pysoftmax._stored import ReadOnly, Stored
-from pysoftmax._types import Array, ArrayLike, DType, Flag, Integer, Real, Tensor
+from pysoftmax._types import Array, ArrayLike, Flag, Integer, Precision, Real, Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-CacheType: TypeAlias = (
-    Literal["int16", "int8", "float32"] | DType | type[np.int16] | type[np.int8] | type[np.float32]
-)
-_TYPES = ["float32", "int16", "int8"]  # in the order of ps_precision
 
 
 class _Counts(NamedTuple):
@@ -35,16 +28,6 @@ _STORED_COUNTS = _Counts._fields[:5]
 
 def _counts(cache: Any) -> _Counts:
     return _Counts(*native.cache_counts(cache=cache))
-
-
-def _type_name(dtype: Any) -> str:
-    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
-    problem = f"dtype must be one of {_TYPES}, not {dtype!r}"
-    if not isinstance(name, str):
-        raise TypeError(problem)
-    if name not in _TYPES:
-        raise ValueError(problem)
-    return name
 
 
 def _checksum(state: dict[str, Any]) -> int:
@@ -76,11 +59,11 @@ class KVCache(Stored):
     ((2, 1, 64), 101)
     """
 
-    _STATE_VERSION, _OWN_ATTRIBUTES = 1, ("_core", "_dtype", "_window")
+    _STATE_VERSION, _OWN_ATTRIBUTES = 2, ("_core", "_dtype", "_window")
 
-    def __init__(self, dtype: CacheType = "int16", *, window: Integer | None = None) -> None:
-        self._dtype = _type_name(dtype)
-        self._core = native.cache_new(precision=_TYPES.index(self._dtype), window=window)
+    def __init__(self, dtype: Precision = "int16", *, window: Integer | None = None) -> None:
+        self._core = native.cache_new(dtype=dtype, window=window)
+        self._dtype = dtype_name(dtype, "dtype")
         self._window = None if window is None else integer(window, "window")
 
     @ReadOnly
@@ -207,7 +190,7 @@ class KVCache(Stored):
         )
 
     def rewind(self, n: Integer) -> None:
-        """Forget the last `n` tokens. With a window, those of the last call can always be rewound.
+        """Forget the last `n` tokens. With a window, the last call's or 128 can always be rewound.
 
         Examples
         --------
@@ -243,8 +226,8 @@ class KVCache(Stored):
         Examples
         --------
         >>> cache = ps.KVCache("int8")
-        >>> cache.append([[[1, 0.1]]], [[[5]]])
-        >>> cache.read()[0].round(3)
+        >>> cache.append([[[5]]], [[[1, 0.1]]])
+        >>> cache.read()[1].round(3)
         array([[[1.   , 0.102]]], dtype=float32)
         """
         return native.cache_read(cache=native.cache_fork(cache=self))
@@ -279,7 +262,9 @@ class KVCache(Stored):
             raise ValueError("its checksum is wrong")
         loaded = KVCache(state["dtype"], window=state["window"])
         counts = [integer(state[name], name) for name in _STORED_COUNTS]
-        native.cache_load(cache=loaded, counts=counts, records=state["records"])
+        native.cache_load(
+            cache=loaded, format=state["version"], counts=counts, records=state["records"]
+        )
         vars(self).update(vars(loaded))
 
 

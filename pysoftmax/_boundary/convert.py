@@ -155,6 +155,12 @@ def flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def dtype_name(value: Any, name: str) -> str:
+    if not isinstance(value, str | type | np.dtype):
+        raise TypeError(f"{name} must be the name of a type, not {value!r}")
+    return str(value) if isinstance(value, str) else np.dtype(value).name
+
+
 def pair(value: Any, name: str) -> tuple[Any, ...]:
     is_sequence = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)
     if not is_sequence or len(value) != 2:

@@ -42,6 +42,8 @@ def _noting_failure(contender: str, failures: dict[str, str]) -> Iterator[None]:
     """Whatever goes wrong with a peer costs only that peer its place."""
     try:
         yield
+    except NotImplementedError:
+        pass  # It is not meant for this CPU.
     except Exception as error:
         if contender == OURS:
             raise

@@ -14,6 +14,7 @@ from pysoftmax.cli.demo import next_token_row
 from pysoftmax.cli.race import OURS, Call, Contender, Entries, Race, by_own_result, in_turn
 
 CACHE_TYPES = ("float32", "int16", "int8")
+INTEGER_TOLERANCE = 0.05  # for the 8-bit types, ours and the peers'
 Cases: TypeAlias = dict[str, Callable[[], Race]]
 
 
@@ -71,7 +72,9 @@ def _cache(heads: int, kv_heads: int, queries: int, keys: int, dim: int, dtype: 
     entries |= peers.cache_engines(q, k, v, dtype, layers)
     exact = plain_numpy.attention(q.astype(float), k.astype(float), v.astype(float))
     words = np.ones(layers * k.size * np.dtype(dtype).itemsize // 2, np.float32)
-    race = Race(entries, exact, "one read", words.argmax, tolerance=0.05, layers=layers)
+    race = Race(
+        entries, exact, "one read", words.argmax, tolerance=INTEGER_TOLERANCE, layers=layers
+    )
     for name in peers.attention(q, k, v, True):
         race.stand_ins[f"{name} float32"] = partial(array_library, name)
     if queries > 16:
@@ -95,17 +98,19 @@ def _attention(
     dim: int,
     causal: bool = True,
     cache: str = "float32",
+    precision: Any = "float32",
 ) -> Race:
     q, kv = _normal(heads, queries, dim), _normal(2, kv_heads, keys, dim, seed=1).astype(cache)
-    ours = partial(ps.attention, q, *kv, causal=causal)
+    ours = partial(ps.attention, q, *kv, causal=causal, precision=precision)
     entries: Entries = {OURS: partial(by_own_result, ours)}
-    entries |= peers.attention(q, kv[0], kv[1], causal)
+    entries |= peers.attention(q, kv[0], kv[1], causal, narrow=precision != "float32")
     k, v = kv.astype(np.float64)
     exact = plain_numpy.attention(q.astype(np.float64), k, v, causal)
+    tolerance = Race.tolerance if precision == "float32" else INTEGER_TOLERANCE
     if queries * heads <= 8 * kv_heads:
         words = kv.ravel()[: kv.size // 2 * 2].view(np.float32)
-        return Race(entries, exact, "one read", words.argmax)
-    return Race(entries, exact, *_fma_peak(heads, queries, keys, dim, causal))
+        return Race(entries, exact, "one read", words.argmax, tolerance=tolerance)
+    return Race(entries, exact, *_fma_peak(heads, queries, keys, dim, causal), tolerance=tolerance)
 
 
 def _at_least_float32(x: Array) -> Array:
@@ -218,12 +223,15 @@ def shape_cases(shape: tuple[int, ...], axis: int, dtype: str | None) -> Cases:
     if axis != -1:
         raise ValueError("attention has no axis to choose")
     cases = _cache_cases("", shape, dtype) if dtype in CACHE_TYPES else {}
-    if dtype not in CACHE_TYPES[1:]:
-        name = f"attention {heads}/{kv_heads} x {queries} x {keys} x {dim}, causal"
-        name += f", {dtype} K and V" if dtype else ""
-        cases[name] = partial(
-            _attention, heads, kv_heads, queries, keys, dim, True, dtype or "float32"
-        )
+    name = f"attention {heads}/{kv_heads} x {queries} x {keys} x {dim}, causal"
+    attention = partial(_attention, heads, kv_heads, queries, keys, dim)
+    if dtype in CACHE_TYPES[1:]:
+        if queries > 16:  # A decode on arrays stays in float32.
+            cases[f"{name}, precision {dtype}"] = partial(attention, precision=dtype)
+    elif dtype:
+        cases[f"{name}, {dtype} K and V"] = partial(attention, cache=dtype)
+    else:
+        cases[name] = attention
     return cases
 
 
@@ -245,6 +253,13 @@ def standard_cases() -> Cases:
         "prefill 12 x 1024 x 64, causal": attention(12, 12, 1024, 1024, 64),
         "prefill 16/4 x 1024 x 128, causal": attention(16, 4, 1024, 1024, 128),
         "prefill 12 x 512 x 64": attention(12, 12, 512, 512, 64, causal=False),
+        **{
+            f"precision {t} {heads} x {n} x 64": attention(
+                heads, heads, n, n, 64, False, precision=t
+            )
+            for t in CACHE_TYPES[1:]
+            for heads, n in ((12, 512), (6, 1500))
+        },
         "decode 12 x 1024 x 64": attention(12, 12, 1, 1024, 64),
         "decode 9/3 x 512 x 64": attention(9, 3, 1, 512, 64),
         "decode 32/8 x 4096 x 128": attention(32, 8, 1, 4096, 128),

@@ -80,8 +80,8 @@ def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> Entrie
     return entries
 
 
-def attention(q: Array, k: Array, v: Array, causal: bool) -> Entries:
-    """The peers get a float32 cache, on which they are fastest."""
+def attention(q: Array, k: Array, v: Array, causal: bool, narrow: bool = False) -> Entries:
+    """The peers get float32 K and V. With `narrow`, PyTorch also takes part in bfloat16."""
     k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
     queries, keys = q.shape[1], k.shape[1]
     square = causal and queries == keys
@@ -90,18 +90,21 @@ def attention(q: Array, k: Array, v: Array, causal: bool) -> Entries:
     if needs_mask:
         arrays.append(np.tri(queries, keys, keys - queries, np.bool_))
 
-    def with_torch() -> Contender:
-        attend = _torch().nn.functional.scaled_dot_product_attention
-        tensors = map(_torch().from_numpy, arrays)
-        return by_own_result(
-            partial(attend, *tensors, is_causal=square, enable_gqa=len(q) != len(k))
-        )
+    def with_torch(dtype: str) -> Contender:
+        torch = _torch()
+        tensors = [torch.from_numpy(x) for x in arrays]
+        tensors[:3] = (x.to(getattr(torch, dtype)) for x in tensors[:3])
+        attend = torch.nn.functional.scaled_dot_product_attention
+        call = partial(attend, *tensors, is_causal=square, enable_gqa=len(q) != len(k))
+        return Contender(call, call().float().numpy())
 
     entries: Entries = {
         "NumPy": lambda: by_own_result(partial(plain_numpy.attention, q, k, v, causal))
     }
     if find_spec("torch"):
-        entries["PyTorch"] = with_torch
+        entries["PyTorch"] = partial(with_torch, "float32")
+        if narrow:
+            entries["PyTorch bfloat16"] = partial(with_torch, "bfloat16")
     if _has_onnx():
         entries["ONNX Runtime"] = partial(_onnx, "Attention", arrays, is_causal=int(square))
     return entries
@@ -115,7 +118,7 @@ def sampling_engines(x: Array, **settings: Any) -> Entries:
 
 
 def cache_engines(q: Array, k: Array, v: Array, dtype: str, layers: int) -> Entries:
-    """Each with its cache type of the same width."""
+    """Each with its cache type of the same width, and beside the integers also in bfloat16."""
     entries: Entries = {}
     if find_spec("llama_cpp") and (dtype != "int8" or q.shape[-1] % 32 == 0):
         kind = {"float32": "f32", "int16": "f16", "int8": "q8_0"}[dtype]
@@ -123,8 +126,9 @@ def cache_engines(q: Array, k: Array, v: Array, dtype: str, layers: int) -> Entr
         entries[f"llama.cpp {kind}"] = partial(ggml, flash=False)
         entries[f"llama.cpp flash {kind}"] = partial(ggml, flash=True)
     if find_spec("openvino") and q.shape[-1] % 16 == 0:
-        kind = {"float32": "f32", "int16": "f16", "int8": "u8"}[dtype]
-        entries[f"OpenVINO {kind}"] = partial(
-            _engine, "openvino", "attention", q, k, v, layers, kind
-        )
+        kinds = {"float32": ["f32"], "int16": ["f16", "bf16"], "int8": ["u8", "bf16"]}[dtype]
+        for kind in kinds:
+            entries[f"OpenVINO {kind}"] = partial(
+                _engine, "openvino", "attention", q, k, v, layers, kind
+            )
     return entries

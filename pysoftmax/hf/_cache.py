@@ -15,7 +15,7 @@ import transformers
 from transformers.cache_utils import CacheLayerMixin
 
 import pysoftmax as ps
-from pysoftmax._attention.cache import CacheType
+from pysoftmax._types import Precision
 from pysoftmax.hf._operators import detached
 from pysoftmax.hf._threads import on_torch_threads
 
@@ -100,7 +100,7 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
     is_sliding, is_croppable, device = False, True, torch.device("cpu")
     keys = values = property(_unreadable, _unreadable)
 
-    def __init__(self, dtype: CacheType) -> None:
+    def __init__(self, dtype: Precision) -> None:
         self._dtype = dtype
         self.caches: list[ps.KVCache] = []  # one for each row of the batch
 
@@ -184,7 +184,7 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
     torch.Size([1, 8])
     """
 
-    def __init__(self, dtype: CacheType = "int16") -> None:
+    def __init__(self, dtype: Precision = "int16") -> None:
         ps.KVCache(dtype)  # Refuse a bad type before the model runs.
         super().__init__()
         self.layer_class_to_replicate = functools.partial(_Layer, dtype)

@@ -7,6 +7,7 @@ typedef struct {
     ps_array q, k, v, out, lse, weights, mask, offsets, lengths, slopes, sinks, table;
     double scale, softcap;
     int64_t left, right;
+    ps_precision precision;
 } problem;
 
 /* Which row of K and V holds a key. */
@@ -36,7 +37,8 @@ static void check_row(const problem *p, size_t row) {
     double weights[MAX_KEYS], sum = p->sinks.dtype ? exp(get(&p->sinks, head)) : 0;
     for (size_t key = 0; key < p->keys; key++)
         sum += weights[key] = exp(score(p, row, sequence, head, key));
-    CHECK(is_close(get(&p->lse, row), log(sum), 1e-6, 3e-6));
+    double error = p->precision == PS_INT8 ? 0.08 : p->precision == PS_INT16 ? 1e-3 : 3e-6;
+    CHECK(is_close(get(&p->lse, row), log(sum), 1e-6, error));
     for (size_t key = 0; key < p->keys; key++) {
         weights[key] /= sum ? sum : 1;
         CHECK(is_close(get(&p->weights, row * p->keys + key), weights[key], 0, 1e-6));
@@ -46,7 +48,7 @@ static void check_row(const problem *p, size_t row) {
         for (size_t key = 0; key < p->keys; key++)
             expected +=
                 weights[key] * get(&p->v, cache_row(p, sequence, head, key) * p->value_dim + i);
-        CHECK(is_close(get(&p->out, row * p->value_dim + i), expected, 0, 3e-6));
+        CHECK(is_close(get(&p->out, row * p->value_dim + i), expected, 0, error));
     }
 }
 
@@ -62,8 +64,8 @@ static void make_inputs(problem *p) {
     p->batch = any_size(2);
     p->kv_heads = 1 + pick(2);
     p->heads = p->kv_heads * any_size(3);
-    p->queries = pick(2) ? any_size(5) : any_size(100);
-    p->keys = p->page_size = any_size(p->queries < 6 ? MAX_KEYS - 20 : 220);
+    p->queries = pick(2) ? any_size(5) : pick(3) ? any_size(100) : 90 + pick(200);
+    p->keys = p->page_size = any_size(p->queries < 6 ? MAX_KEYS - 20 : 400);
     p->dim = any_dim();
     p->value_dim = any_dim();
     size_t pages = p->batch;
@@ -97,6 +99,7 @@ static void hide_stretches(const problem *p) {
 static void choose_options(problem *p) {
     p->scale = setting(1 / sqrt((double)p->dim));
     p->softcap = setting(ONE_OF(0, 0, 0, 1, 30));
+    p->precision = (ps_precision)pick(PS_PRECISIONS);
     p->left = any_side(p->keys);
     p->right = any_side(3);
     if (sometimes())
@@ -124,7 +127,8 @@ static int call(const problem *p) {
                                     .sinks = p->sinks,
                                     .q_offset = p->offsets,
                                     .kv_lengths = p->lengths,
-                                    .block_table = p->table};
+                                    .block_table = p->table,
+                                    .precision = p->precision};
     if (p->batch == 1 && sometimes()) /* The same problem, as a packed batch of one. */
         options.q_lengths =
             filled(any_array(any_integer(), SHAPE(1)), (double)p->queries, (double)p->queries);

@@ -1,7 +1,8 @@
 /* The AVX-512 kernels on any CPU, through SIMDe. It replaces csrc/isa/ and the dispatcher, and is
- * compiled twice, as they are. */
+ * compiled three times, as they are: as is, with PS_DOUBLE and with PS_BYTE_DOT. */
 #define PS_NO_TEMPLATES
 #include "kernels/table.h"
+#include "vnni.h"
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_NATIVE
@@ -24,7 +25,7 @@ typedef union {
     element at[COUNT];
 } opened;
 
-static zmm masked_load(unsigned mask, const void *from) {
+static inline zmm masked_load(unsigned mask, const void *from) {
     opened v = {.at = {0}};
     for (int i = 0; i < COUNT; i++)
         if (mask >> i & 1)
@@ -32,21 +33,21 @@ static zmm masked_load(unsigned mask, const void *from) {
     return v.whole;
 }
 
-static void masked_store(void *to, unsigned mask, zmm a) {
+static inline void masked_store(void *to, unsigned mask, zmm a) {
     opened v = {a};
     for (int i = 0; i < COUNT; i++)
         if (mask >> i & 1)
             memcpy((char *)to + i * sizeof(element), &v.at[i], sizeof(element));
 }
 
-static void aligned_store(void *to, zmm a) {
+static inline void aligned_store(void *to, zmm a) {
     if ((uintptr_t)to % sizeof a)
         abort();
     memcpy(to, &a, sizeof a);
 }
 
 /* SIMDe's rounds twice. */
-static zmm fused(zmm a, zmm b, zmm c) {
+static inline zmm fused(zmm a, zmm b, zmm c) {
     opened x = {a}, y = {b}, z = {c};
     for (int i = 0; i < COUNT; i++)
         x.at[i] =
@@ -54,20 +55,20 @@ static zmm fused(zmm a, zmm b, zmm c) {
     return x.whole;
 }
 
-static element largest_lane(zmm a) {
+static inline element largest_lane(zmm a) {
     opened v = {a};
     for (int i = 1; i < COUNT; i++)
         v.at[0] = v.at[0] > v.at[i] ? v.at[0] : v.at[i];
     return v.at[0];
 }
 
-static double total(__m512d a) {
+static inline double total(__m512d a) {
     double at[8];
     memcpy(at, &a, sizeof at);
     return ((at[0] + at[4]) + (at[2] + at[6])) + ((at[1] + at[5]) + (at[3] + at[7]));
 }
 
-static zmm shuffled_quarters(zmm a, zmm b, int order) {
+static inline zmm shuffled_quarters(zmm a, zmm b, int order) {
     zmm result;
     for (int i = 0; i < 4; i++)
         memcpy((char *)&result + 16 * i, (char *)(i < 2 ? &a : &b) + 16 * (order >> 2 * i & 3), 16);
@@ -123,6 +124,34 @@ static inline __m256i truncated(__m512i a) {
     return _mm256_loadu_si256((const void *)narrow);
 }
 
+static inline __m128i low_bytes(__m512i a) {
+    uint32_t wide[16];
+    uint8_t narrow[16];
+    memcpy(wide, &a, sizeof a);
+    for (int i = 0; i < 16; i++)
+        narrow[i] = (uint8_t)wide[i];
+    return _mm_loadu_si128((const void *)narrow);
+}
+
+DOT_PRODUCT(dot_bytes, __m512i, uint8_t, int8_t)
+DOT_PRODUCT(dot_pairs, __m512i, int16_t, int16_t)
+
+static inline __m512i shifted_with_sign(__m512i a, int bits) {
+    int16_t numbers[32];
+    memcpy(numbers, &a, sizeof a);
+    for (int i = 0; i < 32; i++)
+        numbers[i] = (int16_t)(numbers[i] >> bits);
+    return _mm512_loadu_si512(numbers);
+}
+
+#undef _mm512_dpbusd_epi32
+#undef _mm512_dpwssd_epi32
+#undef _mm512_srai_epi16
+#undef _mm512_cvtepi32_epi8
+#define _mm512_dpbusd_epi32 dot_bytes
+#define _mm512_dpwssd_epi32 dot_pairs
+#define _mm512_srai_epi16 shifted_with_sign
+#define _mm512_cvtepi32_epi8 low_bytes
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_fmadd_ps
@@ -153,13 +182,26 @@ static inline __m256i truncated(__m512i a) {
 
 #include "simd/avx512.h"
 
+#ifdef PS_BYTE_DOT
+#define ISA(name) avx512_vnni_##name
+#include "kernels/attention_integer.h"
+#else
 #define ISA(name) avx512_##name
 #include "kernels/all.h"
+#endif
 
-#ifndef PS_DOUBLE
-const char *ps_isa_name(int index) { return index == 0 ? "avx512" : NULL; }
-int ps_get_isa(void) { return 0; }
-void ps_set_isa(int index) { (void)index; }
-const kernel_table *current_kernels(void) { return &avx512_kernels; }
+#if !defined(PS_DOUBLE) && !defined(PS_BYTE_DOT)
+extern const real_kernels avx512_f64;
+extern const integer_kernels avx512_vnni_integer;
+static const kernel_table tables[] = {KERNEL_TABLE(avx512, avx512_vnni),
+                                      KERNEL_TABLE(avx512, avx512)};
+static int chosen;
+
+const char *ps_isa_name(int index) {
+    return index == 0 ? "avx512 with VNNI" : index == 1 ? "avx512" : NULL;
+}
+int ps_get_isa(void) { return chosen; }
+void ps_set_isa(int index) { chosen = index; }
+const kernel_table *current_kernels(void) { return &tables[chosen]; }
 double ps_peak_flops(int64_t steps) { return peak_flops(steps); }
 #endif

@@ -117,8 +117,7 @@ static int fork_over(model *to, const model *from) {
 
 static int store_and_read(model *m) {
     ps_cache_counts counts = ps_cache_count(m->cache);
-    size_t held = (size_t)(counts.length - counts.first),
-           bytes = held * (size_t)counts.record_bytes;
+    size_t held = (size_t)(counts.length - counts.first), bytes = ps_cache_save(m->cache, NULL);
     char *records = plain_array(PS_BOOL, SHAPE(bytes)).data;
     ps_cache_save(m->cache, records);
     ps_cache *loaded = ps_cache_new(m->precision, m->window);
@@ -129,7 +128,9 @@ static int store_and_read(model *m) {
         *(pick(2)   ? &counts.length
           : pick(2) ? &counts.first
                     : &counts.key_dim) = (int64_t)ONE_OF(-1, 128, 1e18);
-    int status = ps_cache_load(loaded, &counts, records, bytes);
+    for (size_t i = 0; damaged && bytes && i < 3; i++)
+        records[pick(pick(2) ? bytes : min_size(bytes, 16))] = (char)pick(256);
+    int status = ps_cache_load(loaded, damaged && pick(2) ? 1 : 2, &counts, records, bytes);
     ps_cache_free(status || damaged ? loaded : m->cache);
     if (status || damaged)
         return status;

@@ -58,10 +58,13 @@ def _paged_layer(heads: int, kv_heads: int, dim: int) -> Any:
 
 
 def attention(q: Array, k: Array, v: Array, layers: int, kind: str) -> Contender:
-    """A call appends the queries' tokens, and attends."""
+    """A call appends the queries' tokens, and attends. With bf16 it also computes in that."""
     (heads, queries, dim), (kv_heads, keys, _) = q.shape, k.shape
     settings = {"INFERENCE_NUM_THREADS": ps.get_num_threads(), "ENABLE_CPU_PINNING": False}
-    precisions = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": kind}
+    if kind == "bf16" and "BF16" not in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        raise NotImplementedError("this CPU has no bfloat16 instructions")
+    arithmetic = "bf16" if kind == "bf16" else "f32"
+    precisions = {"INFERENCE_PRECISION_HINT": arithmetic, "KV_CACHE_PRECISION": kind}
     model = ov.Core().compile_model(
         _paged_layer(heads, kv_heads, dim), "CPU", settings | precisions
     )

@@ -1,0 +1,128 @@
+#include "attention/rounded_arrays.h"
+
+#include "attention/mask.h"
+#include "attention/visibility.h"
+
+/* A page's samples may come from this far beyond it, in case it has few keys that count. */
+enum { MARGIN = 32, LEAST_SAMPLES = 16 };
+
+size_t pages_to_round(const attention_job *job, const sequence_plan *plan) {
+    key_span reach = reach_of_sequence(job, plan);
+    return reach.first < reach.end ? ceil_div(reach.end, PAGE_TOKENS) - reach.first / PAGE_TOKENS
+                                   : 0;
+}
+
+rounded_arrays *lay_out_rounded_arrays(const attention_job *job, size_t pages, arena *a) {
+    rounded_arrays *r = arena_take(a, 1, sizeof *r), own = {0};
+    own.format = integer_format(job->options->precision, job->source->key_dim,
+                                job->source->value_dim, false);
+    own.filled = arena_take(a, pages, sizeof(bool));
+    own.pages = arena_take(a, pages, own.format.head_bytes);
+    own.rows =
+        arena_take(a, max_size(job->key_pitch, job->value_pitch), FRAME_SAMPLES * sizeof(float));
+    if (r)
+        *r = own;
+    return r;
+}
+
+static page_head page_in(const rounded_arrays *r, size_t index) {
+    return (page_head){&r->format, r->pages + index * r->format.head_bytes};
+}
+
+static size_t origin_of(const rounded_arrays *r, size_t index) {
+    return (r->reach.first / PAGE_TOKENS + index) * PAGE_TOKENS;
+}
+
+/* Lists the keys that the mask shows to the query at their own position, or to the last one. The
+ * others are most likely padding, which would only mislead the frame. */
+static size_t list_real_keys(const panel *p, size_t first, size_t end, size_t *keys) {
+    const attention_job *job = p->job;
+    const ps_array *mask = &job->options->mask;
+    row_view rows = {0};
+    if (mask->dtype)
+        rows = (row_view){batch_item(&job->batch, p->plan->sequence, mask, 3) +
+                              (ptrdiff_t)(p->kv_head * job->group) * axis_stride(mask, -3) +
+                              (ptrdiff_t)p->plan->first_query * axis_stride(mask, -2),
+                          mask->dtype, axis_stride(mask, -1), p->plan->keys};
+    int64_t last_query = (int64_t)p->plan->queries - 1, offset = first_position(job, p->plan);
+    size_t count = 0;
+    for (size_t key = first; key < end; key++) {
+        bool shown = !mask->dtype;
+        for (int probe = 0; probe < 2 && !shown; probe++) {
+            row_view row = rows;
+            row.data += (probe ? last_query : clamp((int64_t)key - offset, 0, last_query)) *
+                        axis_stride(mask, -2);
+            shown = mask_value(&row, key) > FAINT;
+        }
+        keys[count] = key;
+        count += shown;
+    }
+    return count;
+}
+
+/* Unlike a cache, this can look at the page's own keys. */
+static void fit_next_frame(rounded_arrays *r, const panel *p) {
+    size_t index = r->framed++, origin = origin_of(r, index), keys[PAGE_TOKENS + 2 * MARGIN];
+    size_t first = max_size(origin, r->reach.first + MARGIN) - MARGIN;
+    size_t count =
+        list_real_keys(p, first, min_size(origin + PAGE_TOKENS + MARGIN, r->reach.end), keys);
+    bool has_samples = count >= LEAST_SAMPLES;
+    if (has_samples) {
+        ptrdiff_t offsets[FRAME_SAMPLES];
+        for (size_t i = 0; i < FRAME_SAMPLES; i++) {
+            size_t key = keys[i * count / FRAME_SAMPLES];
+            find_offsets(&p->k, key, key + 1, 0, &offsets[i]);
+        }
+        matrix samples = p->k.rows;
+        samples.row_offsets = offsets;
+        p->job->table->f32->read(&samples, FRAME_SAMPLES, r->format.key_dim, r->rows,
+                                 p->job->key_pitch);
+    }
+    frame_of(page_in(r, index))->exact = 0;
+    p->job->table->integer->fit_frame(
+        page_in(r, index), index ? page_in(r, index - 1) : (page_head){0}, (uint32_t)index + 1,
+        has_samples ? r->rows : NULL, p->job->key_pitch);
+    r->filled[index] = false;
+}
+
+static void read_tokens(const rounded_arrays *r, const panel *p, const kv_rows *source,
+                        size_t first, size_t count, size_t dim, size_t pitch) {
+    ptrdiff_t offsets[GROUP];
+    matrix rows = source->rows;
+    if (source->pages.dtype)
+        find_offsets(source, first, first + count, 0, offsets);
+    rows.row_offsets = source->pages.dtype ? offsets : NULL;
+    rows = submatrix(&rows, source->pages.dtype ? 0 : first, 0);
+    p->job->table->f32->read(&rows, count, dim, r->rows, pitch);
+}
+
+static void fill_page(const rounded_arrays *r, const panel *p, size_t index) {
+    const attention_job *job = p->job;
+    size_t origin = origin_of(r, index), end = min_size(origin + PAGE_TOKENS, r->reach.end);
+    for (size_t first = max_size(origin, r->reach.first), count; first < end; first += count) {
+        count = min_size(end - first, GROUP);
+        read_tokens(r, p, &p->k, first, count, r->format.key_dim, job->key_pitch);
+        job->table->integer->store_keys(page_in(r, index), first - origin, count, r->rows,
+                                        job->key_pitch);
+        read_tokens(r, p, &p->v, first, count, r->format.value_dim, job->value_pitch);
+        job->table->integer->store_values(page_in(r, index), first - origin, count, r->rows,
+                                          job->value_pitch);
+    }
+    r->filled[index] = true;
+}
+
+page_head rounded_page(rounded_arrays *r, const panel *p, size_t page) {
+    if (r->plan != p->plan || r->kv_head != p->kv_head) {
+        r->plan = p->plan;
+        r->kv_head = p->kv_head;
+        r->reach = reach_of_sequence(p->job, p->plan);
+        r->framed = 0;
+    }
+    /* A frame follows from the one before, so they are fitted in order whichever pages are read. */
+    size_t index = page - r->reach.first / PAGE_TOKENS;
+    while (r->framed <= index)
+        fit_next_frame(r, p);
+    if (!r->filled[index])
+        fill_page(r, p, index);
+    return page_in(r, index);
+}

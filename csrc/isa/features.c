@@ -1,0 +1,75 @@
+#include "isa/features.h"
+
+#if PS_X86
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+
+enum { EAX, EBX, ECX };
+
+static bool cpuid_has(unsigned leaf, unsigned subleaf, int reg, uint32_t bits) {
+    unsigned regs[4] = {0};
+#ifdef _MSC_VER
+    __cpuid((int *)regs, 0);
+    if (regs[0] < leaf)
+        return false;
+    __cpuidex((int *)regs, (int)leaf, (int)subleaf);
+#else
+    __get_cpuid_count(leaf, subleaf, &regs[0], &regs[1], &regs[2], &regs[3]);
+#endif
+    return (regs[reg] & bits) == bits;
+}
+
+/* Whether the OS saves these register files when it switches threads. */
+static bool os_saves(uint32_t files) {
+#ifdef _MSC_VER
+    uint32_t saved = (uint32_t)_xgetbv(0);
+#else
+    uint32_t saved;
+    __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+#endif
+    return (saved & files) == files;
+}
+
+unsigned cpu_features(void) {
+    enum { FMA = 1 << 12, POPCNT = 1 << 23, OSXSAVE = 1 << 27, AVX = 1 << 28, F16C = 1 << 29 };
+    enum { AVX2 = 1 << 5, AVX512F = 1 << 16, AVX512BW = 1 << 30 };
+    enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4 };
+    enum { XMM_YMM = 0x06, MASKS_ZMM = 0xe0 };
+    if (!cpuid_has(1, 0, ECX, FMA | POPCNT | OSXSAVE | AVX | F16C) || !cpuid_has(7, 0, EBX, AVX2) ||
+        !os_saves(XMM_YMM))
+        return 0;
+    unsigned features = HAS_AVX2 | (cpuid_has(7, 1, EAX, AVX_VNNI) ? HAS_AVX_VNNI : 0);
+    if (cpuid_has(7, 0, EBX, AVX512F | AVX512BW) && os_saves(MASKS_ZMM))
+        features |= HAS_AVX512 | (cpuid_has(7, 0, ECX, AVX512_VNNI) ? HAS_AVX512_VNNI : 0);
+    return features;
+}
+
+#elif PS_ARM && defined(__linux__)
+
+#include <sys/auxv.h>
+
+unsigned cpu_features(void) {
+    enum { ASIMDDP = 1 << 20 };
+    return HAS_NEON | (getauxval(AT_HWCAP) & ASIMDDP ? HAS_NEON_DOT : 0);
+}
+
+#elif PS_ARM && defined(_WIN32)
+
+#include <windows.h>
+
+unsigned cpu_features(void) {
+    enum { ARM_V82_DP_INSTRUCTIONS = 43 };
+    return HAS_NEON | (IsProcessorFeaturePresent(ARM_V82_DP_INSTRUCTIONS) ? HAS_NEON_DOT : 0);
+}
+
+#elif PS_ARM && defined(__ARM_FEATURE_DOTPROD) /* as on every Mac */
+unsigned cpu_features(void) { return HAS_NEON | HAS_NEON_DOT; }
+#elif PS_ARM
+unsigned cpu_features(void) { return HAS_NEON; }
+#else
+unsigned cpu_features(void) { return 0; }
+#endif

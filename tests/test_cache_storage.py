@@ -1,0 +1,87 @@
+"""Pickled caches: those of every release, and damaged ones."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import pysoftmax as ps
+from pysoftmax._attention.cache import _checksum
+
+import reference
+from helpers import BOUNDS, assert_same_bits, normal, relative_error
+
+
+def stored(name):
+    return pickle.loads((Path(__file__).parent / "data" / name).read_bytes())
+
+
+def stored_tokens():
+    t = np.arange(2 * 300 * 20).reshape(2, 300, 20)
+    return np.sin(t * 0.7), np.cos(t * 1.3)[..., :17]
+
+
+def test_version_1_pickles_still_load(isa):
+    caches = stored("kvcache_v1.pickle")
+    k, v = stored_tokens()
+    expected = reference.attention(k[:, -9:], k, v, causal=True, window=(30, None))[0]
+    for dtype, cache in caches.items():
+        assert len(cache) == 300
+        assert_allclose(cache.read()[0], k[:, 256:], atol=2 * BOUNDS[dtype])
+        assert_allclose(cache.attend(k[:, -9:]), expected, atol=2 * BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("name", ["kvcache_v1_whole.pickle", "kvcache_v2.pickle"])
+@pytest.mark.parametrize("dtype", BOUNDS)
+def test_a_stored_cache_keeps_its_numbers_and_can_go_on(isa, rng, name, dtype):
+    cache, *as_read_then = stored(name)[dtype]
+    k, v = (np.frombuffer(x, "<f4").reshape(1, 150, -1) for x in as_read_then)
+    for now, then in zip(cache.read(), (k, v), strict=True):
+        assert_allclose(now, then, rtol=0, atol=1e-6 * abs(then).max())
+    for kept in (150, 100, 20, 0):
+        fork = pickle.loads(pickle.dumps(cache))
+        assert_same_bits(fork.read()[0], cache.read()[0])
+        fork.rewind(150 - kept)
+        q, new_k, new_v = (normal(rng, 1, 200, x.shape[-1]) for x in (k, k, v))
+        both = (np.concatenate([old[:, :kept], new], 1) for old, new in ((k, new_k), (v, new_v)))
+        expected = reference.attention(q, *both, causal=True)[0]
+        assert relative_error(fork.attend(q, new_k, new_v), expected) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize("dtype", BOUNDS)
+def test_rewound_tokens_leave_no_trace_in_a_pickle(rng, dtype):
+    k, v = normal(rng, 2, 2, 300, 20)
+    k[:, 200:] += 50
+    for kept in (0, 7, 32, 33, 128, 199, 201):
+        rewound, direct = ps.KVCache(dtype), ps.KVCache(dtype)
+        rewound.append(k, v)
+        rewound.rewind(300 - kept)
+        direct.append(k[:, :kept], v[:, :kept])
+        assert pickle.dumps(rewound) == pickle.dumps(direct)
+
+
+def test_a_damaged_pickle_is_refused(rng):
+    cache = ps.KVCache()
+    cache.append(*normal(rng, 2, 2, 9, 16))
+    state = cache.__getstate__()
+    records = state["records"]
+    damaged = [state | {"records": r} for r in (records[:-1], records[::-1], None)]
+    damaged += [state | {name: value} for name in list(state)[1:-3] for value in (7, -1, "x")]
+    damaged += [{name: state[name] for name in state if name != lost} for lost in list(state)[:-1]]
+    for each in [*damaged, None]:
+        with pytest.raises(ValueError, match="damaged"):
+            cache.__setstate__(each)
+    with pytest.raises(ValueError, match="version 99"):
+        cache.__setstate__({"version": 99})
+    assert cache.__getstate__() == state
+
+
+@pytest.mark.parametrize("size", ["kv_heads", "key_dim", "length"])
+def test_a_stored_cache_past_the_limits_is_refused(size):
+    cache = ps.KVCache("float32")
+    cache.append(*np.zeros((2, 1, 1, 0)))
+    state = cache.__getstate__() | {size: 2**40}
+    with pytest.raises(ValueError, match="past the limit"):
+        cache.__setstate__(state | {"crc": _checksum(state)})

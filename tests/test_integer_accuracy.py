@@ -1,0 +1,207 @@
+"""The integer types on awkward keys, in a cache and through `precision`."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy import nan
+
+import pysoftmax as ps
+
+import reference
+from helpers import BOUNDS, assert_same_bits, layouts, normal, relative_error, seeded_rngs
+
+pytestmark = pytest.mark.usefixtures("isa")
+integer_types = pytest.mark.parametrize("dtype", ["int16", "int8"])
+few_examples = settings(max_examples=settings().max_examples // 10)
+
+
+def in_cache(dtype, q, k, v, **options):
+    return ps.KVCache(dtype).attend(q, k, v, **options)
+
+
+def on_arrays(dtype, q, k, v, **options):
+    output = ps.attention(q, k, v, causal=True, precision=dtype, **options)
+    assert not np.array_equal(output, ps.attention(q, k, v, causal=True, **options))
+    return output
+
+
+both_ways = pytest.mark.parametrize("attend", [in_cache, on_arrays])
+
+
+def with_rope(x):
+    half = x.shape[-1] // 2
+    turns = np.exp(1j * np.arange(x.shape[1])[:, None] * 1e6 ** (-np.arange(half) / half))
+    turned = (x[..., :half] + 1j * x[..., half:]) * turns
+    x[:] = np.concatenate([turned.real, turned.imag], -1)
+
+
+# Each of these changes q and k in place.
+
+
+def offset(q, k):
+    k[..., :4] += 400
+    q[..., :4] /= 400
+
+
+def offsets_in_both(q, k):
+    k[..., 4:8] += 100
+    q[..., 4:8] /= 100
+    q[..., 8:12] += 100
+    k[..., 8:12] /= 100
+
+
+def gain(q, k):
+    k[..., 12:16] *= 50
+    q[..., 12:16] /= 50
+
+
+def drift(q, k):
+    k[..., 16:20] += np.linspace(0, 200, k.shape[1])[:, None]
+    q[..., 16:20] /= 100
+
+
+def slowly_turning_bias(q, k):
+    k[..., 60:64] += 150
+    with_rope(q)
+    with_rope(k)
+
+
+def sink(q, k):
+    k[:, 0] *= 30
+
+
+def repeated_start(q, k):
+    k[:, :200] = k[:, :1]
+
+
+def start_with_constant_channels(q, k):
+    k[:, :200, 5:69] = k[:, :1, 5:69]
+
+
+def start_with_zero_channels(q, k):
+    k[:, :200, 5:69] = 0
+
+
+OUTLIERS = [offset, offsets_in_both, gain, drift, sink]
+DULL_STARTS = [repeated_start, start_with_constant_channels, start_with_zero_channels]
+
+
+def outlier_bound(dtype, expected, q, k, v, **options):
+    if dtype == "int8":
+        return 4e-2
+    with np.errstate(over="ignore"):
+        halves = k.astype(np.float16), v.astype(np.float16)
+    return 2 * relative_error(reference.attention(q, *halves, causal=True, **options)[0], expected)
+
+
+@both_ways
+@integer_types
+@pytest.mark.parametrize("change", [*OUTLIERS, slowly_turning_bias, *DULL_STARTS])
+def test_awkward_keys(rng, attend, dtype, change):
+    q, k, v = normal(rng, 3, 2, 512, 128)
+    change(q, k)
+    expected = reference.attention(q, k, v, causal=True)[0]
+    error = relative_error(attend(dtype, q, k, v), expected)
+    assert error < outlier_bound(dtype, expected, q, k, v)
+
+
+@both_ways
+@integer_types
+@few_examples
+@given(
+    seeded_rngs,
+    st.lists(st.sampled_from(OUTLIERS), unique=True),
+    st.sampled_from([64, 96, 160]),
+    st.integers(0, 200),
+    st.sampled_from([0, 1, 1e4, nan, "noise"]),
+)
+def test_any_mix_of_outliers_after_hidden_padding(attend, dtype, rng, changes, dim, pads, filling):
+    q, k, v = normal(rng, 3, 1, 900, dim)
+    for change in changes:
+        # A cache learns how small a channel is from its first keys, which must be real for that.
+        if change is not offsets_in_both or attend is on_arrays or not pads:
+            change(q, k)
+    mask = np.arange(900) >= pads
+    expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
+    bound = outlier_bound(dtype, expected, q, k, v, mask=mask) * (2 if pads else 1)
+    k[:, :pads] = 1e3 * normal(rng, 1, pads, dim) if filling == "noise" else filling
+    assert relative_error(attend(dtype, q, k, v, mask=mask), expected) < bound
+
+
+@integer_types
+@few_examples
+@given(seeded_rngs, st.lists(st.sampled_from(OUTLIERS + DULL_STARTS), unique=True, min_size=1))
+def test_rewinds_of_any_depth_change_no_bit(dtype, rng, changes):
+    q, k, v = normal(rng, 3, 2, 520, 72)
+    for change in changes:
+        change(q, k)
+    whole, cache = in_cache(dtype, q, k, v), ps.KVCache(dtype)
+    for _ in range(6):
+        cache.append(*(9 * normal(rng, 2, 2, wrong := rng.integers(200), 72) + 5))
+        cache.rewind(wrong + rng.integers(len(cache) - wrong + 1) // 2)
+        part = np.s_[:, len(cache) : len(cache) + rng.integers(1, 250)]
+        assert_same_bits(cache.attend(q[part], k[part], v[part]), whole[part])
+
+
+OPTIONS = {
+    "causal": True,
+    "window": (450, 30),
+    "softcap": 5,
+    "sinks": np.arange(4.0),
+    "alibi_slopes": np.arange(4) / 500,
+    "q_offset": 500,
+    "scale": 0.1,
+    "kv_lengths": 777,
+}
+
+
+@integer_types
+@few_examples
+@given(
+    seeded_rngs,
+    st.sets(st.sampled_from([*OPTIONS, "mask"])),
+    st.sampled_from([(64, 64), (40, 130), (150, 33)]),
+    st.sampled_from([np.float32, np.float16]),
+    layouts,
+)
+def test_precision_with_any_options(dtype, rng, names, dims, given_type, layout):
+    shapes = (4, 300, dims[0]), (2, 900, dims[0]), (2, 900, dims[1])
+    q, k, v = (normal(rng, *shape).astype(given_type) for shape in shapes)
+    q = q.astype(np.float32)
+    options = {name: (OPTIONS | {"mask": rng.random((300, 900)) < 0.7})[name] for name in names}
+    expected, expected_lse = reference.attention(q, k, v, **options)[:2]
+    ps.set_num_threads(1)
+    output, lse = ps.attention(q, k, v, precision=dtype, return_lse=True, **options)
+    assert BOUNDS[dtype] / 50 < relative_error(output, expected) < BOUNDS[dtype]
+    assert abs(lse - expected_lse).max() < BOUNDS[dtype]
+    ps.set_num_threads(3)
+    assert_same_bits(ps.attention(*map(layout, (q, k, v)), precision=dtype, **options), output)
+
+
+@integer_types
+def test_packed_and_paged_sequences_have_the_bits_that_they_have_alone(rng, dtype):
+    lengths, (q, k, v) = [600, 3, 0, 517], normal(rng, 3, 2, 1120, 64)
+    parts = zip(*(np.split(x, np.cumsum(lengths)[:-1], 1) for x in (q, k, v)), strict=True)
+    alone = np.concatenate([ps.attention(*part, precision=dtype) for part in parts], 1)
+    assert_same_bits(ps.attention(q, k, v, q_lengths=lengths, precision=dtype), alone)
+
+    order = rng.permutation(112)
+    pools = [x.reshape(2, 112, 10, 64).swapaxes(0, 1)[order] for x in (k, v)]
+    paged = ps.attention(
+        q[None], *pools, block_table=[np.argsort(order)], kv_lengths=1120, precision=dtype
+    )
+    assert_same_bits(paged[0], ps.attention(q, k, v, precision=dtype))
+
+
+@integer_types
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2000), (2000, 12)])
+def test_small_jobs_stay_in_float32(rng, dtype, queries, keys):
+    q, (k, v) = normal(rng, 4, queries, 64), normal(rng, 2, 2, keys, 64)
+    assert_same_bits(ps.attention(q, k, v, precision=dtype), ps.attention(q, k, v))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("int4", ValueError), (8, TypeError)])
+def test_an_unknown_precision_is_refused(precision, error):
+    with pytest.raises(error, match="precision"):
+        ps.attention(*np.ones((3, 2, 4)), precision=precision)
