@@ -34,6 +34,12 @@ SPARED = [
     "head|hidden_size|d_model|dim$|vocab|embedding",
     ".",
 ]
+GENERATING = [
+    "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
+    "FOR_SPEECH_SEQ_2_SEQ_",
+    "FOR_CAUSAL_LM_",
+    "FOR_IMAGE_TEXT_TO_TEXT_",
+]
 
 
 def registry(kinds=("", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_CAUSAL_LM_")):

@@ -1,10 +1,15 @@
 """Small random models for the plug-in's tests."""
 
+import contextlib
 import inspect
+from collections import Counter
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
+
+from pysoftmax._boundary import native
 
 # What the installed transformers calls the argument.
 CACHE = next(
@@ -37,12 +42,31 @@ CONFIGS = {
 DECODERS = list(CONFIGS)[:5]
 
 
-def tiny(name, **changes):
+@contextlib.contextmanager
+def counted_calls():
+    """Counts the calls that C has served, so that a test can't pass on stock attention."""
+    calls = Counter()
+
+    def counting(kind, function):
+        def call(**arguments):
+            result = function(**arguments)
+            calls[kind] += 1
+            return result
+
+        return call
+
+    on_arrays = counting("arrays", native.attention)
+    on_cache = counting("cache", native.attend_batch)
+    with mock.patch.multiple(native, attention=on_arrays, attend_batch=on_cache):
+        yield calls
+
+
+def tiny(name, attention="eager", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
     kind = "ForCausalLM" if name in DECODERS else "ForSeq2SeqLM" if name == "bart" else ""
     model = getattr(transformers, f"AutoModel{kind}").from_config(
-        config, attn_implementation="eager"
+        config, attn_implementation=attention
     )
     return model.eval()
 

@@ -1,4 +1,4 @@
-"""What a model declares about its attention, and the mask that follows from that.
+"""For `register`: what a model declares about its attention, and the mask that follows.
 
 transformers checks a model's declarations only for its own implementations. Under any other name,
 a model that was written for eager attention would add a boolean mask to its scores, or get none.
@@ -13,9 +13,10 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from pysoftmax.hf._log import left_to_stock
+
 NAME = "pysoftmax"
 
-_logger = transformers.logging.get_logger("transformers.pysoftmax")
 # By the type of config, since that is all that masks and attention layers are given.
 _declares_sdpa: dict[type, bool] = {}
 # Those that a model from outside transformers has used. Whatever it declares, it may compute
@@ -25,7 +26,7 @@ _used_outside: set[type] = set()
 
 def follows_sdpa(config: Any) -> bool:
     """Whether a missing mask leaves causality to `is_causal`."""
-    return _declares_sdpa.get(type(config), False)
+    return _declares_sdpa.get(type(getattr(config, "model_config", config)), False)
 
 
 def make_mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
@@ -55,12 +56,12 @@ def _note_declarations(model: Any) -> None:
     _declares_sdpa[type(model.config)] = sdpa
     for part in parts:  # One that is no model of its own is covered by what its parent declares.
         _declares_sdpa.setdefault(part, sdpa)
-    if not _is_stock(type(model)):
+    if not is_stock(type(model)):
         _used_outside.update([type(model.config), *parts])
 
 
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.models.")
+def is_stock(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("transformers.models.")
 
 
 def _picks_layers_by_name(kind: type) -> bool:
@@ -72,7 +73,7 @@ def _picks_layers_by_name(kind: type) -> bool:
 
 def _can_dispatch(kind: type, being_built: bool) -> bool:
     """transformers reads a class's source to find out, and a user's subclass may have none."""
-    stock: Any = next(filter(_is_stock, kind.__mro__), None)
+    stock: Any = next(filter(is_stock, kind.__mro__), None)
     if being_built and (_picks_layers_by_name(kind) or (stock and _picks_layers_by_name(stock))):
         return False
     return stock is None or bool(stock._can_set_attn_implementation())
@@ -83,10 +84,7 @@ def _admit(model: Any, being_built: bool) -> str:
     _note_declarations(model)
     if _can_dispatch(type(model), being_built):
         return NAME
-    _logger.warning_once(
-        f"{type(model).__name__} computes attention itself, so it can't use pysoftmax's. "
-        "It runs with eager attention."
-    )
+    left_to_stock(f"the attention of {type(model).__name__}, which computes it itself")
     return "eager"
 
 

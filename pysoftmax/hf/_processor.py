@@ -11,7 +11,7 @@ import pysoftmax as ps
 from pysoftmax.hf._loop import Loop
 from pysoftmax.hf._randomness import Randomness
 from pysoftmax.hf._rows import Rows
-from pysoftmax.hf._threads import on_torch_threads
+from pysoftmax.torch._threads import on_torch_threads
 
 
 def _is_decided(scores: Any) -> bool:

@@ -1,0 +1,63 @@
+"""What our cache gives a model in place of its keys or values."""
+
+from typing import Any
+
+import torch
+
+from pysoftmax.hf._store import Store
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class StandIn(torch.Tensor):  # type: ignore[misc]
+    """Our attention reads the store behind it. To any other code it turns into the real tensor.
+
+    Its layer then goes back to transformers for good, since that code will run at every step.
+    """
+
+    layer: Any
+    store: Store
+    side: int  # 0 for the keys, 1 for the values
+
+    @staticmethod
+    def of(layer: Any, side: int) -> "StandIn":
+        stand_in: StandIn = _NOTHING.as_subclass(StandIn)
+        stand_in.layer, stand_in.store, stand_in.side = layer, layer.store, side
+        return stand_in
+
+    def tensor(self, reason: str | None = "the cache of layers that work on their keys") -> Any:
+        if vars(self.layer).get("store") is self.store:
+            self.layer.hand_back(reason)
+        return self.store.move_to_tensors()[self.side]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*_with_tensors(args), **_with_tensors(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.tensor().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.tensor().clone()
+
+    # Models ask these of their keys in passing, and none of them needs the numbers.
+
+    shape = property(lambda self: self.store.shape(self.side))
+    ndim = property(lambda self: len(self.shape))
+    dtype = property(lambda self: self.store.sample(self.side).dtype)
+    device = property(lambda self: self.store.sample(self.side).device)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        sample = self.store.sample(self.side)
+        return self if sample.to(*args, **kwargs) is sample else self.tensor().to(*args, **kwargs)
+
+
+def _with_tensors(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_tensors, value))
+    if type(value) is dict:
+        return {name: _with_tensors(item) for name, item in value.items()}
+    return value.tensor() if type(value) is StandIn else value
