@@ -1,4 +1,4 @@
-"""The transformers plug-in, against transformers' own attention."""
+"""The attention of `register`, against transformers' own attention."""
 
 import pytest
 
@@ -13,7 +13,7 @@ hf.register()
 
 from transformers.masking_utils import create_causal_mask  # noqa: E402
 
-from tiny_models import CACHE, CONFIGS, DECODERS, SMALL, batch, tiny  # noqa: E402
+from tiny_models import CACHE, CONFIGS, DECODERS, SMALL, batch, counted_calls, tiny  # noqa: E402
 
 
 @pytest.fixture
@@ -22,11 +22,9 @@ def model():
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """So that a test can't pass on transformers' own attention."""
-    seen, attention = [], ps.attention
-    monkeypatch.setattr(ps, "attention", lambda *a, **k: seen.append(k) or attention(*a, **k))
-    return seen
+def calls():
+    with counted_calls() as counts:
+        yield counts
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -83,13 +81,23 @@ def test_pretrained_greedy_tokens_equal_sdpa(calls, name):
         assert calls
 
 
-def test_training_and_dropout_are_refused():
-    model = tiny("llama", attention_dropout=0.1)
-    model.set_attn_implementation("pysoftmax")
-    with pytest.raises(TypeError, match="no gradients"):
-        model(**batch(4))
-    with torch.no_grad(), pytest.raises(ValueError, match="no dropout"):
-        model.train()(**batch(4))
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "bert"])
+@pytest.mark.parametrize("lengths", [(9, 9), (9, 4)])
+def test_training_gets_eager_attention(calls, name, lengths):
+    def gradients(attention):
+        model = tiny(name, attention, attention_dropout=0.1).train()
+        model(**batch(*lengths))[0].square().sum().backward()
+        return [weight.grad for weight in model.parameters() if weight.grad is not None]
+
+    torch.testing.assert_close(gradients("pysoftmax"), gradients("eager"), atol=0, rtol=0)
+    assert not calls
+
+
+@torch.no_grad()
+def test_what_neither_attention_would_apply_is_refused(model):
+    layer, x = model.model.layers[0].self_attn, torch.ones(1, 4, 3, 8)
+    with pytest.raises(ValueError, match="the block_indices that LlamaAttention passes"):
+        transformers.AttentionInterface()["pysoftmax"](layer, x, x, x, None, block_indices=x)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "bert"])
@@ -123,11 +131,10 @@ def test_a_model_may_keep_only_its_last_queries(model, queries):
     )
 
 
-def test_the_operators_are_well_formed():
+def test_the_operator_is_well_formed():
     q, k = torch.randn(1, 4, 3, 8), torch.randn(2, 2, 5, 8)
     options = torch.rand(3, 5) < 0.8, torch.randn(4), 0.5, None, False
     torch.library.opcheck(torch.ops.pysoftmax.attention, (q, k, k[..., :6], *options))
-    torch.library.opcheck(torch.ops.pysoftmax.attention_weights, (q, k, *options))
 
 
 @torch.no_grad()
@@ -171,7 +178,7 @@ def test_an_outside_model_with_its_own_attention_keeps_its_mask(kind, real):
 @pytest.mark.parametrize("name", ["gpt2", "siglip", "falcon", "llama", "bart"])
 @pytest.mark.parametrize("asked_by", ["keyword", "config"])
 @torch.no_grad()
-def test_attention_weights_equal_eager(calls, name, asked_by):
+def test_attention_weights_equal_eager(name, asked_by):
     if name == "siglip":
         torch.manual_seed(0)
         config = transformers.SiglipVisionConfig(**SMALL, image_size=32)
@@ -196,11 +203,13 @@ def test_attention_weights_equal_eager(calls, name, asked_by):
     model.set_attn_implementation("pysoftmax")
     assert expected
     torch.testing.assert_close(weights(), expected, atol=1e-4, rtol=1e-4)
-    assert calls or name == "falcon"  # which computes attention itself in older releases
 
 
-@pytest.mark.parametrize("name", hf.__all__)
-def test_docstring(model, name):
-    if name == "Cache" and CACHE != "cache":
+PUBLIC = [*(getattr(hf, name) for name in hf.__all__), hf.Cache.fork, hf.Cache.nbytes.fget]
+
+
+@pytest.mark.parametrize("function", PUBLIC)
+def test_docstring(model, function):
+    if "cache=cache" in function.__doc__ and CACHE != "cache":
         pytest.skip("this transformers has another name for the example's argument")
-    run_docstring(getattr(hf, name), pysoftmax=ps, model=model, torch=torch)
+    run_docstring(function, pysoftmax=ps, model=model, torch=torch)

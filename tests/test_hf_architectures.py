@@ -12,18 +12,18 @@ hf = pytest.importorskip("pysoftmax.hf")
 architectures = pytest.importorskip("architectures")
 hf.register()
 
-from tiny_models import counted_calls  # noqa: E402
+from tiny_models import WITH_LOGITS, counted_calls  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 OUR_KERNEL, OUR_CACHE, STOCK = "on our kernel", "on our kernel and our cache", "on stock code"
-USES_OURS = """bart bert clip deepseek_v3 deepseek_v4 falcon_h1 gemma2 gemma3_text gpt2 gpt_oss llama
-mistral modernbert moshi nllb-moe pegasus_x phi3 qwen2 qwen3_next splinter vit wav2vec2 whisper"""
+USES_OURS = """bart bert clip deepseek_v3 deepseek_v4 falcon_h1 gemma2 gemma3_text gpt2 gpt_oss
+llama mistral modernbert nllb-moe pegasus_x phi3 qwen2 qwen3_next splinter vit wav2vec2 whisper"""
 FORWARD = dict.fromkeys(USES_OURS.split(), OUR_KERNEL)
 FORWARD |= dict.fromkeys(["bloom", "mpt", "longformer", "mpnet", "xglm"], STOCK)
 # What serves these depends on the release of transformers.
 FORWARD |= dict.fromkeys(
-    ["deepseek_v32", "falcon", "git", "inkling2_text", "recurrent_gemma", "t5"]
+    ["deepseek_v32", "falcon", "git", "inkling2_text", "moshi", "recurrent_gemma", "t5"]
 )
 KEEPS_OUR_CACHE = "bart falcon_h1 gemma2 gemma3_text gpt2 gpt_oss llama moshi phi3 qwen3_next"
 GENERATE = dict.fromkeys(KEEPS_OUR_CACHE.split(), OUR_CACHE) | {"bloom": STOCK}
@@ -101,8 +101,7 @@ def test_forward(model_type, record_property):
 
 
 def generation(inputs, **options):
-    options |= {"max_new_tokens": 4, "do_sample": False, "use_cache": True}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
+    options |= {"max_new_tokens": 4, "do_sample": False, "use_cache": True} | WITH_LOGITS
 
     def run(model):
         torch.manual_seed(2)

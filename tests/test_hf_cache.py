@@ -1,6 +1,7 @@
 """pysoftmax.hf.Cache, against transformers' own cache and attention."""
 
 import copy
+import pickle
 
 import pytest
 
@@ -11,7 +12,18 @@ transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("pysoftmax.hf")
 hf.register()
 
-from tiny_models import CACHE, DECODER, DECODERS, SMALL, batch, recordings, tiny, whisper  # noqa: E402
+import architectures  # noqa: E402
+from tiny_models import (  # noqa: E402
+    CACHE,
+    DECODER,
+    DECODERS,
+    SMALL,
+    WITH_LOGITS,
+    batch,
+    recordings,
+    tiny,
+    whisper,
+)
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -52,11 +64,11 @@ def test_a_copied_cache_goes_on_with_a_chunk(dtype):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_another_attention_is_named(name, attention):
-    model = tiny(name)
-    model.set_attn_implementation(attention)
-    with pytest.raises(ValueError, match='only by the "pysoftmax" attention'):
-        model.generate(**batch(5), **{CACHE: hf.Cache()}, max_new_tokens=2)
+def test_another_attention_gets_exact_tensors(name, attention):
+    model = tiny(name, attention)
+    options = batch(5, 3) | {"max_new_tokens": 3} | WITH_LOGITS
+    ours = model.generate(**options, **{CACHE: hf.Cache("int8")})
+    torch.testing.assert_close(ours.logits, model.generate(**options).logits, atol=0, rtol=0)
 
 
 def test_an_encoder_decoder_takes_it_for_self_attention_only():
@@ -100,14 +112,61 @@ def test_it_answers_as_a_dynamic_cache_does(history):
 
 
 @torch.no_grad()
-def test_its_keys_are_neither_read_nor_replaced():
-    model, cache = tiny("llama"), hf.Cache()
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_its_keys_can_be_read_and_changed(name):
+    def logits(model, cache):
+        for chunk in (slice(0, 3), slice(3, 4), slice(4, 9), slice(9, 10)):
+            model(batch(10, 10)["input_ids"][:, chunk], **{CACHE: cache})
+        cache.layers[0].keys[:, :, -2:] *= 3
+        cache.layers[1].values = -cache.layers[1].values
+        return model(torch.tensor([[5], [6]]), **{CACHE: cache}).logits, [x[:2] for x in cache]
+
+    model = tiny(name)
+    expected = logits(model, transformers.DynamicCache(config=model.config))
+    ours = logits(hf.accelerate(model, "float32"), hf.Cache("float32", config=model.config))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "duplicate", [hf.Cache.fork, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))]
+)
+def test_a_fork_goes_its_own_way(name, duplicate):
+    stock, ids = tiny(name), batch(140, 140)["input_ids"]
+    model = hf.accelerate(copy.deepcopy(stock), "float32")
+    cache = model(ids[:, :135])[CACHE]
+    branches = {136: duplicate(cache), 137: cache}
+    for _ in range(2):
+        logits = {i: model(ids[:, [i]], **{CACHE: branch}).logits for i, branch in branches.items()}
+    for i, ours in logits.items():
+        expected = stock(ids[:, [*range(135), i, i]]).logits[:, -1:]
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_its_bytes_follow_the_precision_and_the_window():
+    def bytes_after(name, precision):
+        model = hf.accelerate(tiny(name, "sdpa", head_dim=64), precision)
+        return model(batch(2048)["input_ids"])[CACHE].nbytes
+
+    numbers = 2 * 2 * 2 * 2048 * 64  # layers, keys and values, heads, tokens, head size
+    for precision, size in (("float32", 4), ("int16", 2), ("int8", 1)):
+        assert size <= bytes_after("llama", precision) / numbers < size + 0.5
+    assert bytes_after("mistral", "float32") == 2 * 2 * 2 * 4 * 64 * 4  # all but the window is gone
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", ["moshi", "qwen3_next"])
+def test_it_gets_the_window_or_the_state_that_a_model_needs(model_type):
+    classes = architectures.registry(architectures.GENERATING)
+    _, model, cases = architectures.tiny_model(model_type, classes)
+    options = cases[0][0] | {"max_new_tokens": 3, "do_sample": False} | WITH_LOGITS
+    expected = model.generate(**options).logits
     model.set_attn_implementation("pysoftmax")
-    model(**batch(3), **{CACHE: cache})
-    with pytest.raises(ValueError, match="can be read only"):
-        list(cache)
-    with pytest.raises(ValueError, match="can be read only"):
-        cache.layers[0].keys = torch.zeros(1, 2, 3, 8)
+    ours = model.generate(**options, **{CACHE: hf.Cache("float32")}).logits
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, "int4", transformers.LlamaConfig()])
@@ -150,7 +209,7 @@ def test_gemma_4_shares_its_keys_between_layers(lengths):
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     options = batch(*lengths) | {"max_new_tokens": 4}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
+    options |= WITH_LOGITS
     expected = model.eval().generate(**options).logits
     model.set_attn_implementation("pysoftmax")
     ours = model.generate(**options, **{CACHE: hf.Cache("float32")}).logits

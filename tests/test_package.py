@@ -17,7 +17,7 @@ def test_importing_brings_in_nothing_but_numpy_and_cffi():
 
 
 def test_only_the_documented_names_are_public():
-    assert {name for name in dir(ps) if name[0] != "_"} - {"cli", "hf"} == set(ps.__all__)
+    assert {name for name in dir(ps) if name[0] != "_"} - {"cli", "hf", "torch"} == set(ps.__all__)
 
 
 def test_an_unbuilt_checkout_says_what_to_run(tmp_path):

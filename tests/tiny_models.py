@@ -17,6 +17,7 @@ CACHE = next(
     for name in ("cache", "past_key_values")
     if name in inspect.signature(transformers.LlamaModel.forward).parameters
 )
+WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 SMALL = {
     "vocab_size": 97,
     "hidden_size": 32,

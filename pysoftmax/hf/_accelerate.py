@@ -60,8 +60,6 @@ def accelerate(model: _Model, precision: str = "int16") -> _Model:
 
 
 def _can_serve(layer: Any) -> bool:
-    return (
-        hasattr(vars(layer).get("config"), "_attn_implementation")
-        and not isinstance(layer, transformers.PreTrainedModel)
-        and not _layer_code.singles_out_sdpa(type(layer))
-    )
+    has_config = hasattr(vars(layer).get("config"), "_attn_implementation")
+    is_model = isinstance(layer, transformers.PreTrainedModel)  # whose config has to stay its own
+    return has_config and not is_model and not _layer_code.singles_out_sdpa(type(layer))

@@ -153,7 +153,7 @@ def _with_bias(mask: Any, bias: Any) -> Any:
 
 def _stock_function(stock: str, module: Any) -> Any:
     eager = None if stock == "sdpa" else _layer_code.eager_function(type(module))
-    return eager or ALL_ATTENTION_FUNCTIONS["sdpa"]
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] if eager is None else eager
 
 
 def _refuse_what_is_lost(function: Any, module: Any, kwargs: Any) -> None:

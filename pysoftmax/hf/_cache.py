@@ -9,7 +9,7 @@ import transformers
 
 import pysoftmax as ps
 from pysoftmax._attention.cache import CacheType
-from pysoftmax.hf import _cache_layers
+from pysoftmax.hf import _cache_layers, _layer_code
 from pysoftmax.hf._store import Store
 
 
@@ -43,6 +43,7 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
     def __init__(self, dtype: CacheType = "int16", *, config: Any = None) -> None:
         ps.KVCache(dtype)  # Refuse a bad type before the model runs.
         super().__init__(config=config)
+        self._dtype = dtype
         for layer in self.layers:
             _cache_layers.take_over(layer, dtype)
         if self.layer_class_to_replicate:
@@ -88,14 +89,17 @@ def _tensor_bytes(value: Any) -> int:
     return value.nbytes if isinstance(value, torch.Tensor) and value.ndim else 0
 
 
-def refuse_misuse(model: Any, model_kwargs: dict[str, Any]) -> None:
-    """With a cache from the caller, transformers would silently mix up these models' keys."""
+def prepare_callers_cache(model: Any, model_kwargs: dict[str, Any]) -> None:
+    """transformers takes the caller's cache as it is, also where that would mix up the keys."""
     for argument in model_kwargs.values():
-        if isinstance(argument, Cache) and model.config.is_encoder_decoder:
-            raise ValueError(
-                f"{type(model).__name__} needs a second cache for cross-attention; pass no cache "
-                "after pysoftmax.hf.accelerate, or pass an EncoderDecoderCache"
-            )
+        if isinstance(argument, Cache):
+            if model.config.is_encoder_decoder:
+                raise ValueError(
+                    f"{type(model).__name__} needs a second cache for cross-attention; pass no "
+                    "cache after pysoftmax.hf.accelerate, or pass an EncoderDecoderCache"
+                )
+            if not argument.layers:
+                _give_needed_layers(argument, model)
         cache = getattr(argument, "self_attention_cache", None)
         is_whisper = hasattr(model, "generate_with_fallback")
         if is_whisper and isinstance(cache, Cache) and cache.get_seq_length():
@@ -103,3 +107,13 @@ def refuse_misuse(model: Any, model_kwargs: dict[str, Any]) -> None:
                 f"{type(model).__name__} would decode this segment on top of an earlier one, "
                 "which is still in the pysoftmax.hf.Cache; pass no cache"
             )
+
+
+def _give_needed_layers(cache: Cache, model: Any) -> None:
+    """Plain layers serve unless the model has other state, or leaves its window to the cache."""
+    layers = Cache(cache._dtype, config=model.config).layers
+    plain_will_do: set[type] = {_cache_layers.FullLayer}
+    if any(_layer_code.masks_its_window(type(module)) for module in model.modules()):
+        plain_will_do.add(_cache_layers.SlidingLayer)
+    if not plain_will_do.issuperset(map(type, layers)):
+        cache.layers, cache.layer_class_to_replicate = layers, None

@@ -42,7 +42,8 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def hand_back(self, reason: str | None = None) -> None:
         if reason:
             left_to_stock(reason)
-        store = vars(self).pop("store")
+        store = self.store
+        del self.store
         held = store.move_to_tensors()
         held = last_tokens(held, store.window - 1) if store.window else held
         self.__class__ = self.stock

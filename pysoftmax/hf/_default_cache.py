@@ -84,5 +84,5 @@ def _take_over(cache: Any, precision: Any, is_cross: bool = False) -> list[_cach
         _cache_layers.take_over(layer, precision, is_cross)
     if not _cache.stores_of(cache):
         return []
-    cache.__class__ = _cache.Cache
+    cache.__class__, cache._dtype = _cache.Cache, precision
     return [cache]

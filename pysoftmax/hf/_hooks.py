@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from pysoftmax.hf._cache import refuse_misuse
+from pysoftmax.hf._cache import prepare_callers_cache
 from pysoftmax.hf._generate import generate
 from pysoftmax.hf._loop import Loop
 from pysoftmax.hf._processor import SamplerProcessor
@@ -51,7 +51,7 @@ def _meeting_each_loop(stock: Any) -> Any:
         model, config = given["self"], given["generation_config"]
         model_kwargs = given.get("model_kwargs") or {}
         processors = given.get("logits_processor") or ()
-        refuse_misuse(model, model_kwargs)
+        prepare_callers_cache(model, model_kwargs)
         if not any(isinstance(p, Request | SamplerProcessor) for p in processors):
             return stock(*args, **kwargs)
 

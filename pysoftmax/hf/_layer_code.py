@@ -5,15 +5,19 @@ transformers keeps no list of a model's attention layers, nor of the modules tha
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+# Where the classes that every model inherits from are defined.
+_COMMON = "torch.", "transformers.generation.", "transformers.modeling_utils"
+
 
 def _methods(kind: type) -> Iterator[Any]:
     for base in kind.__mro__:
-        if not base.__module__.startswith(("torch.", "transformers.generation.")):
+        if not base.__module__.startswith(_COMMON):
             members = (x for name, x in vars(base).items() if name != "__init__")
             yield from map(inspect.unwrap, filter(inspect.isfunction, members))
 
@@ -25,6 +29,11 @@ def _methods_using(kind: type, name: str) -> list[Any]:
 
 def makes_a_cache(kind: type) -> bool:
     return bool(_methods_using(kind, "DynamicCache"))
+
+
+def masks_its_window(kind: type) -> bool:
+    makers = "create_sliding_window_causal_mask", "create_chunked_causal_mask"
+    return any(_methods_using(kind, maker) for maker in makers)
 
 
 def calls_the_interface(kind: type) -> bool:
@@ -46,18 +55,20 @@ def singles_out_sdpa(kind: type) -> bool:
     return False
 
 
-@functools.cache
-def _find_eager_function(kind: type) -> Callable[..., Any] | None:
+def eager_function(kind: type) -> Callable[..., Any] | None:
+    """The function that it falls back on for "eager", which the registry does not hold."""
+    place = _place_of_eager_function(kind)
+    return getattr(sys.modules[place[0]], place[1]) if place else None
+
+
+# The compiler can't trace this search. It takes strings as constants, but not a function.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _place_of_eager_function(kind: type) -> tuple[str, ...]:
     found = {
-        method.__globals__.get(name)
+        (method.__module__, name)
         for method in _methods_using(kind, "ALL_ATTENTION_FUNCTIONS")
         for name in method.__code__.co_names
         if name.endswith("eager_attention_forward")
+        and hasattr(sys.modules.get(method.__module__), name)
     }
-    return found.pop() if len(found) == 1 else None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def eager_function(kind: type) -> Callable[..., Any] | None:
-    """The function that it falls back on for "eager", which the registry does not hold."""
-    return _find_eager_function(kind)
+    return found.pop() if len(found) == 1 else ()

@@ -1,0 +1,187 @@
+"""pysoftmax.torch.scaled_dot_product_attention, against PyTorch's."""
+
+import re
+from unittest import mock
+
+import pytest
+
+import pysoftmax as ps
+from pysoftmax._boundary import native
+
+from helpers import linux_only, run_docstring, run_python, unsanitized
+
+torch = pytest.importorskip("torch")
+ours = pytest.importorskip("pysoftmax.torch").scaled_dot_product_attention
+theirs = torch.nn.functional.scaled_dot_product_attention
+
+
+@pytest.fixture
+def kernel():
+    with mock.patch.object(native, "attention", wraps=native.attention) as spy:
+        yield spy
+
+
+def normals(*shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def inputs(queries=70, keys=90, kv_heads=4, dtype=torch.float32):
+    kv = 2, kv_heads, keys, 16
+    return normals((2, 4, queries, 16), kv, kv, dtype=dtype)
+
+
+BIAS = normals((2, 1, 70, 90))[0]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "options"),
+    [
+        (inputs(), {}),
+        (inputs(), {"scale": -0.3}),
+        (inputs(), {"is_causal": True}),
+        (inputs(90, 70), {"is_causal": True}),
+        (inputs(1), {"is_causal": True}),
+        (inputs(), {"attn_mask": BIAS}),
+        (inputs(), {"attn_mask": BIAS[0, 0] > 0}),
+        (inputs(), {"attn_mask": BIAS[..., :1] > 0}),  # Some queries see no key.
+        (inputs(kv_heads=2), {"enable_gqa": True}),
+        (inputs(kv_heads=1), {}),
+        ([x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs()], {}),
+        (normals((70, 8), (90, 8), (90, 5)), {}),
+        (normals((3, 70, 8), (3, 90, 8), (3, 90, 8)), {"is_causal": True}),
+        (normals((2, 3, 2, 70, 8), (1, 3, 2, 90, 8), (1, 3, 2, 90, 8)), {}),
+    ],
+)
+def test_it_equals_pytorch(kernel, tensors, options):
+    expected, actual = theirs(*tensors, **options), ours(*tensors, **options)
+    torch.testing.assert_close(actual, expected, check_stride=True)
+    assert kernel.called
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_are_rounded_once(dtype):
+    tensors = inputs(dtype=dtype)
+    expected = theirs(*(x.double() for x in tensors)).to(dtype)
+    torch.testing.assert_close(ours(*tensors), expected)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("int16", 3e-4), ("int8", 2.5e-2)])
+def test_the_precision_is_attentions(precision, bound):
+    tensors = normals(*[(1, 2, 600, 64)] * 3)
+    expected, actual = theirs(*tensors), ours(*tensors, precision=precision)
+    assert bound / 30 < (actual - expected).norm() / expected.norm() < bound
+    assert torch.equal(actual, torch.from_numpy(ps.attention(*tensors, precision=precision)))
+
+
+def test_a_wrong_precision_is_named():
+    with pytest.raises(ValueError, match="precision must be one of"):
+        ours(*inputs(dtype=torch.float64), precision="int4")
+
+
+def with_gradients(attend):
+    tensors = [x.requires_grad_() for x in inputs()]
+    return torch.autograd.grad(attend(*tensors).square().sum(), tensors)
+
+
+def with_a_learned_bias(attend):
+    bias = BIAS.clone().requires_grad_()
+    return torch.autograd.grad(attend(*inputs(), bias).square().sum(), bias)
+
+
+def with_tangents(attend):
+    q, k, v = (x[0] for x in inputs())
+    with torch.autograd.forward_ad.dual_level():
+        output = attend(torch.autograd.forward_ad.make_dual(q, q + 1), k, v)
+        return torch.autograd.forward_ad.unpack_dual(output).tangent
+
+
+def with_autocast(attend):
+    with torch.autocast("cpu"):
+        return attend(*inputs())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "job",
+    [
+        with_gradients,
+        with_a_learned_bias,
+        with_tangents,
+        with_autocast,
+        lambda attend: attend(*inputs(), dropout_p=0.5),
+        lambda attend: attend(*inputs(dtype=torch.float64)),
+        lambda attend: attend(*(x.to("meta") for x in inputs())).shape,
+        lambda attend: torch.vmap(attend)(*inputs()),
+        lambda attend: attend(*normals((1, 2, 70, 8), (3, 2, 90, 8), (3, 2, 90, 8))),
+        lambda attend: attend(*inputs(keys=0)),
+        lambda attend: attend(*inputs(queries=0)),
+    ],
+)
+def test_what_it_cannot_serve_is_exactly_pytorchs(job):
+    results = []
+    for attend in (ours, theirs):
+        torch.manual_seed(0)
+        results.append(job(attend))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        inputs(kv_heads=2),
+        [*inputs()[:2], inputs(dtype=torch.float16)[2]],
+        [*inputs(), BIAS.long()],
+        [*inputs(), BIAS[..., :50]],
+        [x.numpy() for x in inputs()],
+        normals((2, 70, 8), (2, 90, 9), (2, 90, 8)),
+    ],
+)
+def test_errors_are_pytorchs(arguments):
+    with pytest.raises((RuntimeError, TypeError)) as expected:
+        theirs(*arguments)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        ours(*arguments)
+
+
+@torch.no_grad()
+def test_parameters_are_served_without_gradients(kernel):
+    tensors = list(map(torch.nn.Parameter, inputs()))
+    torch.testing.assert_close(ours(*tensors), theirs(*tensors))
+    assert kernel.called
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_compiles_to_one_graph(kernel, dynamic):
+    def block(attend, q, k, v):
+        return attend(q * 2, k, v, is_causal=True, enable_gqa=True).view(8, -1) + 1
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    tensors = inputs(kv_heads=2)
+    torch.testing.assert_close(compiled(ours, *tensors), block(theirs, *tensors))
+    assert kernel.call_count == 1
+
+
+def test_docstring():
+    run_docstring(ours, pysoftmax=ps, torch=torch)
+
+
+@linux_only
+@unsanitized
+def test_it_needs_no_transformers_runs_on_torchs_threads_and_survives_a_fork():
+    run_python("""
+        import os, signal, sys
+        sys.modules["transformers"] = None
+        import torch
+        from pysoftmax.torch import scaled_dot_product_attention as attend
+        torch.set_num_threads(3)
+        x = torch.randn(1, 4, 500, 64).exp()  # which starts PyTorch's threads
+        threads = os.listdir("/proc/self/task")
+        expected = attend(x, x, x).numpy()
+        assert os.listdir("/proc/self/task") == threads
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(not (attend(x, x, x).numpy() == expected).all())
+        assert os.wait()[1] == 0
+        """)
