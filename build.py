@@ -71,7 +71,7 @@ class BuildCore(build_ext):
         """setuptools would compile an extension's files one after the other."""
         compile_files = self.compiler.compile
 
-        def compile_each(sources: list[str], **options: Any) -> list[str]:
+        def compile_each(sources: list[str], **options: Any) -> Any:
             # The first goes alone, as it may have to set the compiler up.
             objects = compile_files(sources[:1], **options)
             # The kernels take by far the longest, so they start first.
@@ -80,7 +80,7 @@ class BuildCore(build_ext):
                 each = pool.map(lambda source: compile_files([source], **options), rest)
                 return objects + [made for (made,) in each]
 
-        self.compiler.compile = compile_each  # type: ignore[method-assign, assignment]
+        self.compiler.compile = compile_each  # type: ignore[method-assign, assignment, unused-ignore]
 
 
 class StableAbiWheel(bdist_wheel):

@@ -92,28 +92,30 @@ typedef struct ps_cache ps_cache;
 
 typedef struct {
     int64_t kv_heads, key_dim, value_dim; /* no heads until the first append */
-    int64_t length, first;                /* it holds the tokens from `first` on */
-    int64_t page_bytes;                   /* of all its pages */
+    int64_t length, first; /* it holds the tokens from `first` on, and those that it keeps first */
 } ps_cache_counts;
 
 /* What a call did to a cache. All zeros stands for nothing. Undoing it has no effect once another
- * call has changed the cache. It holds the pages that the call let go of, so it must be closed. */
+ * call has changed the cache. It holds the pages that the call let go of, so it must be closed,
+ * before the cache is freed. */
 typedef struct {
     ps_cache *cache;
     uint64_t version;
-    size_t length, kv_heads, first_page; /* before the call */
+    size_t length, kv_heads, freed_pages; /* before the call */
     char **pages;
-    size_t page_count;
+    size_t page_count, first_entry; /* and where they were in the cache's table */
 } ps_cache_change;
 
 void ps_cache_undo(ps_cache_change *change);
 void ps_cache_close(ps_cache_change *change);
 
 /* A negative window has no limit. These two give NULL if memory ran out. */
-ps_cache *ps_cache_new(ps_precision precision, int64_t window);
+ps_cache *ps_cache_new(ps_precision precision, int64_t window, size_t keep_first);
 ps_cache *ps_cache_fork(ps_cache *cache);
 void ps_cache_free(ps_cache *cache);
 ps_cache_counts ps_cache_count(ps_cache *cache);
+/* Of distinct caches, with each shared page once. Or PS_NO_MEMORY. */
+int64_t ps_cache_bytes(ps_cache *const *caches, size_t count);
 int ps_cache_rewind(ps_cache *cache, int64_t count, ps_cache_change *change);
 /* For B distinct caches: appends k (B, Hkv, n, D) and v if they are given, and then attends with
  * q (B, H, L, D) if that is. With q_lengths there is no axis B, and they cut k and v too. The
@@ -127,9 +129,10 @@ int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array 
 int ps_cache_read(const ps_cache *cache, ps_array k, ps_array v);
 /* Writes them in format 2, unless `records` is null, and returns the number of bytes. */
 size_t ps_cache_save(const ps_cache *cache, char *records);
-/* Format 1 or 2, into a new cache, which is only fit to be freed if this fails. */
+/* Format 1 or 2, into a new cache, which is only fit to be freed if this fails. If it sets
+ * `borrows`, the records must stay as they are while the cache or any fork of it lives. */
 int ps_cache_load(ps_cache *cache, int format, const ps_cache_counts *counts, const char *records,
-                  size_t bytes);
+                  size_t bytes, bool *borrows);
 
 /* Sampling
  *
@@ -235,6 +238,8 @@ ps_sampler *ps_sampler_new(void);
 ps_sampler *ps_sampler_copy(ps_sampler *sampler);
 void ps_sampler_free(ps_sampler *sampler);
 ps_sampler_history ps_sampler_view(const ps_sampler *sampler);
+/* Copies the prompt or the generated tokens if there is room for them, and returns their count. */
+size_t ps_sampler_tokens(ps_sampler *sampler, bool generated, int32_t *tokens, size_t room);
 void ps_sampler_start_stream(ps_sampler *sampler, ps_stream stream);
 int ps_sampler_configure(ps_sampler *sampler, const ps_sampler_settings *settings);
 int ps_sampler_reset(ps_sampler *sampler, ps_array prompt, ps_sampler_change *change);

@@ -65,6 +65,9 @@ enum {
     INTEGER_BLOCK_ROWS = 16,
     /* With more rows than this, folding the splits of a cache's keys costs more than it saves. */
     MOST_SPLIT_ROWS = 64,
+    /* Forks are stacked up to this many rows, by when a page's arithmetic far outweighs its read.
+     */
+    MOST_FAMILY_ROWS = 64,
     /* A cache samples every third key of the page before: near enough to follow a drift, and far
      * enough apart to span many words of text. */
     SAMPLE_SPACING = 3,
@@ -95,6 +98,16 @@ enum {
 /* A key doesn't fit if what is left of it is 1.6 times as long as usual, or if it is half as long.
  */
 #define MISFIT 4.0f
+
+/* The KV cache */
+
+enum {
+    /* Beyond this, freed pages go back to the OS. Up to it, the next cache is spared page faults.
+     */
+    MOST_IDLE_PAGE_BYTES = 32 << 20,
+    /* A smaller stored cache is copied when it is loaded, so that its bytes can be let go. */
+    LEAST_BORROWED_BYTES = 1 << 20,
+};
 
 /* Softmax */
 

@@ -2,15 +2,19 @@
 
 All requests share one system prompt's pages. Each step is one pass of the model, over a chunk of a
 new prompt and the latest token, with a guess at the next ones, of every other request. A bad
-request gets an error for its answer, and the others go on.
+request gets an error for its answer, and the others go on. A request waits until the memory budget
+has room for it, and a chat may outlive its window.
 
-python examples/serve.py [--no-speculation] [--chunk N]
+python examples/serve.py [--no-speculation] [--chunk N] [--window N] [--megabytes N] [--saved FILE]
 """
 
 import argparse
 import json
+import pickle
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,13 +24,15 @@ from smollm2 import Array, Cache, SmolLM2
 import pysoftmax as ps
 
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant. Answer briefly.<|im_end|>\n"
-BEFORE_TURN, AFTER_TURN = "<|im_start|>", "<|im_end|>\n<|im_start|>assistant\n"
+BEFORE_TURN, END_OF_TURN = "<|im_start|>", "<|im_end|>\n"
+AFTER_TURN = END_OF_TURN + BEFORE_TURN + "assistant\n"
 CITY = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 20}, "coastal": {"type": "boolean"}},
     "required": ["city", "coastal"],
     "additionalProperties": False,
 }
+PLANETS = ["Mercury", "Venus", "Mars", "Jupiter"]
 
 
 @dataclass
@@ -35,6 +41,7 @@ class Request:
     settings: dict[str, Any]  # a Sampler's, as they came in JSON
     max_tokens: int = 40
     schema: dict[str, Any] | None = None
+    chat: str | None = None  # Requests that name the same chat are its turns.
 
 
 REQUESTS = [
@@ -42,6 +49,7 @@ REQUESTS = [
     Request("Write a line about the sea.", {"rng": 1, "top_p": 0.9, "top_k": -1, "min_tokens": 12}),
     Request("Name a city in France, as JSON.", {"rng": 2, "temperature": 0.5}, 60, CITY),
     Request("Why is the sky blue?", {"rng": 3, "mirostat_tau": 2, "logit_bias": {"198": -100}}),
+    *(Request(f"Tell me about {planet}.", {"rng": 4}, 60, chat="planets") for planet in PLANETS),
 ]
 Reply = tuple[Request, str | Exception]
 
@@ -55,6 +63,7 @@ class Sequence:
     sampler: ps.Sampler
     stop_ids: list[int]
     grammar: Any
+    most_bytes: int  # that its cache will add
     draft: list[int] = field(default_factory=list)
 
     @property
@@ -95,25 +104,73 @@ class Sequence:
 
 
 class Server:
-    def __init__(self, model: SmolLM2, chunk: int = 16, draft_length: int = 4) -> None:
+    def __init__(
+        self,
+        model: SmolLM2,
+        chunk: int = 16,
+        draft_length: int = 4,
+        window: int = 128,
+        budget: float = 40e6,
+        saved: Path | None = None,
+    ) -> None:
         self.model, self.chunk, self.draft_length = model, chunk, draft_length
-        self.system, self.system_cache = model.encode(SYSTEM), model.new_cache()
-        model.logits([self.system], [self.system_cache])
+        self.window, self.budget = window, budget
+        self.system = model.encode(SYSTEM)
+        self.system_cache = self.cache_for_system(saved)
+        self.chats: dict[str | None, tuple[list[int], Cache]] = {}
         # It knows no special tokens, so a user who writes <|im_end|> does not end the turn.
         without_markup = json.loads(model.tokenizer_json) | {"added_tokens": []}
         self.text_tokenizer = LLTokenizer(json.dumps(without_markup), eos_token=model.end_token)
         self.running: list[Sequence] = []
 
-    def prompt(self, text: str) -> list[int]:
-        turn: list[int] = self.text_tokenizer.tokenize_str("user\n" + text)
-        return self.system + self.model.encode(BEFORE_TURN) + turn + self.model.encode(AFTER_TURN)
+    def cache_for_system(self, saved: Path | None) -> Cache:
+        """Every request sees the system prompt, also once that has left its window."""
+        purpose = self.system, self.window
+        cache: Cache
+        if saved and saved.exists():
+            with saved.open("rb") as file:  # As with any pickle, it must be a file that you trust.
+                saved_for, cache = pickle.load(file)
+            if saved_for == purpose:
+                return cache
+        cache = self.model.new_cache(window=self.window, keep_first=len(self.system))
+        self.model.logits([self.system], [cache])
+        if saved:
+            saved.write_bytes(pickle.dumps((purpose, cache), protocol=5))
+        return cache
 
-    def admit(self, request: Request) -> None:
-        tokens = self.prompt(request.text)
+    def turn(self, text: str) -> list[int]:
+        words: list[int] = self.text_tokenizer.tokenize_str("user\n" + text)
+        return self.model.encode(BEFORE_TURN) + words + self.model.encode(AFTER_TURN)
+
+    def most_bytes(self, cache: Cache, length: int) -> int:
+        """What a fork of the cache adds at most on its way to this length. One layer tries it."""
+        trial, most = cache[0].fork(), 0
+        token = np.zeros((self.model.kv_heads, 1, self.model.dim), np.float32)
+        while len(trial) < length + self.draft_length:
+            trial.append(token, token)
+            most = max(most, ps.nbytes([trial, cache[0]]) - cache[0].nbytes)
+        return most * len(cache)
+
+    def free_bytes(self) -> float:
+        idle = [self.system_cache, *(cache for _, cache in self.chats.values())]
+        held = ps.nbytes(layer for cache in idle for layer in cache)
+        return self.budget - held - sum(sequence.most_bytes for sequence in self.running)
+
+    def admit(self, request: Request) -> bool:
+        """Return False if the request has to wait, for memory or for its chat's last turn."""
+        if request.chat and any(other.request.chat == request.chat for other in self.running):
+            return False
+        before, cache = self.chats.get(request.chat, (self.system, self.system_cache))
+        tokens = before + self.turn(request.text)
         if type(request.max_tokens) is not int or request.max_tokens < 0:
             raise ValueError(f"max_tokens must be an integer from 0, not {request.max_tokens!r}")
         if len(tokens) + request.max_tokens > self.model.context:
             raise ValueError(f"the prompt and max_tokens exceed {self.model.context} tokens")
+        needed = self.most_bytes(cache, len(tokens) + request.max_tokens)
+        if needed > self.free_bytes():
+            if self.running:
+                return False
+            raise MemoryError(f"the request needs {needed:,} bytes, which the budget can't give")
         sampler = ps.Sampler(**{"draw": "gumbel", **request.settings})
         sampler.stop_ids = stop_ids = [self.model.end_token, *(sampler.stop_ids or ())]
         sampler.reset(tokens)
@@ -123,10 +180,17 @@ class Server:
                 json.dumps(request.schema), defaults={"whitespace_flexible": False}
             )
             grammar = LLMatcher(self.model.tokenizer, rules, log_level=0)
-        cache = [layer.fork() for layer in self.system_cache]
+        cache = [layer.fork() for layer in cache]
         self.running.append(
-            Sequence(request, tokens, len(tokens), cache, sampler, stop_ids, grammar)
+            Sequence(request, tokens, len(tokens), cache, sampler, stop_ids, grammar, needed)
         )
+        return True
+
+    def remember_turn(self, sequence: Sequence) -> None:
+        for layer in sequence.cache:  # It may hold guesses from beyond the answer's end.
+            layer.rewind(max(len(layer) - len(sequence.tokens), 0))
+        tokens = sequence.tokens + self.model.encode(END_OF_TURN)
+        self.chats[sequence.request.chat] = tokens, sequence.cache
 
     def next_chunk(self, sequence: Sequence) -> list[int]:
         waiting = sequence.tokens[len(sequence.cache[0]) :]
@@ -155,29 +219,37 @@ class Server:
                 if not sequence.advance(logits):
                     continue
                 answer = "".join(self.model.decode(sequence.answer))
+                if sequence.request.chat:
+                    self.remember_turn(sequence)
             except Exception as error:
                 answer = error
             self.running.remove(sequence)
             yield sequence.request, answer
 
     def serve(self, requests: list[Request]) -> Iterator[Reply]:
-        """One request arrives at each step."""
-        for request in requests:
+        """At each step, the request that has waited longest may join."""
+        waiting = deque(requests)
+        while waiting or self.running:
             try:
-                self.admit(request)
+                if waiting and self.admit(waiting[0]):
+                    waiting.popleft()
             except Exception as error:
-                yield request, error
-            else:
+                yield waiting.popleft(), error
+            if self.running:
                 yield from self.step()
-        while self.running:
-            yield from self.step()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Serve a few requests in one batch.")
     parser.add_argument("--no-speculation", action="store_true")
     parser.add_argument("--chunk", type=int, choices=range(1, 513), default=16, metavar="N")
+    parser.add_argument(
+        "--window", type=int, default=128, help="the tokens that a query looks back"
+    )
+    parser.add_argument("--megabytes", type=float, default=40, help="the budget for all caches")
+    parser.add_argument("--saved", type=Path, help="a file for the system prompt's cache")
     options = parser.parse_args()
-    server = Server(SmolLM2(), options.chunk, 0 if options.no_speculation else 4)
+    draft_length, budget = 0 if options.no_speculation else 4, options.megabytes * 1e6
+    server = Server(SmolLM2(), options.chunk, draft_length, options.window, budget, options.saved)
     for request, answer in server.serve(REQUESTS):
         print(f"> {request.text}\n{'error: ' if isinstance(answer, Exception) else ''}{answer}\n")

@@ -74,8 +74,8 @@ class SmolLM2:
         pieces = (self.tokenizer.decode_bytes([token]) for token in ordinary)
         return codecs.iterdecode(pieces, "utf-8", "replace")
 
-    def new_cache(self) -> Cache:
-        return [ps.KVCache() for _ in self.layers]
+    def new_cache(self, **options: Any) -> Cache:
+        return [ps.KVCache(**options) for _ in self.layers]
 
     def normalise(self, x: Array, gain: Array) -> Array:
         mean_square = np.einsum("ij,ij->i", x, x)[:, None] / x.shape[1]

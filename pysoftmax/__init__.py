@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from pysoftmax._attention.arrays import attention, attention_weights, merge_attention
-from pysoftmax._attention.cache import KVCache, attend_batch
+from pysoftmax._attention.cache import KVCache, attend_batch, nbytes
 from pysoftmax._runtime.threadpool import announce_to_threadpoolctl as _announce_to_threadpoolctl
 from pysoftmax._sampling.batch import sample_batch
 from pysoftmax._sampling.logits import greedy, sample, sampling_probs
@@ -50,6 +50,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "merge_attention",
+    "nbytes",
     "sample",
     "sample_batch",
     "sampling_probs",

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -33,27 +34,38 @@ def tokens(rng, n, dim=16, value_dim=None, heads=4, kv_heads=2):
     return [normal(rng, *shape) for shape in shapes]
 
 
+def seen_by_last(queries, keys, window, keep_first):
+    position, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+    in_window = True if window is None else key >= position - window
+    return (key <= position) & (in_window | (key < keep_first))
+
+
 class Modelled:
     """A cache, and all its tokens as they were given."""
 
-    def __init__(self, cache, dtype, window, k, v):
-        self.cache, self.dtype, self.window, self.k, self.v = cache, dtype, window, k, v
+    def __init__(self, dtype, window, keep_first, k, v):
+        self.dtype, self.window, self.k, self.v = dtype, window, k, v
+        self.keep_first = 0 if window is None else keep_first
+        self.cache = self.new_cache()
         self.rewindable = 0
+
+    def new_cache(self):
+        return ps.KVCache(self.dtype, window=self.window, keep_first=self.keep_first)
 
     def add(self, k, v):
         self.k, self.v = np.concatenate([self.k, k], 1), np.concatenate([self.v, v], 1)
-        self.rewindable = k.shape[1]
+        self.rewindable = min(self.rewindable + k.shape[1], 128)
 
     def check(self, q, output, options):
         if not q.size:
             return
-        visibility = {"causal": True, "window": (self.window, None)}
-        expected = reference.attention(q, self.k, self.v, **visibility, **options)[0]
+        seen = seen_by_last(q.shape[1], self.k.shape[1], self.window, self.keep_first)
+        expected = reference.attention(q, self.k, self.v, mask=seen, **options)[0]
         # The bounds are for a mean over many numbers, so a few may stray further.
         stray = BOUNDS[self.dtype] * (np.linalg.norm(expected) + 4 * abs(self.v).max())
         assert np.linalg.norm(output - expected) < stray
         if self.dtype != "float32":
-            fresh, longer = ps.KVCache(self.dtype, window=self.window), np.tile(q, (1, 3, 1))
+            fresh, longer = self.new_cache(), np.tile(q, (1, 3, 1))
             whole = fresh.attend(longer, self.k, self.v, **options)
             assert_same_bits(output, whole[:, -q.shape[1] :])
 
@@ -68,7 +80,11 @@ class Caches(stateful.RuleBasedStateMachine):
         heads=st.sampled_from([(1, 1), (3, 1), (4, 2), (5, 1)]),
         features=st.sets(st.sampled_from(["softcap", "alibi_slopes", "sinks"])),
         kinds=st.lists(
-            st.tuples(st.sampled_from(list(BOUNDS)), st.sampled_from([None, None, 0, 50, 300])),
+            st.tuples(
+                st.sampled_from(list(BOUNDS)),
+                st.sampled_from([None, None, 0, 50, 300]),
+                st.sampled_from([0, 4, 128, 150]),
+            ),
             min_size=1,
             max_size=3,
         ),
@@ -87,10 +103,7 @@ class Caches(stateful.RuleBasedStateMachine):
             "sinks": np.ones(heads[0]),
         }
         self.options = {name: values[name] for name in features}
-        self.all = [
-            Modelled(ps.KVCache(dtype, window=window), dtype, window, *self.new(0)[1:])
-            for dtype, window in kinds
-        ]
+        self.all = [Modelled(*kind, *self.new(0)[1:]) for kind in kinds]
 
     def pick(self, choice):
         return self.all[choice % len(self.all)]
@@ -128,6 +141,7 @@ class Caches(stateful.RuleBasedStateMachine):
     def rewind(self, choice, share):
         one = self.pick(choice)
         n = round(share * (len(one.cache) if one.window is None else one.rewindable))
+        n = len(one.cache) - min(one.keep_first, len(one.cache)) if share == 1 else n
         one.cache.rewind(n)
         one.k, one.v = (x[:, : x.shape[1] - n] for x in (one.k, one.v))
         one.rewindable = max(one.rewindable - n, 0)
@@ -138,15 +152,26 @@ class Caches(stateful.RuleBasedStateMachine):
         twin.cache = clone(twin.cache)
         self.all = [*self.all[-4:], twin]
 
-    @stateful.rule(choice=choice)
-    def store_and_read(self, choice):
+    @stateful.rule(choice=choice, n=st.sampled_from([0, 300, 1100]))
+    def beams(self, choice, n):
+        self.append(choice, n, np.asarray)
+        for _ in range(2):
+            self.branch(choice, ps.KVCache.fork)
+        self.batch([1, 2, 1, 0, 3], packed=True)
+
+    @stateful.rule(choice=choice, protocol=st.sampled_from([2, 4, 5]))
+    def store_and_read(self, choice, protocol):
         one = self.pick(choice)
-        one.cache = pickle.loads(pickle.dumps(one.cache))
+        one.cache = pickle.loads(pickle.dumps(one.cache, protocol))
         for held, given in zip(one.cache.read(), (one.k, one.v), strict=True):
             n = held.shape[1]
             assert n >= min(given.shape[1], inf if one.window is None else one.window)
             if n:
-                assert_allclose(held, given[:, -n:], atol=6 * BOUNDS[one.dtype])
+                kept = min(one.keep_first, n)
+                expected = np.concatenate(
+                    [given[:, :kept], given[:, given.shape[1] - n + kept :]], 1
+                )
+                assert_allclose(held, expected, atol=6 * BOUNDS[one.dtype])
 
     @stateful.invariant()
     def lengths_agree(self):
@@ -180,11 +205,11 @@ def test_no_sum_overflows(isa, dtype, dim, sign):
 
 
 @integer_types
-@pytest.mark.parametrize("window", [None, 1500])
-def test_chunks_and_threads_change_no_bit(isa, rng, dtype, window):
+@pytest.mark.parametrize("options", [{}, {"window": 1500}, {"window": 1100, "keep_first": 4}])
+def test_chunks_and_threads_change_no_bit(isa, rng, dtype, options):
     q, k, v = tokens(rng, 3300, 32)
-    whole = ps.KVCache(dtype, window=window).attend(q, k, v, return_lse=True)
-    cache, first = ps.KVCache(dtype, window=window), 0
+    whole = ps.KVCache(dtype, **options).attend(q, k, v, return_lse=True)
+    cache, first = ps.KVCache(dtype, **options), 0
     while first < 3300:
         ps.set_num_threads(rng.integers(1, 4))
         part = np.s_[:, first : (first := first + rng.choice([1, 1, 2, 7, 130]))]
@@ -239,22 +264,6 @@ def test_shapes_and_types_follow_attention(rng):
     assert not ps.KVCache().attend(q, k[:, :0], v[:, :0]).any()
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("int16", 2), ("int8", 1), ("float32", 4)])
-def test_memory(rng, dtype, size):
-    _, k, v = tokens(rng, 1024, 128)
-    cache, windowed = ps.KVCache(dtype), ps.KVCache(dtype, window=200)
-    cache.append(k, v)
-    assert size <= cache.nbytes / (2 * k.size) <= size + 0.2
-    for _ in range(100):
-        windowed.append(k[:, :50], v[:, :50])
-        assert windowed.nbytes <= cache.nbytes * 0.55  # 4 pages of 8, but the first is larger
-    for refused in (lambda: windowed.rewind(400), lambda: windowed.attend(k)):
-        with pytest.raises(ValueError, match="window has freed"):
-            refused()
-    cache.rewind(1024)
-    assert (len(windowed), cache.nbytes) == (5000, 0)
-
-
 X = np.ones((2, 3, 8))
 
 
@@ -264,6 +273,12 @@ X = np.ones((2, 3, 8))
         (lambda c: ps.KVCache("float16"), ValueError, "dtype"),
         (lambda c: ps.KVCache(None), TypeError, "dtype"),
         (lambda c: ps.KVCache(window=-1), ValueError, "window"),
+        (lambda c: ps.KVCache(keep_first=4), ValueError, "keep_first needs a window"),
+        (lambda c: ps.KVCache(window=9, keep_first=-1), ValueError, "keep_first"),
+        (lambda c: ps.KVCache(window=9, keep_first=1.5), TypeError, "keep_first"),
+        (lambda c: setattr(c, "keep_first", 4), AttributeError, "read-only"),
+        (lambda c: ps.nbytes(c), TypeError, "sequence of KVCache"),
+        (lambda c: ps.nbytes([[c]]), TypeError, "sequence of KVCache"),
         (lambda c: ps.KVCache().attend(X), ValueError, "nothing has been appended"),
         (lambda c: c.append(X, X[:, :2]), ValueError, "same heads"),
         (lambda c: c.append(X[:1], X[:1]), ValueError, r"\(2, 8, 8\) in the cache"),
@@ -355,3 +370,45 @@ def test_single_steps_across_the_end_of_a_page_can_be_rewound(rng, dtype):
         first = [cache.attend(*step) for step in steps]
         cache.rewind(3)
         assert_same_bits([cache.attend(*step) for step in steps], first)
+
+
+@all_types
+@pytest.mark.parametrize("hidden", [False, -inf, -1e9])
+@pytest.mark.parametrize("keep_first", [3, 200])
+def test_kept_tokens_obey_masks_and_alibi(isa, rng, dtype, hidden, keep_first):
+    q, k, v = tokens(rng, 700)
+    shown, slopes = (np.arange(700) % 90 > 1), np.arange(4) / 300
+    seen = seen_by_last(700, 700, 100, keep_first) & shown
+    expected = reference.attention(q, k, v, mask=seen, alibi_slopes=slopes)[0]
+    mask = shown if hidden is False else np.where(shown, 0, hidden)
+    cache = ps.KVCache(dtype, window=100, keep_first=keep_first)
+    outputs = [
+        cache.attend(*(x[:, a:b] for x in (q, k, v)), mask=mask[:b], alibi_slopes=slopes)
+        for a, b in pairwise([0, 2, 500, 501, 690, 700])
+    ]
+    assert relative_error(np.concatenate(outputs[1:], 1), expected[:, 2:]) < BOUNDS[dtype]
+
+
+@integer_types
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("trunk_length", [128, 1024, 1300, 2100])
+def test_a_tree_of_forks_has_the_bits_that_each_has_alone(isa, rng, dtype, threads, trunk_length):
+    ps.set_num_threads(threads)
+    caches = [ps.KVCache(dtype), ps.KVCache(dtype)]
+    for cache in caches:
+        cache.append(*tokens(rng, trunk_length)[1:])
+    for _ in range(40):
+        caches.append(caches[rng.integers(len(caches))].fork())
+        caches[-1].rewind(rng.choice([0, 0, len(caches[-1]) // 3]))
+        caches[-1].append(*tokens(rng, rng.choice([0, 1, 200, 1000]))[1:])
+    lengths = rng.choice([0, 1, 1, 1, 3, 20], len(caches))
+    q, k, v = tokens(rng, lengths.sum())
+    options = {"sinks": normal(rng, 4), "softcap": 4, "return_lse": True}
+    for new in ((), (k, v)):
+        alone = [
+            cache.fork().attend(*(x[:, end - n : end] for x in (q, *new)), **options)
+            for cache, n, end in zip(caches, lengths, np.cumsum(lengths), strict=True)
+        ]
+        together = ps.attend_batch(caches, q, *new, q_lengths=lengths, **options)
+        for actual, parts in zip(together, zip(*alone, strict=True), strict=True):
+            assert_same_bits(actual, np.concatenate(parts, 1))

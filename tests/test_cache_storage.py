@@ -85,3 +85,24 @@ def test_a_stored_cache_past_the_limits_is_refused(size):
     state = cache.__getstate__() | {size: 2**40}
     with pytest.raises(ValueError, match="past the limit"):
         cache.__setstate__(state | {"crc": _checksum(state)})
+
+
+@pytest.mark.parametrize("dtype", BOUNDS)
+@pytest.mark.parametrize("holder", [bytes, bytearray, memoryview])
+def test_pages_travel_out_of_band_and_are_never_written(rng, dtype, holder):
+    q, k, v = normal(rng, 3, 4, 2000, 64)
+    cache, buffers = ps.KVCache(dtype, window=1500, keep_first=4), []
+    cache.append(k, v)
+    header = pickle.dumps(cache, 5, buffer_callback=buffers.append)
+    assert len(header) < 1000
+    given, before = [holder(buffer) for buffer in buffers], bytes(buffers[0])
+    loaded = pickle.loads(header, buffers=given).fork()
+    if holder is bytearray:
+        given[0][:] = bytes(len(before))
+    for each in (cache, loaded):
+        each.rewind(100)
+        each.append(v[:, :300], k[:, :300])
+    assert holder is bytearray or bytes(given[0]) == before
+    del given, buffers
+    assert_same_bits(loaded.attend(q[:, :5]), cache.attend(q[:, :5]))
+    assert (loaded.window, loaded.keep_first) == (1500, 4)

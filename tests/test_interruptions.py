@@ -89,7 +89,7 @@ exact_signals = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Pyt
         lambda caches: caches[0].attend(X, X, X),
         lambda caches: caches[1].append(X, X),
         lambda caches: ps.attend_batch(caches, X, X, X, q_lengths=[200, 100]),
-        lambda caches: caches[0].rewind(290),
+        lambda caches: caches[0].rewind(120),
     ],
 )
 def test_an_interrupted_call_leaves_its_caches_as_they_were(rng, call):

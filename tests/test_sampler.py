@@ -280,3 +280,26 @@ def test_attributes_that_an_earlier_release_stored_are_kept():
     sampler.__setstate__(sampler.__getstate__() | {"attributes": {"note": 1}})
     sampler.note += 1
     assert pickle.loads(pickle.dumps(sampler)).note == sampler.fork().note == 2
+
+
+def test_the_prompt_and_the_generated_tokens_can_be_read_but_not_set():
+    sampler = ps.Sampler(temperature=0)
+    assert sampler.prompt == sampler.generated == ()
+    sampler.reset(np.arange(9000) - 1)
+    sampler.verify([[0, 1], [1, 0], [0, 1]], [1, 0])
+    sampler.accept(7)
+    assert (sampler.prompt, sampler.generated) == (tuple(range(-1, 8999)), (1, 0, 1, 7))
+    sampler.rewind(2)
+    assert sampler.fork().generated == (1, 0)
+    for name in ("prompt", "generated"):
+        with pytest.raises(AttributeError, match="read-only"):
+            setattr(sampler, name, [1])
+
+
+def test_verify_gives_the_log_probabilities_of_single_steps(rng):
+    logits, settings = rng.standard_normal((4, 50)), {"top_k": 9, "presence_penalty": 1}
+    stepping = ps.Sampler(rng=0, **settings)
+    tokens, logprobs = zip(*(stepping.sample(x, return_logprob=True) for x in logits), strict=True)
+    draft = [*tokens[:2], (tokens[2] + 1) % 50]
+    result = ps.Sampler(rng=0, **settings).verify(logits, draft, return_logprob=True)
+    assert result == (list(tokens[:3]), list(logprobs[:3]))

@@ -74,13 +74,13 @@ static page_head page_at(panel *p, size_t origin) {
 }
 
 /* What this thread will most likely read from memory after the tile at `origin`. Rounded arrays
- * have just been written, and need no fetching. */
+ * have just been written, and need no fetching. A few kept keys are too soon over to hide any. */
 static page_head page_after(const panel *p, size_t origin) {
-    if (((integer_scratch *)p->own)->arrays)
+    if (((integer_scratch *)p->own)->arrays || p->stretch == KEPT_KEYS)
         return (page_head){0};
     if (origin + PAGE_TOKENS < p->reach.end)
         return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS + 1);
-    if (p->kv_head + 1 < p->job->source->kv_heads)
+    if (p->kv_head + 1 < p->job->source->kv_heads && !p->plan->shared_keys)
         return cached_page(&p->k, p->kv_head + 1, p->reach.first / PAGE_TOKENS);
     return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
 }
@@ -153,11 +153,13 @@ static float largest_of(const float *x, size_t first, size_t end, size_t step) {
     return largest;
 }
 
-static float largest_scale(page_head page, size_t scales, size_t dim, size_t first, size_t end) {
+static float largest_scale(page_head page, bool of_keys, size_t first, size_t end) {
     float largest = 0;
-    for (size_t run = 0; run < runs_in(dim); run++)
-        largest =
-            fmaxf(largest, largest_of(floats_at(page, scales) + run * PAGE_TOKENS, first, end, 1));
+    for (size_t run = 0; run < runs_in(of_keys ? page.format->key_dim : page.format->value_dim);
+         run++) {
+        const float *scales = of_keys ? key_scales(page, run) : value_scales(page, run);
+        largest = fmaxf(largest, largest_of(scales, first, end, 1));
+    }
     return largest;
 }
 
@@ -167,7 +169,7 @@ static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
     const key_frame *frame = frame_of(page);
     first -= origin;
     end -= origin;
-    if (largest_scale(page, f->value_scales, f->value_dim, first, end) == INFINITY)
+    if (largest_scale(page, false, first, end) == INFINITY)
         return INFINITY;
     float exact = 0;
     for (; first < min_size(end, frame->exact); first++)
@@ -177,8 +179,7 @@ static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
 
     /* In the frame, no element of a direction is above 1. */
     float in_frame =
-        largest_scale(page, f->key_scales, f->key_dim, first, end) *
-            (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN) +
+        largest_scale(page, true, first, end) * (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN) +
         largest_of(floats_at(page, f->coefficients[0]), first, end, 1) +
         largest_of(floats_at(page, f->coefficients[1]), max_size(first, frame->second), end, 1);
     float least_factor = INFINITY;

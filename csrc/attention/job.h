@@ -24,16 +24,21 @@ typedef struct {
     float softcap;
 } attention_job;
 
-typedef struct {
+typedef struct sequence_plan {
     size_t sequence, queries, keys;
     size_t first_query, first_key; /* where it starts, if sequences lie end to end */
     int64_t left;                  /* the options', or a cache's window */
+    size_t kept_keys;              /* the first ones, which stay visible beyond the window */
+    char *const *pages; /* a cache's, if its rows may be stacked with those of its forks */
     const attention_path *path;
     size_t rows, panels, panel_rows, block_rows;
     size_t splits, split_keys, first_split;
     size_t heads_together; /* KV heads to a task */
     size_t panel_tasks;    /* among which a head's panels are dealt out; by default one for each */
     size_t own_pages;      /* that a task rounds from arrays */
+    /* The first fork of a family has the tasks of all. Their rows take the shared keys together. */
+    const struct sequence_plan *next_fork;
+    size_t shared_keys, family_rows;
     size_t tasks, first_task, first_partial;
     double nanoseconds;
 } sequence_plan;

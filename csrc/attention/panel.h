@@ -54,6 +54,13 @@ typedef struct {
     float *max, *sum, *accumulator;
 } online_softmax;
 
+/* The keys that a panel is going through. Each row sees one unbroken range of any of them. */
+typedef enum {
+    WINDOW,     /* those that its position, the window and the length allow */
+    KEPT_KEYS,  /* a cache's first ones, as far as they lie before the window */
+    SHARED_KEYS /* those that a family of forks have in common, all of which all rows see */
+} key_stretch;
+
 enum { TILE_OFFSETS = KEY_TILE + LOOKAHEAD + 1 };
 
 /* Buffers that hold nothing between tiles. */
@@ -69,6 +76,7 @@ typedef struct {
     matrix q, out, lse, mask;
     kv_rows k, v;
 
+    key_stretch stretch;
     joint_span reach, span;
     size_t resume; /* no row sees a key between the tile at hand and this */
     score_bound bound;
@@ -83,7 +91,10 @@ typedef struct {
     head_tile *head; /* Those of a task's panels are adjacent. */
     float *queries;  /* in the path's own layout */
     float *tile_accumulator;
+    /* The softmax within the fold at hand, and that of all earlier folds if there were any. */
     online_softmax state, earlier;
+    size_t fold;
+    bool has_earlier;
     tile_buffers buffers;
     void *own; /* what the path's lay_out gave */
 } panel;

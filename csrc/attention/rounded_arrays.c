@@ -15,7 +15,7 @@ size_t pages_to_round(const attention_job *job, const sequence_plan *plan) {
 rounded_arrays *lay_out_rounded_arrays(const attention_job *job, size_t pages, arena *a) {
     rounded_arrays *r = arena_take(a, 1, sizeof *r), own = {0};
     own.format = integer_format(job->options->precision, job->source->key_dim,
-                                job->source->value_dim, false);
+                                job->source->value_dim, PAGE_TOKENS, false);
     own.filled = arena_take(a, pages, sizeof(bool));
     own.pages = arena_take(a, pages, own.format.head_bytes);
     own.rows =

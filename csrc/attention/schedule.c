@@ -1,6 +1,7 @@
 #include "attention/schedule.h"
 
 #include "attention/finish.h"
+#include "attention/forks.h"
 #include "attention/walk.h"
 #include "runtime/parallel.h"
 
@@ -12,7 +13,7 @@ typedef struct {
     double nanoseconds;
     /* The most that any sequence needs. */
     sequence_plan largest;
-    size_t blocks;
+    size_t blocks, panels;
     const attention_path *path_with_scratch; /* A job has no more than one such. */
 } schedule;
 
@@ -63,10 +64,10 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
 }
 
 static panel *lay_out(const schedule *s, arena *a) {
-    panel *panels = arena_take(a, s->largest.heads_together, sizeof *panels), measured;
-    head_tile *heads = arena_take(a, s->largest.heads_together, sizeof *heads);
+    panel *panels = arena_take(a, s->panels, sizeof *panels), measured;
+    head_tile *heads = arena_take(a, s->panels, sizeof *heads);
     void *own = s->path_with_scratch ? s->path_with_scratch->lay_out(s->job, &s->largest, a) : NULL;
-    for (size_t i = 0; i < s->largest.heads_together; i++) {
+    for (size_t i = 0; i < s->panels; i++) {
         panel *p = panels ? &panels[i] : &measured;
         lay_out_panel(s, p, a);
         p->own = own;
@@ -118,8 +119,7 @@ static size_t open_panels(const schedule *s, const sequence_plan *plan, size_t f
 
 static void attend_split(const schedule *s, const sequence_plan *plan, size_t split, panel *panels,
                          size_t count) {
-    size_t first = (plan->first_split + split) * plan->split_keys;
-    panels_attend(panels, count, first, first + min_size(plan->split_keys, plan->keys - first));
+    panels_attend(panels, count, split);
     for (panel *p = panels; p < panels + count; p++) {
         if (s->job->weights_only) {
             write_weights(p);
@@ -133,6 +133,10 @@ static void attend_split(const schedule *s, const sequence_plan *plan, size_t sp
 }
 
 static void attend_task(const schedule *s, const sequence_plan *plan, size_t task, panel *panels) {
+    if (plan->next_fork) {
+        attend_family(s->job, plan, task, panels);
+        return;
+    }
     task_place at = place_of(plan, task);
     for (size_t turn = at.first_turn; turn < plan->panels; turn += plan->panel_tasks)
         attend_split(s, plan, at.split, panels, open_panels(s, plan, at.first_head, turn, panels));
@@ -200,18 +204,21 @@ static void add_plan(schedule *s, sequence_plan *plan) {
         size_t bytes = size_product(states, state_bytes(s->job, plan));
         s->partial_bytes = min_size(s->partial_bytes + bytes, TOO_LARGE);
     }
-    s->largest.panel_rows = max_size(s->largest.panel_rows, plan->panel_rows);
-    s->largest.block_rows = max_size(s->largest.block_rows, plan->block_rows);
+    sequence_plan widest = plan->next_fork ? plan_for_stack(plan) : *plan;
+    s->largest.panel_rows = max_size(s->largest.panel_rows, widest.panel_rows);
+    s->largest.block_rows = max_size(s->largest.block_rows, widest.block_rows);
     s->largest.own_pages = max_size(s->largest.own_pages, plan->own_pages);
     s->path_with_scratch = plan->path->lay_out ? plan->path : s->path_with_scratch;
-    s->blocks = max_size(s->blocks, plan->panel_rows / plan->block_rows);
-    s->largest.heads_together = max_size(s->largest.heads_together, plan->heads_together);
+    s->blocks = max_size(s->blocks, widest.panel_rows / widest.block_rows);
+    s->panels = max_size(s->panels, plan->next_fork ? FAMILY_PANELS : plan->heads_together);
     s->largest.keys = max_size(s->largest.keys, plan->keys);
 }
 
 ps_status run_plans(const attention_job *job, sequence_plan *plans) {
     schedule s = {.job = job, .plans = plans};
     move_long_tasks_first(plans, job->batch.count);
+    if (!find_families(job, plans))
+        return PS_NO_MEMORY;
     for (size_t i = 0; i < job->batch.count; i++)
         add_plan(&s, &plans[i]);
     arena measured = {0};

@@ -4,12 +4,22 @@
 
 #include "attention/job.h"
 
-/* The rows of K or V, for one KV head of one sequence. Page n starts at
- * rows.data + (pages[n - first_page] - page_origin) * page_stride. */
+/* The pages that a table leaves out. */
+typedef struct {
+    size_t first, count;
+} page_gap;
+
+static inline size_t entry_of(page_gap gap, size_t page) {
+    return page < gap.first ? page : page - gap.count;
+}
+
+/* The rows of K or V, for one KV head of one sequence. A page starts at
+ * rows.data + (its entry in `pages` - page_origin) * page_stride. */
 typedef struct {
     matrix rows;
     row_view pages; /* absent if all rows are in one piece */
-    size_t page_size, first_page;
+    size_t page_size;
+    page_gap gap;
     int64_t page_origin;
     ptrdiff_t page_stride, head_stride;
     const page_format *formats; /* only in a KV cache: of its first page, and of the others */
@@ -20,7 +30,7 @@ struct kv_source {
     size_t most_keys;  /* that a sequence can have */
     size_t head_bytes; /* of one token's K and V */
     bool interleaved;  /* the heads of a token, or of a small page, lie side by side */
-    /* Sets the plan's keys, and may set its first_key, left and path. `before` is the plan of the
+    /* Sets the plan's keys, and may set what else a source knows of it. `before` is the plan of the
      * sequence before, or zeros. */
     ps_status (*measure)(const attention_job *job, const sequence_plan *before,
                          sequence_plan *plan);
@@ -37,7 +47,7 @@ typedef struct {
 array_source source_of_arrays(ps_array k, ps_array v, const ps_attention_options *options);
 
 static inline ptrdiff_t page_offset(const kv_rows *r, size_t page) {
-    return (ptrdiff_t)(integer_at(&r->pages, page - r->first_page) - r->page_origin) *
+    return (ptrdiff_t)(integer_at(&r->pages, entry_of(r->gap, page)) - r->page_origin) *
            r->page_stride;
 }
 
@@ -59,7 +69,7 @@ static inline void find_offsets(const kv_rows *r, size_t first, size_t end, ptrd
 static inline page_head cached_page(const kv_rows *r, size_t kv_head, size_t page) {
     const page_format *format = &r->formats[page > 0];
     char *const *table = (char *const *)r->pages.data;
-    return (page_head){format, table[page - r->first_page] + kv_head * format->head_bytes};
+    return (page_head){format, table[entry_of(r->gap, page)] + kv_head * format->head_bytes};
 }
 
 #endif

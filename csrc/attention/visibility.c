@@ -52,18 +52,31 @@ key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan) 
     return reach_of(window_of(job, plan), first, first + (int64_t)plan->queries - 1);
 }
 
-void find_reach(panel *p) {
+static key_span reach_in_stretch(const panel *p, window w, int64_t position) {
+    key_span reach = reach_of(w, position, position);
+    return p->stretch == WINDOW ? reach
+           : p->stretch == KEPT_KEYS
+               ? (key_span){0, min_size(p->plan->kept_keys, reach.first), false}
+               : (key_span){0, p->plan->shared_keys, false};
+}
+
+void find_reach(panel *p, key_stretch stretch) {
     const attention_job *job = p->job;
     const window w = window_of(job, p->plan);
     int64_t position = first_position(job, p->plan) + (int64_t)(p->first_row / job->group);
     size_t row = 0, member = p->first_row % job->group;
+    p->stretch = stretch;
     p->reach = NO_ROWS;
+    p->offsets_regular = false;
     for (joint_span *block = p->block_spans; row < p->rows; block++) {
         joint_span joint = NO_ROWS;
         for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
-            key_span reach = reach_of(w, position, position);
-            p->row[row] = (query_row){member, position, reach, reach, {0, 0}, 0, 0};
-            joint = join(joint, joint_of(reach));
+            query_row *r = &p->row[row];
+            r->member = member;
+            r->position = position;
+            r->reach = r->span = reach_in_stretch(p, w, position);
+            r->cursor = (mask_cursor){0, 0};
+            joint = join(joint, joint_of(r->reach));
             if (++member == job->group) {
                 member = 0;
                 position++;
@@ -75,16 +88,16 @@ void find_reach(panel *p) {
 }
 
 void start_viewing(panel *p) {
-    const ps_array *all_slopes = &p->job->options->alibi_slopes;
     p->span = p->reach;
     if (p->mask.dtype)
         prepare_mask(p);
-    if (all_slopes->dtype) {
-        row_view slopes = batch_row(&p->job->batch, p->plan->sequence, all_slopes);
-        for (size_t row = 0; row < p->rows; row++) {
-            p->row[row].slope = real_at(&slopes, head_of_row(p, row));
-            p->row[row].nearest = distance_to_nearest_key(p, row);
-        }
+}
+
+void find_alibi(panel *p) {
+    row_view slopes = batch_row(&p->job->batch, p->plan->sequence, &p->job->options->alibi_slopes);
+    for (size_t row = 0; row < p->rows; row++) {
+        p->row[row].slope = real_at(&slopes, head_of_row(p, row));
+        p->row[row].nearest = distance_to_nearest_key(p, row);
     }
 }
 

@@ -43,8 +43,10 @@ void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, s
     p->offsets_regular = false;
     job->source->find(job, plan, kv_head, &p->k, &p->v);
     if (!same_queries || p->mask.dtype) /* A mask has narrowed the last head's spans. */
-        find_reach(p);
+        find_reach(p, WINDOW);
     start_viewing(p);
+    if (job->options->alibi_slopes.dtype)
+        find_alibi(p);
 }
 
 static void clear_state(panel *p) {
@@ -76,8 +78,6 @@ static void attend_tile(panel *panels, size_t count, size_t origin, size_t first
 
 static void attend_tiles(panel *panels, size_t count, size_t first, size_t end) {
     const attention_path *path = panels->plan->path;
-    for (panel *p = panels; p < panels + count; p++)
-        clear_state(p);
     while (first < end) {
         size_t origin = first / path->tile_keys * path->tile_keys, resume = SIZE_MAX;
         size_t tile_end = min_size(origin + path->tile_keys, end);
@@ -96,23 +96,67 @@ static void swap_states(panel *p) {
     p->earlier = state;
 }
 
-void panels_attend(panel *panels, size_t count, size_t first, size_t end) {
-    const attention_path *path = panels->plan->path;
-    end = min_size(end, panels->reach.end);
-    size_t start = first = min_size(max_size(first, panels->reach.first), end);
-    for (panel *p = panels; p < panels + count; p++)
-        path->load_queries(p);
-    do {
-        size_t stop = first + min_size(path->fold_keys - first % path->fold_keys, end - first);
-        attend_tiles(panels, count, first, stop);
-        for (panel *p = panels; p < panels + count; p++) {
-            if (first > start)
-                fold_state(p, &p->earlier, &p->state);
-            else
-                swap_states(p);
-        }
-        first = stop;
-    } while (first < end);
-    for (panel *p = panels; p < panels + count; p++)
+#define NO_FOLD SIZE_MAX
+
+void panel_start(panel *p) {
+    p->plan->path->load_queries(p);
+    clear_state(p);
+    p->fold = NO_FOLD;
+    p->has_earlier = false;
+}
+
+static void close_fold(panel *p) {
+    if (p->fold == NO_FOLD)
+        return;
+    if (p->has_earlier)
+        fold_state(p, &p->earlier, &p->state);
+    else
         swap_states(p);
+    clear_state(p);
+    p->fold = NO_FOLD;
+    p->has_earlier = true;
+}
+
+void panels_advance(panel *panels, size_t count, size_t first, size_t end) {
+    size_t fold_keys = panels->plan->path->fold_keys;
+    end = min_size(end, panels->reach.end);
+    for (size_t stop, key = max_size(first, panels->reach.first); key < end; key = stop) {
+        stop = key + min_size(fold_keys - key % fold_keys, end - key);
+        for (panel *p = panels; p < panels + count; p++) {
+            if (p->fold != key / fold_keys)
+                close_fold(p);
+            p->fold = key / fold_keys;
+        }
+        attend_tiles(panels, count, key, stop);
+    }
+}
+
+void panel_finish(panel *p) {
+    if (!p->has_earlier)
+        return;
+    fold_state(p, &p->earlier, &p->state);
+    swap_states(p);
+}
+
+/* They are a fold of their own, so that a row's bits don't depend on which others see them. */
+static void attend_kept_keys(panel *p) {
+    find_reach(p, KEPT_KEYS);
+    start_viewing(p);
+    panels_advance(p, 1, 0, p->plan->kept_keys);
+    close_fold(p);
+    find_reach(p, WINDOW);
+    start_viewing(p);
+}
+
+void panels_attend(panel *panels, size_t count, size_t split) {
+    const sequence_plan *plan = panels->plan;
+    size_t first = (plan->first_split + split) * plan->split_keys;
+    for (panel *p = panels; p < panels + count; p++) {
+        panel_start(p);
+        if (plan->kept_keys && split == 0)
+            attend_kept_keys(p);
+    }
+    panels_advance(panels, count, first, first + min_size(plan->split_keys, plan->keys - first));
+    for (panel *p = panels; p < panels + count; p++)
+        panel_finish(p);
 }

@@ -26,7 +26,8 @@ static void write_item(const append_job *job, size_t item, float *scratch) {
         size_t page = next.first / PAGE_TOKENS;
         next.count = min_size(GROUP - next.first % GROUP, c->length + c->arriving - next.first);
         next.head = head_of(c, page, kv_head);
-        next.page_before = page > c->first_page ? head_of(c, page - 1, kv_head) : (page_head){0};
+        next.page_before =
+            page * PAGE_TOKENS > first_token(c) ? head_of(c, page - 1, kv_head) : (page_head){0};
         matrix tokens = submatrix(&given, c->first_arrival + next.first - c->length, 0);
         job->table->f32->read(&tokens, next.count, axis_size(a, -1), next.rows, job->pitch);
         (are_keys ? c->codec->store_keys : c->codec->store_values)(&next);

@@ -13,7 +13,9 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     const ps_cache *c = ((const cache_source *)job->source)->caches[plan->sequence];
     plan->keys = c->length + c->arriving;
     plan->left = c->window;
+    plan->kept_keys = min_size(c->keep_first, plan->keys);
     plan->path = plan->keys ? c->codec->path : NULL;
+    plan->pages = c->codec->path && c->window < 0 ? c->pages : NULL;
     size_t mask_keys = axis_size(&job->options->mask, -1);
     if (mask_keys != 1 && mask_keys < plan->keys)
         return PS_BAD_COUNT;
@@ -28,7 +30,7 @@ static kv_rows rows_at(const ps_cache *c, size_t kv_head, size_t offset, size_t 
                               (ptrdiff_t)(dim * sizeof(float)), sizeof(float), NULL},
                      .pages = {(char *)c->pages, address, sizeof *c->pages, c->page_count},
                      .page_size = PAGE_TOKENS,
-                     .first_page = c->first_page,
+                     .gap = c->gap,
                      .page_origin = (intptr_t)c->pages[0],
                      .page_stride = 1,
                      .head_stride = (ptrdiff_t)c->formats->head_bytes,

@@ -1,26 +1,9 @@
 /* A codec is all that the cache knows about one kind of page. To add a kind, write a codec, list it
- * in pages.c, and give it a name in ps_precision and in Python. */
+ * in cache.c, and give it a name in ps_precision and in Python. */
 #ifndef PS_CACHE_CODEC_H
 #define PS_CACHE_CODEC_H
 
 #include "attention/paths.h"
-
-/* A place in a stored cache's bytes. Without any bytes, it only counts how many there would be. */
-typedef struct {
-    bool loading, damaged;
-    char *bytes;
-    size_t used, size;
-} stored_cursor;
-
-/* Copies bytes between a page and its stored form, in the cursor's direction. */
-static inline void transfer(stored_cursor *c, void *in_page, size_t bytes) {
-    if (c->loading && (c->damaged |= bytes > c->size - c->used))
-        return;
-    if (c->bytes)
-        memcpy(c->loading ? in_page : c->bytes + c->used, c->loading ? c->bytes + c->used : in_page,
-               bytes);
-    c->used += bytes;
-}
 
 /* Up to GROUP tokens on their way into one page, as floats that the codec may overwrite. */
 typedef struct {
@@ -32,17 +15,23 @@ typedef struct {
 } arrival;
 
 typedef struct {
-    page_format (*lay_out)(ps_precision precision, size_t key_dim, size_t value_dim,
+    /* A cache's first page starts with room for this many tokens, and doubles up to PAGE_TOKENS. */
+    size_t least_room;
+    page_format (*lay_out)(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
                            bool is_first_page);
     /* A head's keys arrive in order. */
     void (*store_keys)(const arrival *a);
     void (*store_values)(const arrival *a);
     /* Each row has room for a whole vector more. */
     void (*read)(const kernel_table *table, page_head head, size_t slot, float *key, float *value);
-    /* Saves or loads a page's first tokens in today's format. */
-    void (*transfer_head)(stored_cursor *c, page_head head, size_t tokens, bool is_first_page);
-    /* Loads one token of format 1. They come in order. */
-    void (*load_old_token)(stored_cursor *c, page_head head, size_t slot);
+    /* Copies a page's first tokens to a page of any room. It writes no byte that they don't need.
+     */
+    void (*copy)(page_head to, page_head from, size_t tokens);
+    /* Whether it is safe to read what this head says about itself, in a page of that format. */
+    bool (*suits)(page_head head, const page_format *format);
+    /* The bytes of one head of one token in format 1. Loading takes them in order. */
+    size_t (*old_token_bytes)(const page_format *format);
+    void (*load_old_token)(page_head head, size_t slot, const char *bytes);
     /* The path that attends to its pages. Null if they are floats, which any float path takes. */
     const attention_path *path;
 } page_codec;

@@ -40,105 +40,107 @@ static void read_token(const kernel_table *table, page_head head, size_t slot, f
     table->integer->read_value(head, slot, value);
 }
 
-/* Format 2: the parts that are in use, each as it lies in the page. */
+/* Copying */
 
-static void transfer_floats(stored_cursor *c, page_head head, size_t part, size_t first,
-                            size_t end) {
-    transfer(c, floats_at(head, part) + first, (end - first) * sizeof(float));
-}
-
-/* Kernels read whole vectors of these, so what fills up the last one must be harmless. */
-static void transfer_channels(stored_cursor *c, page_head head, size_t part, float padding) {
-    transfer_floats(c, head, part, 0, head.format->key_dim);
-    for (size_t i = head.format->key_dim; c->loading && i % GROUP; i++)
-        floats_at(head, part)[i] = padding;
+static void copy_floats(page_head to, size_t to_part, page_head from, size_t from_part,
+                        size_t first, size_t end) {
+    memcpy(floats_at(to, to_part) + first, floats_at(from, from_part) + first,
+           (end - first) * sizeof(float));
 }
 
 /* For groups of 16 tokens, each of so many lines. The last group may be partly used. */
-static void transfer_groups(stored_cursor *c, char *groups, size_t lines, size_t tokens) {
+static void copy_groups(void *to, const void *from, size_t lines, size_t tokens) {
     size_t whole = tokens / GROUP * lines * CACHE_LINE;
-    transfer(c, groups, whole);
-    for (size_t line = 0; tokens % GROUP && line < lines; line++)
-        transfer(c, groups + whole + line * CACHE_LINE, tokens % GROUP * WORD_BYTES);
+    memcpy(to, from, whole);
+    for (size_t at = whole; tokens % GROUP && at < whole + lines * CACHE_LINE; at += CACHE_LINE)
+        memcpy((char *)to + at, (const char *)from + at, tokens % GROUP * WORD_BYTES);
 }
 
-static void transfer_rounded_keys(stored_cursor *c, page_head head, key_frame frame,
-                                  size_t tokens) {
-    const page_format *f = head.format;
-    transfer_channels(c, head, f->channel_factors, 1);
-    for (int which = 0; which < (frame.second < tokens ? 2 : 1); which++) {
-        transfer_channels(c, head, f->directions[which], 0);
-        transfer_floats(c, head, f->coefficients[which], frame.exact, tokens);
+static void copy_rounded_keys(page_head to, page_head from, size_t tokens) {
+    const page_format *t = to.format, *f = from.format;
+    size_t first = frame_of(to)->exact, channels = round_up(f->key_dim, GROUP);
+    copy_floats(to, t->channel_factors, from, f->channel_factors, 0, channels);
+    for (int i = 0; i < (frame_of(to)->second == NO_SLOT ? 1 : 2); i++) {
+        copy_floats(to, t->directions[i], from, f->directions[i], 0, channels);
+        copy_floats(to, t->coefficients[i], from, f->coefficients[i], first, tokens);
     }
     for (size_t run = 0; run < runs_in(f->key_dim); run++)
-        transfer_floats(c, head, f->key_scales, run * PAGE_TOKENS + frame.exact,
-                        run * PAGE_TOKENS + tokens);
-    transfer_groups(c, key_words(head, frame.exact), key_group_bytes(f) / CACHE_LINE,
-                    tokens - frame.exact);
+        memcpy(key_scales(to, run) + first, key_scales(from, run) + first,
+               (tokens - first) * sizeof(float));
+    copy_groups(key_words(to, first), key_words(from, first), key_group_bytes(f) / CACHE_LINE,
+                tokens - first);
 }
 
-static void transfer_values(stored_cursor *c, page_head head, size_t tokens) {
-    const page_format *f = head.format;
+static void copy_values(page_head to, page_head from, size_t tokens) {
+    const page_format *f = from.format;
     size_t in_word = WORD_BYTES / f->number_bytes, lines = tokens / in_word;
     for (size_t run = 0; run < runs_in(f->value_dim); run++)
-        transfer_floats(c, head, f->value_scales, run * PAGE_TOKENS, run * PAGE_TOKENS + tokens);
+        memcpy(value_scales(to, run), value_scales(from, run), tokens * sizeof(float));
     for (size_t dim = 0; dim < f->value_dim; dim += GROUP) {
-        transfer(c, value_number(head, 0, dim), lines * CACHE_LINE);
-        for (size_t i = 0; tokens % in_word && i < GROUP; i++)
-            transfer(c, value_number(head, lines * in_word, dim + i),
-                     tokens % in_word * f->number_bytes);
+        memcpy(value_number(to, 0, dim), value_number(from, 0, dim), lines * CACHE_LINE);
+        for (size_t i = dim; tokens % in_word && i < dim + GROUP; i++)
+            memcpy(value_number(to, lines * in_word, i), value_number(from, lines * in_word, i),
+                   tokens % in_word * f->number_bytes);
     }
 }
 
-static void transfer_head(stored_cursor *c, page_head head, size_t tokens, bool is_first_page) {
-    /* What rewound tokens have left in the frame is not saved. */
-    key_frame frame = c->loading ? (key_frame){0} : *frame_of(head);
+static void copy(page_head to, page_head from, size_t tokens) {
+    /* What rewound tokens have left in the frame stays behind. */
+    key_frame frame = *frame_of(from);
     if (tokens <= frame.exact)
         frame = (key_frame){.exact = frame.exact, .second = NO_SLOT};
     frame.second = frame.second < tokens ? frame.second : NO_SLOT;
-    transfer(c, &frame, sizeof frame);
-    if (c->loading) {
-        c->damaged |= (frame.exact && !(frame.exact == EXACT_KEYS && is_first_page)) ||
-                      frame.second < frame.exact ||
-                      (frame.second >= tokens && frame.second != NO_SLOT);
-        if (c->damaged)
-            return;
-        *frame_of(head) = frame;
-    }
-    transfer_groups(c, (char *)exact_key(head, 0), head.format->key_dim,
-                    min_size(tokens, frame.exact));
+    *frame_of(to) = frame;
+    copy_groups(exact_key(to, 0), exact_key(from, 0), to.format->key_dim,
+                min_size(tokens, frame.exact));
     if (tokens > frame.exact)
-        transfer_rounded_keys(c, head, frame, tokens);
-    transfer_values(c, head, tokens);
+        copy_rounded_keys(to, from, tokens);
+    copy_values(to, from, tokens);
+}
+
+/* A first page that came from format 1 has no exact keys, and needs a whole page's room. */
+static bool suits(page_head head, const page_format *format) {
+    const key_frame *frame = frame_of(head);
+    return frame->second <= NO_SLOT &&
+           (frame->exact ? frame->exact == EXACT_KEYS && format->has_exact_keys
+                         : format->room == PAGE_TOKENS);
 }
 
 /* Format 1 had no frames. A token was its key and then its value, each as a float32 scale for every
  * run and then signed numbers. They keep their worth in a frame that changes nothing. */
 
-static void load_old_scales(stored_cursor *c, page_head head, size_t part, size_t dim,
-                            size_t slot) {
-    for (size_t run = 0; run < runs_in(dim); run++)
-        transfer_floats(c, head, part, run * PAGE_TOKENS + slot, run * PAGE_TOKENS + slot + 1);
+static size_t old_token_bytes(const page_format *f) {
+    return (runs_in(f->key_dim) + runs_in(f->value_dim)) * sizeof(float) +
+           (f->key_dim + f->value_dim) * f->number_bytes;
 }
 
-static void load_old_token(stored_cursor *c, page_head head, size_t slot) {
+static void load_old_token(page_head head, size_t slot, const char *bytes) {
     const page_format *f = head.format;
-    size_t bytes = f->number_bytes;
+    size_t size = f->number_bytes;
     if (slot == 0) {
         memset(head.data, 0, f->head_bytes);
         current_kernels()->integer->fit_frame(head, (page_head){0}, 0, NULL, 0);
     }
-    load_old_scales(c, head, f->key_scales, f->key_dim, slot);
-    for (size_t byte = 0; byte < words_in(f->key_dim, bytes) * WORD_BYTES; byte++) {
-        uint8_t *in_page =
-            (uint8_t *)key_words(head, slot) + byte / WORD_BYTES * CACHE_LINE + byte % WORD_BYTES;
-        transfer(c, in_page, byte < f->key_dim * bytes);
-        *in_page ^= bytes == 1 ? KEY_BIAS : 0;
+    for (size_t run = 0; run < runs_in(f->key_dim); run++, bytes += sizeof(float))
+        memcpy(key_scales(head, run) + slot, bytes, sizeof(float));
+    for (size_t i = 0; i < words_in(f->key_dim, size) * WORD_BYTES; i++) {
+        int byte = i < f->key_dim * size ? *bytes++ : 0;
+        key_words(head, slot)[i / WORD_BYTES * CACHE_LINE + i % WORD_BYTES] =
+            (char)(size == 1 ? byte ^ KEY_BIAS : byte);
     }
-    load_old_scales(c, head, f->value_scales, f->value_dim, slot);
-    for (size_t dim = 0; dim < f->value_dim; dim++)
-        transfer(c, value_number(head, slot, dim), bytes);
+    for (size_t run = 0; run < runs_in(f->value_dim); run++, bytes += sizeof(float))
+        memcpy(value_scales(head, run) + slot, bytes, sizeof(float));
+    for (size_t dim = 0; dim < f->value_dim; dim++, bytes += size)
+        memcpy(value_number(head, slot, dim), bytes, size);
 }
 
-const page_codec integer_codec = {integer_format, store_keys,     store_values,       read_token,
-                                  transfer_head,  load_old_token, &integer_cache_path};
+const page_codec integer_codec = {.least_room = GROUP,
+                                  .lay_out = integer_format,
+                                  .store_keys = store_keys,
+                                  .store_values = store_values,
+                                  .read = read_token,
+                                  .copy = copy,
+                                  .suits = suits,
+                                  .old_token_bytes = old_token_bytes,
+                                  .load_old_token = load_old_token,
+                                  .path = &integer_cache_path};

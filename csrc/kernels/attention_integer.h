@@ -39,13 +39,22 @@ TEMPLATE void exact_microkernel(int rows, int vectors, const integer_block *b, p
             vstore(b->scores + (row + i) * PAGE_TOKENS + key + j * LANES, sums[i][j]);
 }
 
-static NOINLINE void score_exact_keys(const integer_block *b, page_head head) {
+/* A block takes two vectors of keys at a time where it can, and a single row all that it can. */
+TEMPLATE void score_first_keys(int keys, const integer_block *b, page_head head) {
+    int vectors = keys / LANES < 2 ? 1 : 2;
     size_t row = 0;
     for (; row + INTEGER_ROWS <= b->rows; row += INTEGER_ROWS)
-        for (size_t key = 0; key < EXACT_KEYS; key += 2 * LANES)
-            exact_microkernel(INTEGER_ROWS, 2, b, head, row, key);
+        for (int key = 0; key < keys; key += vectors * LANES)
+            exact_microkernel(INTEGER_ROWS, vectors, b, head, row, (size_t)key);
     for (; row < b->rows; row++)
-        exact_microkernel(1, EXACT_KEYS / LANES, b, head, row, 0);
+        exact_microkernel(1, keys / LANES, b, head, row, 0);
+}
+
+static NOINLINE void score_exact_keys(const integer_block *b, page_head head, size_t end) {
+    if (end <= GROUP)
+        score_first_keys(GROUP, b, head);
+    else
+        score_first_keys(EXACT_KEYS, b, head);
 }
 
 /* Each query's dot product with one of the page's directions. */
@@ -84,7 +93,7 @@ static void score_rounded_keys(const integer_block *block, const integer_tile *t
     product p = {.rows = block->rounded_queries,
                  .columns = tile->head.data + f->keys,
                  .group_bytes = key_group_bytes(f),
-                 .column_scales = floats_at(tile->head, f->key_scales),
+                 .column_scales = key_scales(tile->head, 0),
                  .base = floats_at(tile->head, f->coefficients[0]),
                  .base_factors = factors.of,
                  .out = block->scores,
@@ -100,7 +109,7 @@ static void score_rounded_keys(const integer_block *block, const integer_tile *t
         p.rows.scales += p.rows.run_pitch;
         p.rows.offsets += p.rows.run_pitch;
         p.columns += p.words * CACHE_LINE;
-        p.column_scales += PAGE_TOKENS;
+        p.column_scales = key_scales(tile->head, run);
         p.base = p.out;
         p.base_pitch = p.out_pitch;
         for (size_t row = 0; row < block->rows; row++)
@@ -139,7 +148,7 @@ TEMPLATE void raise_maxima(const integer_block *b, weighing *w) {
 }
 
 typedef struct {
-    const float *scores, *value_scales;
+    const float *scores, *scales_of_values;
     float *weights, *scaled;
     vec shift, sum, largest, scaled_sum;
 } row_weighing;
@@ -160,7 +169,7 @@ TEMPLATE void weigh_keys(size_t bytes, bool hides, bool first_run, int count, ro
         size_t i = key + (size_t)j * LANES;
         if (first_run && r->weights)
             vstore(r->weights + i, weights[j]);
-        vec scaled = vmul(weights[j], vload(r->value_scales + i));
+        vec scaled = vmul(weights[j], vload(r->scales_of_values + i));
         /* A value that is not finite has a scale of NaN, which must reach only the rows that see
          * it. */
         if (hides)
@@ -174,14 +183,14 @@ TEMPLATE void weigh_keys(size_t bytes, bool hides, bool first_run, int count, ro
 
 /* Folds the values' scales into the weights, so that the integers can be summed as they are. */
 TEMPLATE void weigh(size_t bytes, bool hides, bool first_run, integer_block b,
-                    const float *value_scales, bool keeps_weights, weighing *w) {
+                    const float *scales_of_values, bool keeps_weights, weighing *w) {
     vec sums[4] = {vzero(), vzero(), vzero(), vzero()},
         maxima[4] = {vzero(), vzero(), vzero(), vzero()},
         scaled_sums[4] = {vzero(), vzero(), vzero(), vzero()};
     size_t first = hides ? w->first : 0, end = hides ? w->end : PAGE_TOKENS;
     for (size_t row = 0, start = 0; row < b.rows; row++, start += PAGE_TOKENS) {
         row_weighing r = {b.scores + start,
-                          value_scales,
+                          scales_of_values,
                           keeps_weights ? b.weights + start : NULL,
                           b.scaled_weights + start,
                           vsplat(w->shift.of[row]),
@@ -282,11 +291,11 @@ TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *blo
                  .ahead_step = prefetch_step(block, tile)};
     p.rows.numbers += first_word * row_bytes_per_word(bytes);
     for (size_t run = 0; run < runs; run++) {
-        const float *value_scales = floats_at(tile->head, f->value_scales) + run * PAGE_TOKENS;
+        const float *scales_of_values = value_scales(tile->head, run);
         if (run == 0)
-            weigh(bytes, hides, true, *block, value_scales, runs > 1, &w);
+            weigh(bytes, hides, true, *block, scales_of_values, runs > 1, &w);
         else
-            weigh(bytes, hides, false, *block, value_scales, true, &w);
+            weigh(bytes, hides, false, *block, scales_of_values, true, &w);
         round_weights(bytes, hides, *block, &w, weights);
         multiply_values(bytes, &p, block->rows, run * SCALE_RUN,
                         run * SCALE_RUN + run_length(f->value_dim, run));
@@ -324,7 +333,7 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
     if (tile->next.data)
         fetch_next_page(tile->next);
     if (first < exact)
-        score_exact_keys(block, tile->head);
+        score_exact_keys(block, tile->head, tile->end);
     if (tile->end > exact)
         score_rounded_keys(block, tile, max_size(first, exact));
     if (tile->next.data)

@@ -185,7 +185,7 @@ static void enter_frame(page_head head, size_t slot, size_t count, float *keys, 
         if (!fits && left > 0 && left < INFINITY) {
             frame->second = (uint32_t)(slot + i);
             set_direction(head, 1, keys + i * pitch, left);
-            memset(floats_at(head, f->coefficients[1]), 0, PAGE_TOKENS * sizeof(float));
+            memset(floats_at(head, f->coefficients[1]), 0, f->room * sizeof(float));
         }
     }
     for (size_t i = 0; i < count; i++, keys += pitch) {

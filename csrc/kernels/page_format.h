@@ -52,6 +52,8 @@ typedef struct {
 
 typedef struct {
     size_t number_bytes, key_dim, value_dim;
+    size_t room; /* for tokens: PAGE_TOKENS, or less in the first page of a short cache */
+    bool has_exact_keys;
     /* Offsets in bytes. */
     size_t exact_keys, directions[2], coefficients[2], key_scales, value_scales, keys, values;
     size_t channel_factors, head_bytes;
@@ -76,12 +78,19 @@ static inline size_t key_group_bytes(const page_format *f) {
     return words_in(f->key_dim, f->number_bytes) * CACHE_LINE;
 }
 static inline size_t value_group_bytes(const page_format *f) {
-    return words_in(PAGE_TOKENS, f->number_bytes) * CACHE_LINE;
+    return words_in(f->room, f->number_bytes) * CACHE_LINE;
 }
 
 static inline key_frame *frame_of(page_head head) { return (key_frame *)head.data; }
 static inline float *floats_at(page_head head, size_t offset) {
     return (float *)(head.data + offset);
+}
+
+static inline float *key_scales(page_head head, size_t run) {
+    return floats_at(head, head.format->key_scales) + run * head.format->room;
+}
+static inline float *value_scales(page_head head, size_t run) {
+    return floats_at(head, head.format->value_scales) + run * head.format->room;
 }
 
 /* A token's first word of K, or first exact number. The others follow a line apart. */
@@ -107,23 +116,28 @@ static inline size_t take_part(arena *a, size_t count, size_t item_size) {
 }
 
 static inline page_format integer_format(ps_precision precision, size_t key_dim, size_t value_dim,
-                                         bool has_exact_keys) {
-    page_format f = {
-        .number_bytes = precision == PS_INT8 ? 1 : 2, .key_dim = key_dim, .value_dim = value_dim};
+                                         size_t room, bool has_exact_keys) {
+    page_format f = {.number_bytes = precision == PS_INT8 ? 1 : 2,
+                     .key_dim = key_dim,
+                     .value_dim = value_dim,
+                     .room = room,
+                     .has_exact_keys = has_exact_keys};
+    /* With room only for exact keys, the parts for rounded ones are empty. */
+    size_t exact = has_exact_keys ? min_size(room, EXACT_KEYS) : 0;
+    size_t channels = room > exact ? key_dim : 0, slots = room > exact ? room : 0;
     arena a = {0};
     take_part(&a, 1, sizeof(key_frame));
-    f.directions[0] = take_part(&a, key_dim, sizeof(float));
-    f.coefficients[0] = take_part(&a, PAGE_TOKENS, sizeof(float));
-    f.key_scales = take_part(&a, runs_in(key_dim), PAGE_TOKENS * sizeof(float));
-    f.value_scales = take_part(&a, runs_in(value_dim), PAGE_TOKENS * sizeof(float));
-    size_t exact_groups = has_exact_keys ? EXACT_KEYS / GROUP : 0;
-    f.exact_keys = take_part(&a, exact_groups * key_dim, CACHE_LINE);
-    f.keys = take_part(&a, PAGE_TOKENS / GROUP - exact_groups, key_group_bytes(&f)) -
-             exact_groups * key_group_bytes(&f);
+    f.directions[0] = take_part(&a, channels, sizeof(float));
+    f.coefficients[0] = take_part(&a, slots, sizeof(float));
+    f.key_scales = take_part(&a, runs_in(key_dim), slots * sizeof(float));
+    f.value_scales = take_part(&a, runs_in(value_dim), room * sizeof(float));
+    f.exact_keys = take_part(&a, key_dim, exact * sizeof(float));
+    f.keys = take_part(&a, (room - exact) / GROUP, key_group_bytes(&f)) -
+             exact / GROUP * key_group_bytes(&f);
     f.values = take_part(&a, ceil_div(value_dim, GROUP), value_group_bytes(&f));
-    f.directions[1] = take_part(&a, key_dim, sizeof(float));
-    f.coefficients[1] = take_part(&a, PAGE_TOKENS, sizeof(float));
-    f.channel_factors = take_part(&a, key_dim, sizeof(float));
+    f.directions[1] = take_part(&a, channels, sizeof(float));
+    f.coefficients[1] = take_part(&a, slots, sizeof(float));
+    f.channel_factors = take_part(&a, channels, sizeof(float));
     f.head_bytes = a.used;
     return f;
 }

@@ -83,14 +83,14 @@ TEMPLATE void pack_key(size_t bytes, const int16_t *numbers, size_t n, char *to)
 }
 
 /* Likewise into V, where a token has a part of each word in its lines. */
-TEMPLATE void pack_value(size_t bytes, int16_t *numbers, size_t n, size_t slot, char *to) {
+TEMPLATE void pack_value(size_t bytes, int16_t *numbers, size_t n, size_t slot, char *to,
+                         size_t group_bytes) {
     uint32_t shift = (uint32_t)(slot * bytes % WORD_BYTES * 8), own = (bytes == 1 ? 0xffu : 0xffffu)
                                                                       << shift;
     for (size_t i = n; i % GROUP; i++)
         numbers[i] = 0;
     to += slot * bytes / WORD_BYTES * CACHE_LINE;
-    for (size_t first = 0; first < n;
-         first += GROUP, to += words_in(PAGE_TOKENS, bytes) * CACHE_LINE) {
+    for (size_t first = 0; first < n; first += GROUP, to += group_bytes) {
         uint32_t words[GROUP];
         memcpy(words, to, sizeof words);
         for (size_t i = 0; i < GROUP; i++)
@@ -110,10 +110,9 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
         for (size_t run = 0; run < runs_in(dim); run++) {
             int16_t numbers[4][SCALE_RUN];
             size_t n = run_length(dim, run), together = min_size(count - first, 4);
-            float *scales = floats_at(head, are_keys ? f->key_scales : f->value_scales);
+            float *scales = are_keys ? key_scales(head, run) : value_scales(head, run);
             quantise_four(rows + first * pitch + run * SCALE_RUN, together, pitch, n, most,
-                          are_keys && bytes == 2, numbers,
-                          scales + run * PAGE_TOKENS + slot + first);
+                          are_keys && bytes == 2, numbers, scales + slot + first);
             for (size_t i = 0; i < together; i++) {
                 if (are_keys)
                     pack_key(bytes, numbers[i], n,
@@ -122,14 +121,15 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
                 else
                     pack_value(bytes, numbers[i], n, slot + first + i,
                                head.data + f->values +
-                                   run * (SCALE_RUN / GROUP) * value_group_bytes(f));
+                                   run * (SCALE_RUN / GROUP) * value_group_bytes(f),
+                               value_group_bytes(f));
             }
         }
     }
 }
 
 static void store_keys(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
-    assert(slot >= frame_of(head)->exact && slot + count <= PAGE_TOKENS);
+    assert(slot >= frame_of(head)->exact && slot + count <= head.format->room);
     enter_frame(head, slot, count, keys, pitch);
     if (head.format->number_bytes == 1)
         store_rows(1, true, head, slot, count, keys, pitch);
@@ -138,7 +138,7 @@ static void store_keys(page_head head, size_t slot, size_t count, float *keys, s
 }
 
 static void store_values(page_head head, size_t slot, size_t count, float *values, size_t pitch) {
-    assert(slot + count <= PAGE_TOKENS && (uintptr_t)head.data % CACHE_LINE == 0);
+    assert(slot + count <= head.format->room && (uintptr_t)head.data % CACHE_LINE == 0);
     if (head.format->number_bytes == 1)
         store_rows(1, false, head, slot, count, values, pitch);
     else
@@ -158,7 +158,7 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
         size_t n = run_length(dim, run);
         for (size_t word = 0; word < words_in(n, bytes); word++, words += CACHE_LINE)
             memcpy((char *)&numbers + word * WORD_BYTES, words, WORD_BYTES);
-        float scale = floats_at(head, head.format->key_scales)[run * PAGE_TOKENS + slot];
+        float scale = key_scales(head, run)[slot];
         for (size_t i = 0; i < n; i++)
             key[run * SCALE_RUN + i] =
                 scale * (float)(bytes == 1 ? numbers.biased[i] - KEY_BIAS : numbers.wide[i]);
@@ -191,7 +191,7 @@ static void read_value(page_head head, size_t slot, float *value) {
     const page_format *f = head.format;
     for (size_t i = 0; i < f->value_dim; i++) {
         const char *number = value_number(head, slot, i);
-        value[i] = floats_at(head, f->value_scales)[i / SCALE_RUN * PAGE_TOKENS + slot] *
+        value[i] = value_scales(head, i / SCALE_RUN)[slot] *
                    (f->number_bytes == 1 ? *(const int8_t *)number : *(const int16_t *)number);
     }
     restore_values(f, value);

@@ -7,7 +7,11 @@
 #define MOST_HEADS ((size_t)1 << 16)
 
 static void free_cache(void *cache) { ps_cache_free(cache); }
-static void destroy(PyObject *core) { free_cache(PyCapsule_GetPointer(core, "KVCache")); }
+/* A capsule's context is the bytes that its cache has borrowed pages from, if any. */
+static void destroy(PyObject *core) {
+    free_cache(PyCapsule_GetPointer(core, "KVCache"));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(core));
+}
 static void undo(void *change) { ps_cache_undo(change); }
 static void close_change(void *change) { ps_cache_close(change); }
 static const object_type cache_type = {"KVCache", destroy, sizeof(ps_cache_change), undo,
@@ -26,7 +30,11 @@ PyObject *py_cache_new(call *c) {
     PyObject *window = argument(c, name.window);
     ps_precision precision = read_precision(c, name.dtype);
     int64_t left = window == Py_None ? NO_LIMIT : read_count_from(c, window, name.window);
-    return new_core(c, &cache_type, ps_cache_new(precision, left), free_cache);
+    int64_t kept = read_count_from(c, argument(c, name.keep_first), name.keep_first);
+    if (kept && window == Py_None)
+        fail(c, PyExc_ValueError, "keep_first needs a window; without one, all tokens are kept");
+    return new_core(c, &cache_type, ps_cache_new(precision, left, c->failed ? 0 : (size_t)kept),
+                    free_cache);
 }
 
 PyObject *py_cache_fork(call *c) {
@@ -35,15 +43,26 @@ PyObject *py_cache_fork(call *c) {
         return NULL;
     ps_cache *fork = ps_cache_fork(cache.pointers[0]);
     finish_work(c, PS_OK);
-    return new_core(c, &cache_type, fork, free_cache);
+    PyObject *core = new_core(c, &cache_type, fork, free_cache);
+    if (!c->failed)
+        PyCapsule_SetContext(core, Py_XNewRef((PyObject *)PyCapsule_GetContext(cache.cores)));
+    return core;
 }
 
 PyObject *py_cache_counts(call *c) {
     objects cache = read_object(c, name.cache, &cache_type);
     ps_cache_counts n = counts_of(c, &cache, 0);
-    return HOLD(c, Py_BuildValue("LLLLLL", (long long)n.kv_heads, (long long)n.key_dim,
-                                 (long long)n.value_dim, (long long)n.length, (long long)n.first,
-                                 (long long)n.page_bytes));
+    return HOLD(c, Py_BuildValue("LLLLL", (long long)n.kv_heads, (long long)n.key_dim,
+                                 (long long)n.value_dim, (long long)n.length, (long long)n.first));
+}
+
+PyObject *py_cache_bytes(call *c) {
+    objects all = read_objects(c, name.caches, &cache_type);
+    if (!start_work(c, ANY_WORK))
+        return NULL;
+    int64_t bytes = ps_cache_bytes((ps_cache *const *)all.pointers, all.count);
+    finish_work(c, bytes < 0 ? PS_NO_MEMORY : PS_OK);
+    return HOLD(c, PyLong_FromLongLong(bytes));
 }
 
 PyObject *py_cache_rewind(call *c) {
@@ -204,7 +223,8 @@ PyObject *py_attend_batch(call *c) {
 PyObject *py_cache_read(call *c) {
     objects cache = read_object(c, name.cache, &cache_type);
     ps_cache_counts n = counts_of(c, &cache, 0);
-    size_t kv_heads = (size_t)n.kv_heads, held = (size_t)(n.length - n.first);
+    int64_t kept = n.first ? read_count_from(c, argument(c, name.keep_first), name.keep_first) : 0;
+    size_t kv_heads = (size_t)n.kv_heads, held = (size_t)(kept + n.length - n.first);
     result k = new_result(c, PS_F32, SHAPE(kv_heads, held, (size_t)n.key_dim), false);
     result v = new_result(c, PS_F32, SHAPE(kv_heads, held, (size_t)n.value_dim), false);
     if (start_work(c, ANY_WORK))
@@ -234,12 +254,15 @@ PyObject *py_cache_load(call *c) {
         (c->failed = PyBytes_AsStringAndSize(argument(c, name.records), &records, &bytes)))
         return NULL;
     ps_cache_counts n = {integer_in(&given, 0), integer_in(&given, 1), integer_in(&given, 2),
-                         integer_in(&given, 3), integer_in(&given, 4), 0};
+                         integer_in(&given, 3), integer_in(&given, 4)};
     shape held = SHAPE((size_t)n.kv_heads, (size_t)n.length - (size_t)n.first,
                        max_size((size_t)n.key_dim, (size_t)n.value_dim));
     check_limits(c, &(ps_array){.ndim = 3, .shape = held.sizes}, name.cache, MOST_HEADS);
-    if (start_work(c, ANY_WORK) &&
-        finish_work(c, ps_cache_load(cache.pointers[0], format, &n, records, (size_t)bytes)))
+    bool borrows = false;
+    if (start_work(c, ANY_WORK) && finish_work(c, ps_cache_load(cache.pointers[0], format, &n,
+                                                                records, (size_t)bytes, &borrows)))
         fail(c, PyExc_ValueError, "its sizes don't agree");
+    if (borrows)
+        PyCapsule_SetContext(cache.cores, Py_NewRef(argument(c, name.records)));
     return Py_None;
 }

@@ -16,7 +16,8 @@
     X(return_sign) X(targets) X(ignore_index)                                                      \
     X(q) X(k) X(v) X(scale) X(causal) X(mask) X(q_offset) X(q_lengths) X(kv_lengths) X(window)     \
     X(softcap) X(alibi_slopes) X(sinks) X(block_table) X(return_lse) X(outputs) X(lses)            \
-    X(cache) X(caches) X(precision) X(n) X(counts) X(records) X(format) X(dtype)                                      \
+    X(cache) X(caches) X(precision) X(n) X(counts) X(records) X(format) X(dtype)                  \
+    X(keep_first) X(generated) X(other)                                                            \
     X(weights) X(size) X(replace) X(generator) X(u) X(target_probs) X(draft_tokens)                \
     X(draft_probs) X(top_k) X(top_p) X(min_p) X(allowed) X(check_allowed) X(return_logprob)        \
     X(sampler) X(samplers) X(numbers) X(order) X(bias_ids) X(biases) X(breakers) X(stop_ids)       \

@@ -107,6 +107,23 @@ PyObject *py_sampler_configure(call *c) {
 
 /* The history */
 
+/* Another thread may add tokens after they have been counted, so it tries until they fit. */
+PyObject *py_sampler_tokens(call *c) {
+    objects one = read_object(c, name.sampler, &sampler_type);
+    enum { SPARE_TOKENS = 4096 };
+    bool generated = read_flag(c, name.generated);
+    for (size_t room = 0, count = 0;; room = count) {
+        result ids = new_result(c, PS_I32, SHAPE(room), false);
+        if (!start_work(c, ANY_WORK))
+            return NULL;
+        count = ps_sampler_tokens(sampler_at(&one, 0), generated, ids.array.data, room);
+        finish_work(c, PS_OK);
+        if (count <= room)
+            return HOLD(c, PySequence_GetSlice(ids.object, 0, (Py_ssize_t)count));
+        count += SPARE_TOKENS;
+    }
+}
+
 PyObject *py_sampler_reset(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     ps_array prompt = read_array(c, name.tokens, INTEGERS);
@@ -223,6 +240,13 @@ static ps_array item_of(const ps_array *a, int ndim, size_t index) {
                       ndim, a->shape + dropped, a->strides + dropped};
 }
 
+static PyObject *as_list(call *c, ps_dtype dtype, const void *items, size_t count) {
+    result array = new_result(c, dtype, SHAPE(count), false);
+    if (!c->failed)
+        memcpy(array.array.data, items, count * (size_t)dtype_size(dtype));
+    return HOLD(c, PyObject_CallMethod(array.object, "tolist", NULL));
+}
+
 PyObject *py_sampler_verify(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     ps_array logits = read_logits(c), draft = read_array(c, name.draft, INTEGERS);
@@ -234,19 +258,20 @@ PyObject *py_sampler_verify(call *c) {
     logits = item_of(&logits, 2, 0);
     ps_array allowed = read_allowed(c, &logits);
     int64_t *tokens = take_memory(c, steps, sizeof *tokens);
+    double *logprobs =
+        read_flag(c, name.return_logprob) ? take_memory(c, steps, sizeof *logprobs) : NULL;
 
     size_t taken = 0;
     for (bool agrees = true; agrees && !c->failed; taken++) {
-        ps_status status = step_one(c, &one, item_of(&logits, 1, taken),
-                                    item_of(&allowed, 1, taken), NAN, &tokens[taken], NULL);
+        ps_status status =
+            step_one(c, &one, item_of(&logits, 1, taken), item_of(&allowed, 1, taken), NAN,
+                     &tokens[taken], logprobs ? &logprobs[taken] : NULL);
         if (status)
             fail_step(c, status, one.owners, &logits, taken);
         agrees = taken + 1 < steps && tokens[taken] == integer_in(&draft, taken);
     }
-    result ids = new_result(c, PS_I64, SHAPE(taken), false);
-    if (!c->failed)
-        memcpy(ids.array.data, tokens, taken * sizeof *tokens);
-    return HOLD(c, PyObject_CallMethod(ids.object, "tolist", NULL));
+    return with_extra(c, as_list(c, PS_I64, tokens, taken),
+                      logprobs ? as_list(c, PS_F64, logprobs, taken) : Py_None);
 }
 
 PyObject *py_sample_batch(call *c) {

@@ -1,4 +1,5 @@
 #define _GNU_SOURCE
+#define _DARWIN_C_SOURCE
 #include "runtime/os.h"
 
 #include <stdint.h>
@@ -129,4 +130,23 @@ void os_leave_cpu(int cpu) {
 int os_current_cpu(void) { return -1; }
 void os_leave_cpu(int cpu) { (void)cpu; }
 
+#endif
+
+#ifdef _WIN32
+/* Its heap gives back large free blocks itself. */
+void os_discard(void *start, size_t bytes) {
+    (void)start;
+    (void)bytes;
+}
+#else
+#include <sys/mman.h>
+#include <unistd.h>
+
+void os_discard(void *start, size_t bytes) {
+    uintptr_t size = (uintptr_t)sysconf(_SC_PAGESIZE);
+    uintptr_t first = ((uintptr_t)start + size - 1) / size * size;
+    uintptr_t end = ((uintptr_t)start + bytes) / size * size;
+    if (first < end)
+        madvise((void *)first, end - first, MADV_DONTNEED);
+}
 #endif

@@ -1,8 +1,9 @@
-/* The little that the pool and the guards need from Linux, macOS and Windows. */
+/* The little that the pool, the guards and the cache need from Linux, macOS and Windows. */
 #ifndef PS_OS_H
 #define PS_OS_H
 
 #include <stdbool.h>
+#include <stddef.h>
 
 /* One lock for the whole library, and the events to wait for while holding it. */
 typedef enum { WORK_POSTED, WORK_FINISHED, GUARD_FREED, OS_EVENTS } os_event;
@@ -19,6 +20,9 @@ void os_yield(void);
 int os_current_cpu(void);
 /* Moves this thread to any other CPU that it may use, and leaves its affinity as it was. */
 void os_leave_cpu(int cpu);
+
+/* Lets the OS take back the memory behind these bytes, whose contents are no longer needed. */
+void os_discard(void *start, size_t bytes);
 
 /* Starts a detached thread that takes no signals. Call with the lock held. */
 bool os_start_thread(void (*body)(void));

@@ -27,7 +27,7 @@ static void subtract_draft(double *p, double p_sum, double *q, double q_sum, siz
  * seed both alike. So each number is hashed to another that is just as uniform, by the mixing
  * function of SplitMix64. */
 static double scrambled(double u) {
-    uint64_t x = (uint64_t)(u * 0x1p53) + 0x9e3779b97f4a7c15u;
+    uint64_t x = (uint64_t)(fmin(fmax(u, 0), 1) * 0x1p53) + 0x9e3779b97f4a7c15u;
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
     x = (x ^ x >> 27) * 0x94d049bb133111ebu;
     return (double)((x ^ x >> 31) >> 11) * 0x1p-53;

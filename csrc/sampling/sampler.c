@@ -40,6 +40,16 @@ ps_sampler_history ps_sampler_view(const ps_sampler *s) {
     return (ps_sampler_history){h->tokens, h->mus, h->length, h->prompt_length, s->numbers_used};
 }
 
+size_t ps_sampler_tokens(ps_sampler *s, bool generated, int32_t *tokens, size_t room) {
+    guard_one(s);
+    const history *h = &s->history;
+    size_t count = generated ? h->length - h->prompt_length : h->prompt_length;
+    if (count && count <= room)
+        memcpy(tokens, h->tokens + (generated ? h->prompt_length : 0), count * sizeof *tokens);
+    unguard_one(s);
+    return count;
+}
+
 void ps_sampler_start_stream(ps_sampler *s, ps_stream stream) {
     guard_one(s);
     s->stream = stream;

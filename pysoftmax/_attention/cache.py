@@ -1,8 +1,9 @@
 """A KV cache that owns its layout and its numbers."""
 
+import pickle
 import zlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, overload
 
 from pysoftmax._attention.arrays import ScoreOptions
 from pysoftmax._boundary import all_or_nothing, native
@@ -19,11 +20,7 @@ class _Counts(NamedTuple):
     key_dim: int
     value_dim: int
     length: int
-    first: int  # of the tokens that it still holds
-    page_bytes: int
-
-
-_STORED_COUNTS = _Counts._fields[:5]
+    first: int  # of the tokens that it holds after any gap
 
 
 def _counts(cache: Any) -> _Counts:
@@ -31,8 +28,15 @@ def _counts(cache: Any) -> _Counts:
 
 
 def _checksum(state: dict[str, Any]) -> int:
-    header = repr([state[name] for name in ("version", "dtype", "window", *_STORED_COUNTS)])
+    names = ["version", "dtype", "window", *_Counts._fields]
+    header = repr([state[name] for name in names + ["keep_first"] * (state["version"] > 1)])
     return zlib.crc32(state["records"], zlib.crc32(header.encode()))
+
+
+def _as_bytes(buffer: Any) -> bytes:
+    """A cache reads its stored pages in place, so a buffer that could change is copied."""
+    view = memoryview(buffer)
+    return view.obj if type(view.obj) is bytes and len(view.obj) == view.nbytes else bytes(view)
 
 
 class KVCache(Stored):
@@ -45,9 +49,12 @@ class KVCache(Stored):
     Parameters
     ----------
     dtype : {"int16", "int8", "float32"}
-        "int16" is more precise than float16, and "int8" has an error near 1%.
+        "int16" is more precise than float16, and "int8" has an error of 1 to 2%.
     window : int, optional
         A query sees its own key and this many before it. Pages beyond that are freed.
+    keep_first : int
+        With a window, this many first tokens stay held, and visible to every later query. Models
+        rely on their first tokens, so an endless chat needs about 4.
 
     Examples
     --------
@@ -59,10 +66,13 @@ class KVCache(Stored):
     ((2, 1, 64), 101)
     """
 
-    _STATE_VERSION, _OWN_ATTRIBUTES = 2, ("_core", "_dtype", "_window")
+    _STATE_VERSION, _OWN_ATTRIBUTES = 2, ("_core", "_dtype", "_window", "_keep_first")
 
-    def __init__(self, dtype: Precision = "int16", *, window: Integer | None = None) -> None:
-        self._core = native.cache_new(dtype=dtype, window=window)
+    def __init__(
+        self, dtype: Precision = "int16", *, window: Integer | None = None, keep_first: Integer = 0
+    ) -> None:
+        self._core = native.cache_new(dtype=dtype, window=window, keep_first=keep_first)
+        self._keep_first = integer(keep_first, "keep_first")
         self._dtype = dtype_name(dtype, "dtype")
         self._window = None if window is None else integer(window, "window")
 
@@ -87,6 +97,17 @@ class KVCache(Stored):
         128
         """
         return self._window
+
+    @ReadOnly
+    def keep_first(self) -> int:
+        """How many first tokens stay visible beyond the window.
+
+        Examples
+        --------
+        >>> ps.KVCache(window=128, keep_first=4).keep_first
+        4
+        """
+        return self._keep_first
 
     def append(self, k: ArrayLike, v: ArrayLike) -> None:
         """Add tokens.
@@ -190,7 +211,7 @@ class KVCache(Stored):
         )
 
     def rewind(self, n: Integer) -> None:
-        """Forget the last `n` tokens. With a window, the last call's or 128 can always be rewound.
+        """Forget the last `n` tokens. With a window, the last 128 can always be rewound.
 
         Examples
         --------
@@ -219,6 +240,8 @@ class KVCache(Stored):
     def read(self) -> tuple[Array, Array]:
         """Return the keys and values that the cache still holds, as it has rounded them.
 
+        Once a window has freed some, they are the first `keep_first` and then the latest ones.
+
         Returns
         -------
         k, v : ndarray of float32, shapes (Hkv, n, D) and (Hkv, n, Dv)
@@ -230,7 +253,7 @@ class KVCache(Stored):
         >>> cache.read()[1].round(3)
         array([[[1.   , 0.102]]], dtype=float32)
         """
-        return native.cache_read(cache=native.cache_fork(cache=self))
+        return native.cache_read(cache=native.cache_fork(cache=self), keep_first=self._keep_first)
 
     def __len__(self) -> int:
         return _counts(self).length
@@ -244,28 +267,55 @@ class KVCache(Stored):
         >>> ps.KVCache().nbytes
         0
         """
-        return _counts(self).page_bytes
+        return native.cache_bytes(caches=[self])
 
     def __repr__(self) -> str:
         window = "" if self._window is None else f", window={self._window}"
-        return f"<KVCache({self._dtype!r}{window}) of {len(self)} tokens>"
+        kept = f", keep_first={self._keep_first}" if self._keep_first else ""
+        return f"<KVCache({self._dtype!r}{window}{kept}) of {len(self)} tokens>"
 
     def _save(self) -> dict[str, Any]:
         snapshot = native.cache_fork(cache=self)
         state = {"version": self._STATE_VERSION, "dtype": self._dtype, "window": self._window}
-        state |= dict(zip(_STORED_COUNTS, _counts(snapshot), strict=False))
+        state |= {"keep_first": self._keep_first} | _counts(snapshot)._asdict()
         state["records"] = native.cache_save(cache=snapshot)
         return state | {"crc": _checksum(state)}
 
     def _load(self, state: dict[str, Any]) -> None:
+        state = state | {"records": _as_bytes(state["records"])}
         if _checksum(state) != state["crc"]:
             raise ValueError("its checksum is wrong")
-        loaded = KVCache(state["dtype"], window=state["window"])
-        counts = [integer(state[name], name) for name in _STORED_COUNTS]
+        loaded = KVCache(
+            state["dtype"], window=state["window"], keep_first=state.get("keep_first", 0)
+        )
+        counts = [integer(state[name], name) for name in _Counts._fields]
         native.cache_load(
             cache=loaded, format=state["version"], counts=counts, records=state["records"]
         )
         vars(self).update(vars(loaded))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """From protocol 5 on, the caller may take the pages out of band."""
+        recipe: Any = super().__reduce_ex__(protocol)
+        state = recipe[2] if len(recipe) > 2 else None
+        if int(protocol) >= 5 and isinstance(state, dict) and "records" in state:
+            state["records"] = pickle.PickleBuffer(state["records"])
+        return recipe
+
+
+def nbytes(caches: Iterable[KVCache]) -> int:
+    """Return the bytes of the pages that these caches hold, with each shared page counted once.
+
+    Examples
+    --------
+    >>> cache = ps.KVCache()
+    >>> cache.append(np.ones((2, 500, 64)), np.ones((2, 500, 64)))
+    >>> ps.nbytes([cache, cache.fork()]) == cache.nbytes
+    True
+    """
+    if not isinstance(caches, Iterable):
+        raise TypeError(f"caches must be a sequence of KVCache objects, not {caches!r}")
+    return native.cache_bytes(caches=list({id(cache): cache for cache in caches}.values()))
 
 
 @overload
@@ -318,6 +368,8 @@ def attend_batch(
     out: Tensor | None = None,
 ) -> Any:
     """Run `KVCache.attend` on many caches in one parallel call. If it fails, no cache changes.
+
+    Forks of an integer cache read the pages that they share once, and get the same bits as alone.
 
     Parameters
     ----------

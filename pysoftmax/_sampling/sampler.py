@@ -13,7 +13,7 @@ from pysoftmax._sampling.allowed import check_allowed
 from pysoftmax._sampling.random import after_drawing, generator_of, is_shared
 from pysoftmax._sampling.rules import id_vector, token_id, token_ids
 from pysoftmax._sampling.settings import Settings, checked_arguments, describe, for_c, named_ids
-from pysoftmax._stored import Stored
+from pysoftmax._stored import ReadOnly, Stored
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, Real, Seed
 
 
@@ -103,6 +103,31 @@ class Sampler(Settings, Stored):
         else:
             _unseeded.pop(id(self), None)
 
+    @ReadOnly
+    def prompt(self) -> tuple[int, ...]:
+        """The ids that the last `reset` gave it.
+
+        Examples
+        --------
+        >>> sampler = ps.Sampler()
+        >>> sampler.reset([5, 7])
+        >>> sampler.prompt
+        (5, 7)
+        """
+        return tuple(native.sampler_tokens(sampler=self, generated=False).tolist())
+
+    @ReadOnly
+    def generated(self) -> tuple[int, ...]:
+        """The ids that have been drawn or accepted since then, and not rewound.
+
+        Examples
+        --------
+        >>> sampler = ps.Sampler(temperature=0)
+        >>> sampler.sample([1.0, 3.0]), sampler.generated
+        (1, (1,))
+        """
+        return tuple(native.sampler_tokens(sampler=self, generated=True).tolist())
+
     def reset(self, prompt: ArrayLike = ()) -> None:
         """Begin a new sequence. The random generator goes on.
 
@@ -182,7 +207,36 @@ class Sampler(Settings, Stored):
             return_logprob=return_logprob,
         )
 
-    def verify(self, logits: ArrayLike, draft: ArrayLike, *, allowed: Allowed = None) -> list[int]:
+    @overload
+    def verify(
+        self,
+        logits: ArrayLike,
+        draft: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        return_logprob: Literal[False] = False,
+    ) -> list[int]: ...
+    @overload
+    def verify(
+        self,
+        logits: ArrayLike,
+        draft: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        return_logprob: Literal[True],
+    ) -> tuple[list[int], list[float]]: ...
+    @overload
+    def verify(
+        self, logits: ArrayLike, draft: ArrayLike, *, allowed: Allowed = None, return_logprob: Flag
+    ) -> Any: ...
+    def verify(
+        self,
+        logits: ArrayLike,
+        draft: ArrayLike,
+        *,
+        allowed: Allowed = None,
+        return_logprob: Flag = False,
+    ) -> Any:
         """Take ordinary steps on row 0, 1, ..., up to the first token that is not the draft's.
 
         So speculation never changes a seeded text. If a row fails, nothing changes.
@@ -193,6 +247,8 @@ class Sampler(Settings, Stored):
         draft : array_like of int, shape (n,)
         allowed : array_like, optional
             As for `pysoftmax.sample`, with a row for each step.
+        return_logprob : bool
+            Return the tokens and a list of their log-probabilities under `probs`.
 
         Returns
         -------
@@ -209,6 +265,7 @@ class Sampler(Settings, Stored):
             sampler=self,
             logits=logits,
             draft=id_vector(draft, "draft"),
+            return_logprob=return_logprob,
             allowed=allowed,
             check_allowed=check_allowed,
         )

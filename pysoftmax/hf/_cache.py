@@ -69,12 +69,14 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
     def nbytes(self) -> int:
         """The bytes of its pages and tensors, including those that it shares with a fork.
 
+        A page that several of its own rows share, as beams do, is counted once.
+
         Examples
         --------
         >>> pysoftmax.hf.Cache().nbytes
         0
         """
-        pages = sum(row.nbytes for store in stores_of(self) for row in store.rows)
+        pages = ps.nbytes(row for store in stores_of(self) for row in store.rows)
         waiting = [store.waiting for store in stores_of(self)]
         return pages + _tensor_bytes([waiting, [vars(layer) for layer in self.layers]])
 

@@ -7,7 +7,7 @@ typedef struct {
     ps_cache *cache;
     ps_precision precision;
     int64_t window;
-    size_t length;
+    size_t keep_first, length;
     float k[MAX_TOKENS][MAX_KV_HEADS][MAX_DIM], v[MAX_TOKENS][MAX_KV_HEADS][MAX_DIM];
 } model;
 
@@ -27,7 +27,9 @@ static void check_row(const model *m, const ps_array *q, const ps_array *out, si
     float query[MAX_DIM];
     for (size_t i = 0; i < dim; i++)
         query[i] = (float)get(q, row * dim + i);
-    for (size_t key = first; key <= position; key++) {
+    for (size_t key = 0; key <= position; key++) {
+        if (key >= m->keep_first && key < first)
+            continue;
         double dot = 0;
         for (size_t i = 0; i < dim; i++)
             dot += (double)query[i] * m->k[key][kv_head][i];
@@ -117,10 +119,12 @@ static int fork_over(model *to, const model *from) {
 
 static int store_and_read(model *m) {
     ps_cache_counts counts = ps_cache_count(m->cache);
-    size_t held = (size_t)(counts.length - counts.first), bytes = ps_cache_save(m->cache, NULL);
+    size_t kept = counts.first ? m->keep_first : 0,
+           held = kept + (size_t)(counts.length - counts.first),
+           bytes = ps_cache_save(m->cache, NULL);
     char *records = plain_array(PS_BOOL, SHAPE(bytes)).data;
     ps_cache_save(m->cache, records);
-    ps_cache *loaded = ps_cache_new(m->precision, m->window);
+    ps_cache *loaded = ps_cache_new(m->precision, m->window, m->keep_first);
     if (!loaded)
         return PS_NO_MEMORY;
     bool damaged = wild && pick(2);
@@ -130,23 +134,33 @@ static int store_and_read(model *m) {
                     : &counts.key_dim) = (int64_t)ONE_OF(-1, 128, 1e18);
     for (size_t i = 0; damaged && bytes && i < 3; i++)
         records[pick(pick(2) ? bytes : min_size(bytes, 16))] = (char)pick(256);
-    int status = ps_cache_load(loaded, damaged && pick(2) ? 1 : 2, &counts, records, bytes);
-    ps_cache_free(status || damaged ? loaded : m->cache);
-    if (status || damaged)
+    bool borrows;
+    int status =
+        ps_cache_load(loaded, damaged && pick(2) ? 1 : 2, &counts, records, bytes, &borrows);
+    bool replaces = !status && !damaged && !borrows; /* The records last only for this step. */
+    ps_cache_free(replaces ? m->cache : loaded);
+    if (!replaces)
         return status;
     m->cache = loaded;
     ps_array k = any_array(PS_F32, SHAPE(kv_heads, held, dim)),
              v = any_array(PS_F32, SHAPE(kv_heads, held, (size_t)counts.value_dim));
     status = ps_cache_read(loaded, k, v);
     if (held && !wild && !status) {
-        size_t head = pick(kv_heads), t = pick(held), token = m->length - held + t, i = pick(dim),
-               j = pick(value_dim);
+        size_t head = pick(kv_heads), t = pick(held), token = t < kept ? t : m->length - held + t,
+               i = pick(dim), j = pick(value_dim);
         CHECK(
             is_close(get(&k, (head * held + t) * dim + i), m->k[token][head][i], 0, tolerance(m)));
         CHECK(is_close(get(&v, (head * held + t) * value_dim + j), m->v[token][head][j], 0,
                        tolerance(m)));
     }
     return status;
+}
+
+static int count_bytes(void) {
+    ps_cache *both[] = {models[0].cache, models[1].cache};
+    int64_t together = ps_cache_bytes(both, 2), first = ps_cache_bytes(both, 1);
+    CHECK(together < 0 || (together >= first && together <= first + ps_cache_bytes(both + 1, 1)));
+    return together < 0 ? PS_NO_MEMORY : PS_OK;
 }
 
 int cache_case(void) {
@@ -158,17 +172,21 @@ int cache_case(void) {
     for (model *m = models; m < models + CACHES; m++) {
         m->precision = (ps_precision)pick(PS_PRECISIONS);
         m->window = (int64_t)ONE_OF(-1, -1, 0, 70);
+        m->keep_first = m->window < 0 ? 0 : (size_t)ONE_OF(0, 4, 130);
         m->length = 0;
-        status = (m->cache = ps_cache_new(m->precision, m->window)) ? status : PS_NO_MEMORY;
+        status = (m->cache = ps_cache_new(m->precision, m->window, m->keep_first)) ? status
+                                                                                   : PS_NO_MEMORY;
     }
     for (size_t step = status ? 0 : pick(8); step-- > 0 && (wild || !status); free_arrays()) {
-        size_t action = pick(6), which = pick(CACHES), count = pick(200);
+        size_t action = pick(7), which = pick(CACHES), count = pick(200);
         if (action == 0)
             status = fork_over(&models[which], &models[1 - which]);
         else if (action == 1)
             status = store_and_read(&models[which]);
         else if (action == 2)
             status = rewind_cache(&models[which], count);
+        else if (action == 3)
+            status = count_bytes();
         else
             status = attend();
         for (model *m = models; m < models + CACHES; m++)

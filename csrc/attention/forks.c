@@ -1,0 +1,152 @@
+#include "attention/forks.h"
+
+#include "attention/finish.h"
+#include "attention/visibility.h"
+#include "attention/walk.h"
+#include "runtime/threads.h"
+
+/* Planning */
+
+/* The whole pages that all of a sequence's queries see. */
+static size_t pages_seen(const sequence_plan *plan) {
+    return (plan->keys - plan->queries + 1) / PAGE_TOKENS;
+}
+
+static bool can_be_stacked(const sequence_plan *plan) {
+    return plan->pages && plan->rows && plan->rows <= INTEGER_BLOCK_ROWS &&
+           plan->queries <= plan->keys && pages_seen(plan);
+}
+
+/* Two caches that share a page share all before it too, so a binary search finds where they part.
+ */
+static size_t pages_in_common(const sequence_plan *a, const sequence_plan *b) {
+    size_t low = 0, high = min_size(pages_seen(a), pages_seen(b));
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (a->pages[middle] == b->pages[middle])
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* Sorts tables of pages like words, which puts the closest relatives side by side. */
+static int by_pages(const void *x, const void *y) {
+    const sequence_plan *a = *(sequence_plan *const *)x, *b = *(sequence_plan *const *)y;
+    size_t parting = pages_in_common(a, b);
+    uintptr_t of_a = parting < pages_seen(a) ? (uintptr_t)a->pages[parting] : 0;
+    uintptr_t of_b = parting < pages_seen(b) ? (uintptr_t)b->pages[parting] : 0;
+    return (of_a > of_b) - (of_a < of_b);
+}
+
+/* Takes the first of these plans and some that follow it, and returns how many. One that would
+ * halve what they share is better left to the next family. */
+static size_t form_family(const attention_job *job, sequence_plan **plans, size_t most) {
+    sequence_plan *first = plans[0];
+    size_t count = 1, shared = 0, rows = first->rows;
+    for (; count < most && rows + plans[count]->rows <= MOST_FAMILY_ROWS; count++) {
+        size_t common = pages_in_common(first, plans[count]);
+        if (2 * common <= shared)
+            break;
+        shared = count == 1 ? common : min_size(shared, common);
+        rows += plans[count]->rows;
+    }
+    for (size_t i = 0; count > 1 && i < count; i++) {
+        plans[i]->next_fork = i + 1 < count ? plans[i + 1] : NULL;
+        plans[i]->shared_keys = shared * PAGE_TOKENS;
+        plans[i]->family_rows = rows;
+        plans[i]->splits = 1;
+        plans[i]->tasks = i ? 0 : job->source->kv_heads;
+        first->nanoseconds += i ? plans[i]->nanoseconds : 0;
+    }
+    return count;
+}
+
+/* A family's keys are not split, so there must be enough families to keep the threads busy. */
+static size_t most_forks(const attention_job *job, size_t candidates) {
+    size_t threads = threads_allowed(), heads = job->source->kv_heads, families = 1;
+    while (heads * families % threads && heads * families < TASKS_PER_THREAD / 2 * threads)
+        families++;
+    return ceil_div(candidates, families);
+}
+
+bool find_families(const attention_job *job, sequence_plan *plans) {
+    size_t count = 0;
+    for (size_t i = 0; i < job->batch.count; i++)
+        count += can_be_stacked(&plans[i]);
+    if (count < 2 || job->options->mask.dtype || job->options->alibi_slopes.dtype)
+        return true;
+    sequence_plan **sorted = malloc(count * sizeof *sorted);
+    if (!sorted)
+        return false;
+    for (size_t i = 0, listed = 0; listed < count; i++)
+        if (can_be_stacked(&plans[i]))
+            sorted[listed++] = &plans[i];
+    qsort(sorted, count, sizeof *sorted, by_pages);
+    size_t most = most_forks(job, count);
+    for (size_t i = 0; i < count;)
+        i += form_family(job, sorted + i, min_size(most, count - i));
+    free(sorted);
+    return true;
+}
+
+sequence_plan plan_for_stack(const sequence_plan *first) {
+    sequence_plan stack = *first;
+    stack.rows = first->family_rows;
+    stack.block_rows = min_size(stack.rows, INTEGER_BLOCK_ROWS);
+    stack.panel_rows = round_up(stack.rows, stack.block_rows);
+    return stack;
+}
+
+/* Attending */
+
+/* The spare panel finds where each fork's queries lie. */
+static void open_stack(panel *stack, const sequence_plan *plan, const sequence_plan *first,
+                       const attention_job *job, size_t kv_head, panel *spare) {
+    stack->job = job;
+    stack->plan = plan;
+    stack->kv_head = kv_head;
+    stack->first_row = stack->rows = 0;
+    stack->q = (matrix){job->q.data, job->q.dtype, 0, axis_stride(&job->q, -1), stack->q_offsets};
+    stack->mask = (matrix){0};
+    for (const sequence_plan *fork = first; fork; fork = fork->next_fork) {
+        panel_open(spare, job, fork, kv_head, 0);
+        for (size_t row = 0; row < spare->rows; row++)
+            stack->q_offsets[stack->rows++] = matrix_row(&spare->q, row) - stack->q.data;
+    }
+    job->source->find(job, first, kv_head, &stack->k, &stack->v);
+    find_reach(stack, SHARED_KEYS);
+    start_viewing(stack);
+}
+
+static void take_rows(const panel *p, const online_softmax *to, const online_softmax *from,
+                      size_t first_row) {
+    size_t pitch = p->job->value_pitch;
+    memcpy(to->max, from->max + first_row, p->rows * sizeof(float));
+    memcpy(to->sum, from->sum + first_row, p->rows * sizeof(float));
+    memcpy(to->accumulator, from->accumulator + first_row * pitch, p->rows * pitch * sizeof(float));
+}
+
+void attend_family(const attention_job *job, const sequence_plan *first, size_t kv_head,
+                   panel panels[FAMILY_PANELS]) {
+    panel *stack = &panels[0], *own = &panels[1];
+    const sequence_plan stack_plan = plan_for_stack(first);
+    open_stack(stack, &stack_plan, first, job, kv_head, own);
+    panel_start(stack);
+    panels_advance(stack, 1, 0, first->shared_keys);
+    stack->plan = NULL;
+
+    size_t row = 0;
+    for (const sequence_plan *fork = first; fork; row += fork->rows, fork = fork->next_fork) {
+        panel_open(own, job, fork, kv_head, 0);
+        panel_start(own);
+        take_rows(own, &own->state, &stack->state, row);
+        if ((own->has_earlier = stack->has_earlier))
+            take_rows(own, &own->earlier, &stack->earlier, row);
+        own->fold = stack->fold;
+        panels_advance(own, 1, fork->shared_keys, fork->keys);
+        panel_finish(own);
+        write_output(own);
+    }
+}
