@@ -40,19 +40,29 @@ typedef struct {
 
 /* Softmax */
 
-typedef enum { PS_SOFTMAX, PS_LOG_SOFTMAX, PS_LOGSUMEXP, PS_ENTROPY } ps_softmax_op;
+typedef enum {
+    PS_SOFTMAX,
+    PS_SOFTMAX_AND_LSE,
+    PS_LOG_SOFTMAX,
+    PS_LOGSUMEXP,
+    PS_ENTROPY,
+    PS_KL_DIVERGENCE
+} ps_softmax_op;
 
 /* Each array may be absent. */
 typedef struct {
     uint64_t axes; /* A row spans those whose bits are set; the lowest bit is the last axis. */
     double temperature;
-    ps_array where, b; /* b is only for PS_LOGSUMEXP */
-    ps_array lengths;  /* integers that cut the one axis of a row into segments */
+    ps_array where;
+    ps_array second; /* factors for PS_LOGSUMEXP, or the other logits that PS_KL_DIVERGENCE needs */
+    ps_array lengths; /* integers that cut the one axis of a row into segments */
 } ps_softmax_options;
 
-/* PS_LOGSUMEXP and PS_ENTROPY drop a row's axes, or leave one entry for each segment, or for the
- * row. `signs` is like out, and only for use with b. */
-int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out, ps_array signs);
+/* The last three operations reduce: they drop a row's axes, or leave one entry for each segment, or
+ * for the row. So does `beside`, which takes the log-sum-exps of PS_SOFTMAX_AND_LSE and, if it is
+ * given, those of PS_LOG_SOFTMAX or the signs of a PS_LOGSUMEXP with factors. */
+int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out,
+               ps_array beside);
 /* logits (..., V), integer targets (...) -> out (...), which is 0 for a target outside [0, V). */
 int ps_token_logprobs(ps_array logits, ps_array targets, double temperature, ps_array where,
                       ps_array out);

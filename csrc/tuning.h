@@ -116,7 +116,7 @@ enum {
     SHORT_ROW = 64,
     /* Rounding. Up to this length the steps across lanes would cost as much as the rest, so many
      * rows share them. vlog_of_sums allows no more than 360. */
-    MEDIUM_ROW = 240,
+    MEDIUM_ROW = 360,
     /* Rounding. A chunk of a long row stays in the cache between finding its maximum and its
      * exponentials. Shorter chunks lose more time to their sums across lanes. */
     CHUNK = 4096,

@@ -25,6 +25,7 @@ from pysoftmax._sampling.sampler import Sampler
 from pysoftmax._sampling.weights import categorical, cdf, verify_draft
 from pysoftmax._softmax import (
     entropy,
+    kl_divergence,
     log_softmax,
     logsumexp,
     softmax,
@@ -47,6 +48,7 @@ __all__ = [
     "get_isa",
     "get_num_threads",
     "greedy",
+    "kl_divergence",
     "log_softmax",
     "logsumexp",
     "merge_attention",

@@ -1,9 +1,37 @@
 """The softmax family."""
 
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+
 from pysoftmax._boundary import native
 from pysoftmax._types import Array, ArrayLike, Axis, Flag, Integer, PerRow, Real, Tensor
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+class _Options(TypedDict, total=False):
+    temperature: Real
+    where: ArrayLike | None
+    lengths: ArrayLike | None
+    out: Tensor | None
+
+
+@overload
+def softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[_Options]",
+) -> Array: ...
+@overload
+def softmax(
+    x: ArrayLike, axis: Axis = -1, *, return_lse: Literal[True], **options: "Unpack[_Options]"
+) -> tuple[Array, PerRow]: ...
+@overload
+def softmax(
+    x: ArrayLike, axis: Axis = -1, *, return_lse: Flag, **options: "Unpack[_Options]"
+) -> Any: ...
 def softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -11,8 +39,9 @@ def softmax(
     temperature: Real = 1.0,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    return_lse: Flag = False,
     out: Tensor | None = None,
-) -> Array:
+) -> Any:
     """Turn scores into probabilities: ``exp(x / temperature)``, scaled to sum to 1.
 
     An entry of -inf gets exactly 0, a row of them gets zeros, and entries of +inf share all the
@@ -30,6 +59,8 @@ def softmax(
         Broadcasts to `x`. A false entry counts as -inf, whatever it holds.
     lengths : array_like of int, optional
         Cuts the axis into consecutive segments, each a row of its own. They sum to its size.
+    return_lse : bool
+        Also return the `logsumexp` of ``x / temperature``, which costs little more.
     out : ndarray or tensor, optional
         Filled and returned. It may be `x`.
 
@@ -37,6 +68,8 @@ def softmax(
     -------
     ndarray
         Of the shape and float type of `x`; float64 for integers and lists.
+    lse : ndarray or scalar
+        Only with `return_lse`.
 
     Examples
     --------
@@ -44,10 +77,32 @@ def softmax(
     array([0.09  , 0.2447, 0.6652])
     """
     return native.softmax(
-        x=x, axis=axis, temperature=temperature, where=where, lengths=lengths, out=out
+        x=x,
+        axis=axis,
+        temperature=temperature,
+        where=where,
+        lengths=lengths,
+        return_lse=return_lse,
+        out=out,
     )
 
 
+@overload
+def log_softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[_Options]",
+) -> Array: ...
+@overload
+def log_softmax(
+    x: ArrayLike, axis: Axis = -1, *, return_lse: Literal[True], **options: "Unpack[_Options]"
+) -> tuple[Array, PerRow]: ...
+@overload
+def log_softmax(
+    x: ArrayLike, axis: Axis = -1, *, return_lse: Flag, **options: "Unpack[_Options]"
+) -> Any: ...
 def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -55,19 +110,22 @@ def log_softmax(
     temperature: Real = 1.0,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    return_lse: Flag = False,
     out: Tensor | None = None,
-) -> Array:
+) -> Any:
     """Return the logarithm of `softmax`, precise also where a probability is nearly 0 or 1.
 
     Parameters
     ----------
-    x, axis, temperature, where, lengths, out
+    x, axis, temperature, where, lengths, return_lse, out
         As for `softmax`.
 
     Returns
     -------
     ndarray
         Of the shape and float type of `x`.
+    lse : ndarray or scalar
+        Only with `return_lse`.
 
     Examples
     --------
@@ -75,7 +133,13 @@ def log_softmax(
     -2.0612e-09
     """
     return native.log_softmax(
-        x=x, axis=axis, temperature=temperature, where=where, lengths=lengths, out=out
+        x=x,
+        axis=axis,
+        temperature=temperature,
+        where=where,
+        lengths=lengths,
+        return_lse=return_lse,
+        out=out,
     )
 
 
@@ -131,14 +195,23 @@ def logsumexp(
 
 
 def entropy(
-    logits: ArrayLike, axis: Axis = -1, *, temperature: Real = 1.0, where: ArrayLike | None = None
+    logits: ArrayLike,
+    axis: Axis = -1,
+    *,
+    temperature: Real = 1.0,
+    where: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    keepdims: Flag = False,
+    out: Tensor | None = None,
 ) -> PerRow:
     """Return the entropy of the softmax, in nats. It is 0 for a row with no finite or +inf entry.
 
     Parameters
     ----------
-    logits, axis, temperature, where
+    logits, axis, temperature, where, out
         As for `softmax`.
+    lengths, keepdims
+        As for `logsumexp`.
 
     Returns
     -------
@@ -150,7 +223,64 @@ def entropy(
     >>> ps.entropy([[0, 0], [0, -np.inf]]).round(4)
     array([0.6931, 0.    ])
     """
-    return native.entropy(logits=logits, axis=axis, temperature=temperature, where=where)
+    return native.entropy(
+        logits=logits,
+        axis=axis,
+        temperature=temperature,
+        where=where,
+        lengths=lengths,
+        keepdims=keepdims,
+        out=out,
+    )
+
+
+def kl_divergence(
+    logits: ArrayLike,
+    other: ArrayLike,
+    axis: Axis = -1,
+    *,
+    where: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    keepdims: Flag = False,
+    out: Tensor | None = None,
+) -> PerRow:
+    """Return KL(softmax(logits) || softmax(other)) in nats, precise also when it is tiny.
+
+    It is infinite if `other` gives probability 0 to an entry that `logits` does not.
+
+    Parameters
+    ----------
+    logits : array_like
+        The scores of the reference, such as a model before it was quantised.
+    other : array_like
+        The scores that are judged. They broadcast with `logits`.
+    axis, out
+        As for `softmax`.
+    where : array_like of bool, optional
+        A false entry is left out of both.
+    lengths, keepdims
+        As for `logsumexp`.
+
+    Returns
+    -------
+    ndarray or scalar
+        float64 if either is float64, integers or a list; otherwise float32.
+
+    Examples
+    --------
+    >>> print(f"{ps.kl_divergence(np.float32([0, 0]), np.float32([0, 0.001])):.3e}")
+    1.250e-07
+    """
+    return native.kl_divergence(
+        logits=logits,
+        other=other,
+        axis=axis,
+        temperature=1.0,
+        where=where,
+        lengths=lengths,
+        keepdims=keepdims,
+        out=out,
+    )
 
 
 def token_logprobs(

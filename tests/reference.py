@@ -55,6 +55,13 @@ def entropy(x, axis=-1, temperature=1.0):
     return -(np.exp(log_p) * np.where(log_p == -np.inf, 0, log_p)).sum(axis)
 
 
+def kl_divergence(x, y, axis=-1, where=True):
+    log_p, log_q = log_softmax(x, axis, where=where), log_softmax(y, axis, where=where)
+    with np.errstate(invalid="ignore"):
+        terms = np.where(log_q == -np.inf, np.inf, np.exp(log_p) * (log_p - log_q))
+    return np.where((log_p == -np.inf) & ~np.isnan(log_q), 0, terms).sum(axis)
+
+
 def visible_scores(
     q,
     k,

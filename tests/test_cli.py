@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -90,7 +91,7 @@ def test_explain(run, logits):
         ("1,000 2,000", "comma"),
         ("1,5;2,5", "comma"),
         ("[]", "must hold a number"),
-        ("1 --temperature 0", "temperature"),
+        ("1 --temperature -1", "temperature"),
         ("1 --u 2", "u must be from 0 to 1"),
     ],
 )
@@ -384,3 +385,18 @@ def test_bench_times_precision_beside_bfloat16(bench, run):
 
 def test_bench_lists_the_rows_if_none_matches(bench, refusal):
     assert "softmax 1 x 32" in refusal("bench", "nothing")
+
+
+@pytest.mark.parametrize(
+    ("options", "kept", "drawn"),
+    [
+        ("--top-k 2", ["0.0000", "0.2689", "0.7311"], 1),
+        ("--top-k 2 --top-p 0.7", ["0.0000", "0.0000", "1.0000"], 2),
+        ("--top-p 0.7", ["0.0000", "0.2689", "0.7311"], 1),
+        ("--temperature 0", ["0.0000", "0.0000", "1.0000"], 2),
+    ],
+)
+def test_explain_shows_what_the_stages_keep(run, options, kept, drawn):
+    text = run("explain", "1", "2", "3", "--u", "0.05", *options.split())
+    assert re.findall(r"(\S+)  \[\d", text) == kept
+    assert f"Drawn:  token {drawn}," in text

@@ -42,7 +42,7 @@ def test_the_divergence_is_within_its_bound(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     @torch.no_grad()
-    def log_probs(attend=None):
+    def logits(attend=None):
         def layer(module, q, k, v, mask, scaling=None, **_):
             return torch.from_numpy(attend(q, k, v, causal=True, scale=scaling)).transpose(
                 1, 2
@@ -50,14 +50,14 @@ def test_the_divergence_is_within_its_bound(name):
 
         transformers.AttentionInterface.register("measured", layer)
         model.set_attn_implementation("measured" if attend else "sdpa")
-        return model(ids[:, :TOKENS], use_cache=False).logits[0].double().log_softmax(-1)
+        return model(ids[:, :TOKENS], use_cache=False).logits[0]
 
     def divergence(label, attend):
-        mean = (exact.exp() * (exact - log_probs(attend))).sum(-1).mean().item()
+        mean = ps.kl_divergence(exact, logits(attend)).mean()
         print(f"{name}, {TOKENS} tokens, {label}: {mean:.1e}")
         return mean
 
-    exact, (int16, int8) = log_probs(), BOUNDS[name]
+    exact, (int16, int8) = logits(), BOUNDS[name]
     assert 0 < divergence("int16 cache", cached("int16")) < int16
     assert 0 < divergence("int16 arrays", on_arrays("int16")) < int16
     # The portable kernels round queries and weights to 8 bits, as those with VNNI or sdot do.

@@ -20,7 +20,7 @@ from helpers import (
 
 pytestmark = pytest.mark.usefixtures("isa")
 f32 = np.float32
-LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 240, 241, 4096, 4097, 5000, 8192]
+LENGTHS = [3, 8, 17, 32, 33, 64, 65, 100, 360, 361, 4096, 4097, 5000, 8192]
 
 
 def assert_within_bounds(x, axis=-1, temperature=1.0, where=None):
@@ -112,7 +112,7 @@ def test_a_row_has_the_same_bits_alone(rng, n, function):
 @given(
     seeded_rngs,
     st.sampled_from([(1, 1), (2, 3), (3, 30)]),
-    st.integers(1, 9) | st.integers(60, 241),
+    st.integers(1, 9) | st.integers(60, 361),
     st.integers(2, 70) | st.just(300),
     st.sampled_from("fd"),
     st.sampled_from([ps.softmax, ps.log_softmax, ps.logsumexp, ps.entropy]),
@@ -131,7 +131,7 @@ def test_runs_of_rows_along_a_middle_axis(rng, outer, n, run, dtype, function):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype", "temperature"), [(241, f32, 1.0), (2051, np.float64, 1.0), (50_001, f32, 0.7)]
+    ("n", "dtype", "temperature"), [(361, f32, 1.0), (2051, np.float64, 1.0), (50_001, f32, 0.7)]
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_an_output_beyond_the_cache_has_the_same_bits(rng, n, dtype, temperature, threads):
@@ -281,7 +281,7 @@ def test_chunks_that_cancel_keep_what_lies_far_below(rng):
     assert ps.logsumexp(np.r_[x, -720, x], b=np.r_[b, 1, -b]) == -720
 
 
-@pytest.mark.parametrize("n", [1, 3, 8, 33, 64, 65, 240, 4100])
+@pytest.mark.parametrize("n", [1, 3, 8, 33, 64, 65, 360, 4100])
 def test_factors_give_the_same_bits_in_any_batch_or_layout(rng, n):
     x, b = rng.standard_normal((2, 139, n)) * [[[5]], [[1]]]
     logs, signs = together = np.array(ps.logsumexp(x, b=b, return_sign=True))

@@ -18,7 +18,7 @@ dtypes = st.sampled_from("effd")
 
 @given(
     seeded_rngs,
-    st.lists(st.integers(0, 9) | st.sampled_from([64, 65, 100, 240, 241, 4200]), max_size=12),
+    st.lists(st.integers(0, 9) | st.sampled_from([64, 65, 100, 360, 361, 4200]), max_size=12),
     st.sampled_from([(), (3,), (2, 20)]),
     dtypes,
     layouts,

@@ -8,6 +8,7 @@
 #include "kernels/sort.h"
 
 #ifdef PS_DOUBLE
+#include "kernels/divergence.h"
 #include "kernels/softmax_weighted.h"
 #define REAL_KERNELS ISA(f64)
 #else
@@ -39,6 +40,8 @@ const real_kernels REAL_KERNELS = {
     .weigh_in_lanes = weigh_in_lanes,
     .weigh_chunk = weigh_chunk,
     .weighted_logs = weighted_logs,
+    .diverge_in_lanes = diverge_in_lanes,
+    .diverge_chunk = diverge_chunk,
 #endif
 };
 

@@ -82,7 +82,8 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
                              const outflow *out) {
     bool stores = mode == EXP_MOMENT ? to != NULL : mode != EXP_SUM;
     shifter s = make_shifter(vsplat((real)max), t);
-    exact_sum sum = exact_zero();
+    bool pairs = mode == EXP_STORE || mode == EXP_STORE_AND_LOSS;
+    exact_sum sum = exact_zero(), single = exact_zero();
     vec moment = vzero(), next = vminus_inf();
     size_t i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
@@ -99,8 +100,7 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
             e[j] = d[j] = shifted(&s, vload(x + i + j * LANES), simple);
         vexp_each(4, e);
         if (mode != EXP_STORE)
-            EACH(j, 4)
-                exact_add(&sum, e[j]);
+            exact_add_four(pairs ? &single : &sum, e);
         /* Streaming lags a step behind. Otherwise loads would wait for stores that lie at the same
          * offset in another page. */
         if (out && i)
@@ -110,7 +110,7 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
                 vstore(to + i + j * LANES, e[j]);
         if (next_max)
             next = vmax(next, max_of_four(x + n + i));
-        if (mode == EXP_STORE)
+        if (pairs)
             exact_add(&sum, vadd(vadd(e[0], e[1]), vadd(e[2], e[3])));
         if (mode == EXP_MOMENT)
             moment = vadd(moment, vadd(vadd(moment_term(d[0], e[0]), moment_term(d[1], e[1])),
@@ -121,13 +121,15 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
     for (; i < n; i += LANES) {
         vec d = shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), simple), e = vexp(d);
         exact_add(&sum, e);
+        exact_add(&single, e);
         if (stores)
             vstore_up_to(to + i, e, n - i);
         if (mode == EXP_MOMENT)
             moment = vadd(moment, moment_term(d, e));
     }
+    moment = mode == EXP_STORE_AND_LOSS ? loss_of(sum, single) : moment;
     return (exp_sums){max, vsum_across(exact_high(sum)), vsum_across(sum.low),
-                      mode == EXP_MOMENT ? vsum_across(moment) : 0};
+                      mode == EXP_MOMENT || mode == EXP_STORE_AND_LOSS ? vsum_across(moment) : 0};
 }
 
 static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
@@ -138,10 +140,11 @@ static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, cons
 #define EXP_SUM_AS(mode)                                                                           \
     (simple ? exp_sum_as(mode, true, x, n, max, t, to, ahead, next_max, NULL)                      \
             : exp_sum_as(mode, false, x, n, max, t, to, ahead, next_max, NULL))
-    return mode == EXP_STORE         ? EXP_SUM_AS(EXP_STORE)
-           : mode == EXP_STORE_EXACT ? EXP_SUM_AS(EXP_STORE_EXACT)
-           : mode == EXP_SUM         ? EXP_SUM_AS(EXP_SUM)
-                                     : EXP_SUM_AS(EXP_MOMENT);
+    return mode == EXP_STORE            ? EXP_SUM_AS(EXP_STORE)
+           : mode == EXP_STORE_AND_LOSS ? EXP_SUM_AS(EXP_STORE_AND_LOSS)
+           : mode == EXP_STORE_EXACT    ? EXP_SUM_AS(EXP_STORE_EXACT)
+           : mode == EXP_SUM            ? EXP_SUM_AS(EXP_SUM)
+                                        : EXP_SUM_AS(EXP_MOMENT);
 }
 
 static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const temperature *t,

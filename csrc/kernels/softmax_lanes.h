@@ -62,15 +62,15 @@ TEMPLATE void fetch_later_group(int count, const lane_group *g, size_t i) {
     }
 }
 
-/* Sums every step-th term from `first` on. Terms before `paired` are first added in twos, as
+/* Sums every step-th term from `first` on. If `paired`, they are first added in twos, as
  * medium_rows adds them. */
 TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_group *g,
-                        const shifter s[], size_t first, size_t step, size_t paired,
+                        const shifter s[], size_t first, size_t step, bool paired,
                         lane_sums *sums) {
-    exact_sum sum[ABREAST];
+    exact_sum sum[ABREAST], single[ABREAST];
     vec moment[ABREAST];
     EACH(j, count) {
-        sum[j] = exact_zero();
+        sum[j] = single[j] = exact_zero();
         moment[j] = vzero();
     }
     for (size_t i = first; i < g->n; i += step) {
@@ -84,15 +84,18 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
             EACH(j, count)
                 vstore(kept + j * LANES, d[j]);
         vexp_each(count, e);
-        if (op == PS_SOFTMAX)
+        if (is_softmax(op))
             EACH(j, count)
                 vstore(kept + j * LANES, e[j]);
+        if (op == PS_SOFTMAX_AND_LSE && paired)
+            EACH(j, count)
+                exact_add(&single[j], e[j]);
         if (op == PS_ENTROPY)
             EACH(j, count)
                 moment[j] = vadd(moment[j], moment_term(d[j], e[j]));
-        if (op == PS_SOFTMAX && i < paired) {
-            if (!(i & LANES)) /* Term i + LANES will fetch this one. */
-                continue;
+        if (is_softmax(op) && paired && !(i & LANES) && i + LANES < g->n)
+            continue; /* Term i + LANES will fetch this one. */
+        if (is_softmax(op) && paired && i & LANES) {
             const real *partner = g->kept + (i - LANES) * g->pitch;
             EACH(j, count)
                 e[j] = vadd(vload(partner + j * LANES), e[j]);
@@ -103,7 +106,8 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
     EACH(j, count) {
         sums->high[j] = exact_high(sum[j]);
         sums->low[j] = sum[j].low;
-        sums->moment[j] = moment[j];
+        sums->moment[j] =
+            op == PS_SOFTMAX_AND_LSE && paired ? loss_of(sum[j], single[j]) : moment[j];
     }
 }
 
@@ -138,7 +142,7 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
      * halves. Doing the same here gives the same bits. */
     lane_sums sums[LANES];
     size_t parts = g.n > SHORT_ROW ? LANES : 1;
-    size_t paired = g.n > SHORT_ROW ? g.n - g.n % (2 * LANES) : 0;
+    bool paired = g.n > SHORT_ROW;
     for (size_t part = 0; part < parts; part++) {
         if (simple && op == PS_SOFTMAX)
             sum_terms(PS_SOFTMAX, true, count, &g, s, part, parts, paired, &sums[part]);
@@ -152,16 +156,21 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
     vec by[ABREAST];
     EACH(j, count)
         sums->max[j] = max[j];
-    if (op == PS_SOFTMAX) {
+    vec log_sums[ABREAST], lows[ABREAST];
+    if (op != PS_SOFTMAX) {
+        EACH(j, count)
+            lows[j] = op == PS_SOFTMAX_AND_LSE ? vadd(sums->low[j], sums->moment[j]) : sums->low[j];
+        vlog_of_sums(count, g.n, sums->high, lows, log_sums);
+        EACH(j, count) {
+            by[j] = log_sums[j];
+            if (results)
+                store_results(op, sums, j, log_sums[j], results + first_row + j * LANES);
+        }
+    }
+    if (is_softmax(op))
         EACH(j, count)
             by[j] = inverse_of_sum(sums->high[j], sums->low[j]);
-    } else {
-        vlog_of_sums(count, g.n, sums->high, sums->low, by);
-        if (op != PS_LOG_SOFTMAX)
-            EACH(j, count)
-                store_results(op, sums, j, by[j], results + first_row + j * LANES);
-    }
-    if (op != PS_SOFTMAX && op != PS_LOG_SOFTMAX)
+    else if (op != PS_LOG_SOFTMAX)
         return;
     if (whole)
         store_group(true, op == PS_LOG_SOFTMAX, count, &g, by);
@@ -172,7 +181,7 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
 static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperature *t, void *kept,
                           void *results) {
     assert(r->length <= MEDIUM_ROW);
-    assert(op == PS_SOFTMAX || op == PS_LOG_SOFTMAX || (r->runs == 1 && r->rows <= SHORT_BATCH));
+    assert(!results || (r->runs == 1 && r->rows <= SHORT_BATCH));
     row_vector vectors[ABREAST];
     lane_group g = {vectors,
                     r->x.element_stride,

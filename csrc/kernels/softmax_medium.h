@@ -18,43 +18,57 @@ TEMPLATE vec reduce_each(vec rows[LANES], bool max) {
 }
 
 TEMPLATE vec max_by_lane(const real *x, size_t n) {
-    assert(n >= LANES);
-    vec max = vload(x + n - LANES);
-    for (size_t i = 0; i + LANES < n; i += LANES)
-        max = vmax(max, vload(x + i));
+    assert(n >= 4 * LANES);
+    vec max = max_of_four(x + n - 4 * LANES);
+    for (size_t i = 0; i + 4 * LANES < n; i += 4 * LANES)
+        max = vmax(max, max_of_four(x + i));
     return max;
 }
 
-/* exp(d) of up to `count` elements, which a softmax stores. */
-TEMPLATE vec exp_step(ps_softmax_op op, bool simple, const real *x, size_t count, const shifter *s,
-                      real *to, vec *moment) {
-    vec d = shifted(s, vload_up_to(x, count, vminus_inf()), simple), e = vexp(d);
-    if (op == PS_SOFTMAX)
-        vstore_up_to(to, e, count);
-    if (op == PS_ENTROPY)
-        *moment = vadd(*moment, moment_term(d, e));
-    return e;
+/* A row's sums so far. A softmax's own adds its terms in pairs, but a log must not lose a tiny term
+ * beside the maximum's 1. */
+typedef struct {
+    exact_sum paired, single;
+    vec moment;
+} lane_totals;
+
+/* Takes one or two vectors of a row, the last of which has `last` elements. A softmax stores them.
+ * Four at a time were no faster, since the next row overlaps with this one anyway.
+ */
+TEMPLATE void exp_step(ps_softmax_op op, bool simple, int vectors, size_t last, const real *x,
+                       const shifter *s, real *to, lane_totals *sums) {
+    vec d[2], e[2];
+    EACH(j, vectors)
+        e[j] = d[j] = shifted(
+            s, vload_up_to(x + j * LANES, j + 1 < vectors ? LANES : last, vminus_inf()), simple);
+    vexp_each(vectors, e);
+    EACH(j, vectors) {
+        if (is_softmax(op))
+            vstore_up_to(to + j * LANES, e[j], j + 1 < vectors ? LANES : last);
+        if (op == PS_ENTROPY)
+            sums->moment = vadd(sums->moment, moment_term(d[j], e[j]));
+        if (op != PS_SOFTMAX)
+            exact_add(&sums->single, e[j]);
+        if (j % 2 || j + 1 == vectors)
+            exact_add(&sums->paired, j % 2 ? vadd(e[j - 1], e[j]) : e[j]);
+    }
 }
 
 TEMPLATE exact_sum sum_by_lane(ps_softmax_op op, bool simple, const real *x, size_t n,
                                const shifter *s, real *to, vec *moment) {
-    exact_sum sum = exact_zero();
-    *moment = vzero();
-    size_t i = 0;
-    for (; i + 2 * LANES <= n; i += 2 * LANES) {
+    lane_totals sums = {exact_zero(), exact_zero(), vzero()};
+    for (; n >= 2 * LANES; n -= 2 * LANES, x += 2 * LANES, to += 2 * LANES) {
         for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
-            PREFETCH_TO_L2((uintptr_t)(x + i) + MEDIUM_AHEAD_BYTES + byte);
-            PREFETCH_TO_L2((uintptr_t)(to + i) + MEDIUM_AHEAD_BYTES + byte);
+            PREFETCH_TO_L2((uintptr_t)x + MEDIUM_AHEAD_BYTES + byte);
+            PREFETCH_TO_L2((uintptr_t)to + MEDIUM_AHEAD_BYTES + byte);
         }
-        vec first = exp_step(op, simple, x + i, LANES, s, to + i, moment);
-        vec second = exp_step(op, simple, x + i + LANES, LANES, s, to + i + LANES, moment);
-        if (op != PS_SOFTMAX) /* A log must not lose a tiny term beside the maximum's 1. */
-            exact_add(&sum, first);
-        exact_add(&sum, op == PS_SOFTMAX ? vadd(first, second) : second);
+        exp_step(op, simple, 2, LANES, x, s, to, &sums);
     }
-    for (; i < n; i += LANES)
-        exact_add(&sum, exp_step(op, simple, x + i, n - i, s, to + i, moment));
-    return sum;
+    EACH(j, 2)
+        if (ceil_div(n, LANES) == (size_t)j + 1)
+            exp_step(op, simple, j + 1, n - (size_t)j * LANES, x, s, to, &sums);
+    *moment = op == PS_SOFTMAX_AND_LSE ? loss_of(sums.paired, sums.single) : sums.moment;
+    return is_softmax(op) ? sums.paired : sums.single;
 }
 
 TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t *lengths,
@@ -82,12 +96,12 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t 
     /* The high parts add up exactly while the sum is near 1, which is where its log needs that. */
     vstore(high, reduce_each(highs, false));
     vstore(low, reduce_each(lows, false));
-    if (op == PS_ENTROPY)
+    if (op == PS_ENTROPY || op == PS_SOFTMAX_AND_LSE)
         vstore(moment, reduce_each(lane_moments, false));
 
     real inverse[LANES];
     vstore(inverse, inverse_of_sum(vload(high), vload(low)));
-    for (size_t row = 0; row < rows && op == PS_SOFTMAX; row++)
+    for (size_t row = 0; row < rows && is_softmax(op); row++)
         scale_from((real *)matrix_row(&to, row), 0, lengths[row], vsplat(inverse[row]));
     if (op != PS_SOFTMAX)
         finish_vector(op, MEDIUM_ROW, vload(max), vload(high), vload(low), vload(moment), results);

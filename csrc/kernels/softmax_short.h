@@ -30,6 +30,7 @@ TEMPLATE void store_results(ps_softmax_op op, const lane_sums *s, int j, vec log
 TEMPLATE void finish_vector(ps_softmax_op op, size_t terms, vec max, vec high, vec low, vec moment,
                             real *results) {
     vec log_sum;
+    low = op == PS_SOFTMAX_AND_LSE ? vadd(low, moment) : low;
     vlog_of_sums(1, terms, &high, &low, &log_sum);
     store_results(op, &(lane_sums){{max}, {high}, {low}, {moment}}, 0, log_sum, results);
 }
@@ -51,12 +52,14 @@ static void short_row(ps_softmax_op op, const void *values, size_t n, const temp
         exact_add(&sum, vsplat(e[i]));
         moment += d_times_e[i];
     }
-    if (op == PS_SOFTMAX) {
+    if (is_softmax(op)) {
         vec inverse = inverse_of_sum(exact_high(sum), sum.low);
         for (size_t i = 0; i < n; i += LANES)
             vstore_up_to((real *)to + i, vmul(vload(e + i), inverse), n - i);
-        return;
+        moment = 0; /* The sum has lost nothing. */
     }
+    if (op == PS_SOFTMAX)
+        return;
     real *own = (real *)results + row;
     assert(row + LANES <= SHORT_BATCH);
     finish_vector(op, n, vsplat((real)max), exact_high(sum), sum.low, vsplat(moment), own);

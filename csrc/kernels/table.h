@@ -38,6 +38,7 @@ static inline double tempered(double x, double max, const temperature *t) {
 }
 
 /* With d = (x - max) / temperature: high + low is the sum of exp(d), and moment that of d * exp(d).
+ * (For a softmax with its log-sum-exp, moment is instead what rounding has taken from the sum.)
  * high is a round number, so (high - 1) + low keeps terms that are tiny beside the maximum's 1. */
 typedef struct {
     double max, high, low, moment;
@@ -49,11 +50,14 @@ static inline double log_of_sum(const exp_sums *sums) {
 }
 
 typedef enum {
-    EXP_STORE,       /* store each exp(d); the sum is good to float precision only */
-    EXP_STORE_EXACT, /* store them, and sum with almost no rounding */
-    EXP_SUM,         /* only sum them, likewise; a given place is just fetched into the cache */
-    EXP_MOMENT       /* and find the moment too; store them if given a place */
+    EXP_STORE,          /* store each exp(d); the sum is good to float precision only */
+    EXP_STORE_AND_LOSS, /* the same, and find what that sum has lost */
+    EXP_STORE_EXACT,    /* store them, and sum with almost no rounding */
+    EXP_SUM,            /* only sum them, likewise; a given place is just fetched into the cache */
+    EXP_MOMENT          /* and find the moment too; store them if given a place */
 } exp_mode;
+
+static inline bool is_softmax(int op) { return op == PS_SOFTMAX || op == PS_SOFTMAX_AND_LSE; }
 
 /* Exponentials that wait in a buffer, to be multiplied by a factor on their way out. */
 typedef struct {
@@ -93,6 +97,11 @@ typedef struct {
 typedef struct {
     double max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], largest[SHORT_BATCH];
 } weighted_sums;
+
+/* With dx = x - x_max and dy likewise: the sums of exp(dx), of exp(dy) and of exp(dx) (dx - dy). */
+typedef struct {
+    double x_max, y_max, x_sum, y_sum, gap;
+} divergence_sums;
 
 typedef struct {
     void *logits;
@@ -147,7 +156,7 @@ typedef struct {
     /* For rows stored as columns: each one's maximum, or any NaN, and where that first is. */
     void (*short_argmax)(const void *columns, size_t pitch, size_t rows, size_t n, void *maxima,
                          void *places);
-    /* Writes the softmax or its log, in place if need be. Other operations fill `results`, and take
+    /* Writes the softmax or its log, in place if need be. With `results` to fill, it takes
      * one run of at most SHORT_BATCH rows. `kept` is scratch for length * LANE_GROUP numbers, or
      * null if x is a buffer of whole vectors that may be overwritten. */
     void (*rows_in_lanes)(ps_softmax_op op, const lane_rows *rows, const temperature *t, void *kept,
@@ -168,6 +177,10 @@ typedef struct {
     /* Each row's max + log |sum| and sign, in whole vectors. The log is NaN if cancellation,
      * underflow or overflow may have spoilt the sum. */
     void (*weighted_logs)(const weighted_sums *sums, size_t rows, double *logs, double *signs);
+    /* Only for double too. The first takes one short row, or many that lie in lanes. */
+    void (*diverge_in_lanes)(const matrix *x, const matrix *y, size_t rows, size_t n,
+                             divergence_sums *sums);
+    divergence_sums (*diverge_chunk)(const double *x, const double *y, size_t n);
 } real_kernels;
 
 /* Parallel arrays. Null ids stand for first_id, first_id + 1, ...; weights may be null too. */

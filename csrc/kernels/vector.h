@@ -49,10 +49,29 @@ typedef struct {
 TEMPLATE exact_sum exact_zero(void) { return (exact_sum){vsplat(4), vzero()}; }
 TEMPLATE vec exact_high(exact_sum sum) { return vsub(sum.high, vsplat(4)); }
 
+/* Adds to the high part, and returns what that dropped. */
+TEMPLATE vec add_to_high(exact_sum *sum, vec term) {
+    vec before = sum->high;
+    sum->high = vadd(before, term);
+    return vsub(term, vsub(sum->high, before));
+}
+
 TEMPLATE void exact_add(exact_sum *sum, vec term) {
-    vec high = vadd(sum->high, term);
-    sum->low = vadd(sum->low, vsub(term, vsub(high, sum->high)));
-    sum->high = high;
+    sum->low = vadd(sum->low, add_to_high(sum, term));
+}
+
+/* The low part is rounded once and not four times, which counts over thousands of tiny terms. */
+TEMPLATE void exact_add_four(exact_sum *sum, const vec terms[4]) {
+    vec dropped[4];
+    EACH(j, 4)
+        dropped[j] = add_to_high(sum, terms[j]);
+    sum->low = vadd(sum->low, vadd(vadd(dropped[0], dropped[1]), vadd(dropped[2], dropped[3])));
+}
+
+/* By how much a sum whose terms were first added in pairs falls short of one that had them singly.
+ */
+TEMPLATE vec loss_of(exact_sum paired, exact_sum single) {
+    return vadd(vsub(single.high, paired.high), vsub(single.low, paired.low));
 }
 
 TEMPLATE double exact_total(exact_sum sum) {

@@ -9,6 +9,7 @@
 #define BINDINGS(X)                                                                                \
     /* softmax.c */                                                                                \
     X(softmax) X(log_softmax) X(logsumexp) X(entropy) X(token_logprobs) X(top_logprobs)            \
+    X(kl_divergence)                                                                               \
     /* attention.c */                                                                              \
     X(attention) X(attention_weights) X(merge_attention)                                           \
     /* cache.c */                                                                                  \

@@ -66,28 +66,32 @@ static shape reduced_shape(call *c, const ps_array *x, const ps_softmax_options 
 }
 
 /* `dtype` is the result's. */
-static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array b, ps_dtype dtype) {
-    ps_softmax_options options = {.b = b};
+static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array second, ps_dtype dtype) {
+    ps_softmax_options options = {.second = second};
     options.axes = read_axes(c, x.ndim ? x.ndim : 1);
     options.temperature = read_positive(c, name.temperature);
     options.where = read_where(c, &x);
     options.lengths = read_segments(c, &x, options.axes);
-    bool reduces = op == PS_LOGSUMEXP || op == PS_ENTROPY;
+    bool reduces = op >= PS_LOGSUMEXP;
     shape s = reduces ? reduced_shape(c, &x, &options) : shape_of(&x);
 
     /* Along one axis, an array in Fortran order keeps that order, as in NumPy. */
     bool fortran = x.ndim > 1 && !is_contiguous(&x, false) && is_contiguous(&x, true) &&
                    is_one_axis(options.axes);
-    result out = open_output(c, dtype, s, fortran, reduces ? NULL : &x), signs = NO_RESULT;
+    result out = open_output(c, dtype, s, fortran, reduces ? NULL : &x), beside = NO_RESULT;
     if (read_flag(c, name.return_sign)) {
         static double one = 1;
-        signs = new_result(c, dtype, s, false);
-        options.b = b.dtype ? b : (ps_array){.data = &one, .dtype = PS_F64};
+        beside = new_result(c, dtype, s, false);
+        options.second = second.dtype ? second : (ps_array){.data = &one, .dtype = PS_F64};
+    }
+    if (read_flag(c, name.return_lse)) {
+        beside = new_result(c, dtype, reduced_shape(c, &x, &options), false);
+        op = op == PS_SOFTMAX ? PS_SOFTMAX_AND_LSE : op;
     }
     if (start_work(c, count_of(shape_of(&x))) &&
-        finish_work(c, ps_softmax(op, x, &options, out.array, signs.array)))
+        finish_work(c, ps_softmax(op, x, &options, out.array, beside.array)))
         fail(c, PyExc_RuntimeError, "lengths changed during the call");
-    return with_extra(c, close_output(c, &out), as_scalar(c, signs.object));
+    return with_extra(c, close_output(c, &out), as_scalar(c, beside.object));
 }
 
 PyObject *py_softmax(call *c) {
@@ -105,21 +109,31 @@ PyObject *py_entropy(call *c) {
     return run(c, PS_ENTROPY, x, (ps_array){0}, at_least_float32(x.dtype));
 }
 
+/* x, as it broadcasts with a second array. */
+static ps_array widened_by(call *c, ps_array x, const ps_array *second, PyObject *keyword) {
+    shape both;
+    if (broadcast(c, shape_of(&x), shape_of(second), &both))
+        return broadcast_to(c, &x, both);
+    fail(c, PyExc_ValueError, "%U has shape %R, and does not broadcast with %R", keyword,
+         shown(c, shape_of(second)), shown(c, shape_of(&x)));
+    return x;
+}
+
+PyObject *py_kl_divergence(call *c) {
+    ps_array x = read_array(c, name.logits, FLOATS), other = read_array(c, name.other, FLOATS);
+    ps_dtype dtype = other.dtype == PS_F64 ? PS_F64 : at_least_float32(x.dtype);
+    return run(c, PS_KL_DIVERGENCE, widened_by(c, x, &other, name.other), other, dtype);
+}
+
 PyObject *py_logsumexp(call *c) {
     ps_array x = read_array(c, name.x, FLOATS), b = read_optional(c, name.b, FLOATS);
-    shape both;
     if (!b.dtype)
         return run(c, PS_LOGSUMEXP, x, b, x.dtype);
-    if (!broadcast(c, shape_of(&x), shape_of(&b), &both)) {
-        fail(c, PyExc_ValueError, "b has shape %R, and does not broadcast with x's, %R",
-             shown(c, shape_of(&b)), shown(c, shape_of(&x)));
-        return NULL;
-    }
     /* As in NumPy, a Python number takes the other's type. */
     PyObject *given = argument(c, name.b);
     bool keeps_type = b.dtype == x.dtype || PyLong_CheckExact(given) || PyFloat_CheckExact(given);
     ps_dtype wider = b.dtype == PS_F64 ? PS_F64 : at_least_float32(x.dtype);
-    return run(c, PS_LOGSUMEXP, broadcast_to(c, &x, both), b, keeps_type ? x.dtype : wider);
+    return run(c, PS_LOGSUMEXP, widened_by(c, x, &b, name.b), b, keeps_type ? x.dtype : wider);
 }
 
 /* A copy in which ignored targets are -1. */

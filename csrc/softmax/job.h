@@ -14,7 +14,7 @@
 
 enum { MAX_STRIP = SHORT_BATCH };
 
-typedef enum { EVERY_ELEMENT, PER_ROW, WEIGHTED, AT_TARGET, AT_TOP } result_kind;
+typedef enum { EVERY_ELEMENT, PER_ROW, WEIGHTED, DIVERGENCE, AT_TARGET, AT_TOP } result_kind;
 
 typedef struct {
     ps_softmax_op op;
@@ -28,7 +28,7 @@ typedef struct {
     size_t strips, strip_rows, strip_runs;
     size_t pitch; /* from one line of a buffer to the next, in elements */
     /* Whether kernels can work on the caller's memory. If not, chunks pass through a buffer. */
-    bool direct_in, direct_factors, direct_out;
+    bool direct_in, direct_second, direct_out;
     bool in_lanes;     /* Kernels take one row to a lane, so a buffer holds each as a column. */
     bool follows_runs; /* A strip's rows are evenly spaced. If not, it lists where each is. */
     bool streams;      /* See stream.h. */
@@ -44,7 +44,7 @@ typedef struct {
 } strip;
 
 typedef struct {
-    char *values, *biases, *factors;
+    char *values, *biases, *second;
     char *kept;        /* for rows_in_lanes */
     char *row_results; /* of rows that are taken whole */
     exp_sums *chunk_sums, *row_sums;
@@ -55,6 +55,18 @@ typedef struct {
 
 static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;
+}
+
+/* Such jobs compute in double, and take each row by itself unless it is short. */
+static inline bool has_second(const softmax_job *job) { return job->arrays[SECOND].dtype; }
+
+/* Whether a softmax or its log also gives each row's log-sum-exp. */
+static inline bool has_lse(const softmax_job *job) {
+    return job->result == EVERY_ELEMENT && job->arrays[BESIDE].dtype;
+}
+
+static inline bool has_row_results(const softmax_job *job) {
+    return job->result != EVERY_ELEMENT || has_lse(job);
 }
 
 static inline size_t element_size(const softmax_job *job) {

@@ -1,5 +1,6 @@
 #include "softmax/passes.h"
 
+#include "softmax/divergence.h"
 #include "softmax/results.h"
 #include "softmax/stream.h"
 #include "softmax/strips.h"
@@ -17,9 +18,10 @@ static void *destination(const softmax_job *job, const strip *s, size_t row, siz
 static void sum_chunk(const softmax_job *job, const strip *s, size_t chunk, bool has_max,
                       bool finds_next_max, const softmax_workspace *w) {
     const real_kernels *k = job->kernels;
-    exp_mode mode = job->op == PS_SOFTMAX   ? EXP_STORE
-                    : job->op == PS_ENTROPY ? EXP_MOMENT
-                                            : EXP_SUM;
+    exp_mode mode = job->op == PS_SOFTMAX           ? EXP_STORE
+                    : job->op == PS_SOFTMAX_AND_LSE ? EXP_STORE_AND_LOSS
+                    : job->op == PS_ENTROPY         ? EXP_MOMENT
+                                                    : EXP_SUM;
     size_t n = chunk_length(job, chunk);
     size_t ahead = (s->rows * n + (finds_next_max ? n / 4 : 0)) * element_size(job);
     matrix x = load_elements(job, s, chunk * CHUNK, n, w);
@@ -58,7 +60,8 @@ static exp_sums merge_chunks(const softmax_job *job, const exp_sums *chunks, dou
         double d = tempered(chunks[i].max, row.max, &job->temperature);
         double sum = chunks[i].high + chunks[i].low, weight = weights[i] = exp(d);
         row.low += weight * sum;
-        row.moment += weight == 0 ? 0 : weight * (chunks[i].moment + d * sum);
+        double moment = chunks[i].moment + (job->op == PS_ENTROPY ? d * sum : 0);
+        row.moment += weight == 0 ? 0 : weight * moment;
     }
     return row;
 }
@@ -99,7 +102,7 @@ void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t e
                   const softmax_workspace *w) {
     for (size_t i = first; i < end; i++) {
         size_t chunk = job->chunks <= CACHED_CHUNKS ? first + end - 1 - i : i;
-        (job->op == PS_SOFTMAX ? write_softmax_chunk : write_log_chunk)(job, s, chunk, w);
+        (is_softmax(job->op) ? write_softmax_chunk : write_log_chunk)(job, s, chunk, w);
         store_elements(job, s, chunk * CHUNK, chunk_length(job, chunk), w);
     }
 }
@@ -117,7 +120,7 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
                           s->rows,
                           n};
         k->rows_in_lanes(job->op, &rows, &job->temperature, job->direct_in ? w->kept : NULL,
-                         w->row_results);
+                         has_row_results(job) ? w->row_results : NULL);
     } else if (!has_short_rows(job)) {
         size_t lengths[MAX_STRIP];
         for (size_t row = 0; row < s->rows; row++)
@@ -133,8 +136,8 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
 }
 
 void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    if (job->result == WEIGHTED) {
-        run_weighted(job, s, w);
+    if (has_second(job)) {
+        (job->result == WEIGHTED ? run_weighted : run_divergence)(job, s, w);
         return;
     }
     if (job->elements.count <= MEDIUM_ROW) {
@@ -145,6 +148,6 @@ void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *
         if (job->result == EVERY_ELEMENT)
             write_chunks(job, s, 0, job->chunks, w);
     }
-    if (job->result != EVERY_ELEMENT)
+    if (has_row_results(job))
         write_row_results(job, s, w);
 }

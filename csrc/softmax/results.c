@@ -28,26 +28,38 @@ static double at_target(const softmax_job *job, const strip *s, size_t row,
                            hidden ? -INFINITY : element_at(&s->of[X], row, target));
 }
 
-static double of_long_row(const softmax_job *job, const exp_sums *sums) {
-    if (job->op == PS_LOGSUMEXP)
-        return sums->max + log_of_sum(sums);
-    double sum = sums->high + sums->low;
-    return sum == 0 ? 0 : log_of_sum(sums) - sums->moment / sum;
+static double of_long_row(const softmax_job *job, exp_sums sums) {
+    double sum = sums.high + sums.low;
+    if (job->op == PS_ENTROPY)
+        return sum == 0 ? 0 : log_of_sum(&sums) - sums.moment / sum;
+    sums.low += sums.moment; /* what a softmax's quicker sum has lost */
+    return sums.max / job->temperature.value + log_of_sum(&sums);
+}
+
+void write_whole_row_results(const softmax_job *job, const matrix *to, size_t rows,
+                             const softmax_workspace *w) {
+    ps_dtype real = job->kernels->dtype;
+    size_t size = element_size(job);
+    if (job->op == PS_ENTROPY || job->temperature.value == 1) {
+        job->kernels->write_transposed(to, rows, 1, w->row_results + REDUCED * size, 0);
+        return;
+    }
+    for (size_t row = 0; row < rows; row++)
+        write_real(to->dtype, matrix_row(to, row),
+                   read_real(real, w->row_results + (MAXIMA + row) * size) /
+                           job->temperature.value +
+                       read_real(real, w->row_results + (LOG_SUMS + row) * size));
 }
 
 void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    const matrix *out = &s->of[OUT];
-    if (job->result == PER_ROW && job->elements.count <= MEDIUM_ROW) {
-        job->kernels->write_transposed(out, s->rows, 1,
-                                       w->row_results + REDUCED * element_size(job), 0);
-        return;
-    }
-    if (job->result == AT_TOP) {
+    const matrix *to = &s->of[has_lse(job) ? BESIDE : OUT];
+    if (job->result == AT_TOP)
         write_top(job, s, w);
-        return;
-    }
-    for (size_t row = 0; row < s->rows; row++)
-        write_real(out->dtype, matrix_row(out, row),
-                   job->result == AT_TARGET ? at_target(job, s, row, w)
-                                            : of_long_row(job, &w->row_sums[row]));
+    else if (job->result != AT_TARGET && job->elements.count <= MEDIUM_ROW)
+        write_whole_row_results(job, to, s->rows, w);
+    else
+        for (size_t row = 0; row < s->rows; row++)
+            write_real(to->dtype, matrix_row(to, row),
+                       job->result == AT_TARGET ? at_target(job, s, row, w)
+                                                : of_long_row(job, w->row_sums[row]));
 }

@@ -6,5 +6,8 @@
 
 bool needs_sums(const softmax_job *job, const strip *s);
 void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w);
+/* The log-sum-exps or entropies of rows that a kernel has taken whole. */
+void write_whole_row_results(const softmax_job *job, const matrix *to, size_t rows,
+                             const softmax_workspace *w);
 
 #endif

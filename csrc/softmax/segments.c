@@ -2,6 +2,7 @@
 
 #include "runtime/parallel.h"
 #include "softmax/passes.h"
+#include "softmax/results.h"
 #include "softmax/strips.h"
 #include "softmax/workspace.h"
 
@@ -19,9 +20,29 @@ typedef struct {
 
 static char *start_of(const segment_job *s, operand which, size_t row, size_t segment) {
     const softmax_job *job = s->job;
-    size_t place = which < OUT || job->result == EVERY_ELEMENT ? s->starts[segment] : segment;
+    size_t place = which < OUT || (which == OUT && job->result == EVERY_ELEMENT)
+                       ? s->starts[segment]
+                       : segment;
     return (char *)job->arrays[which].data + walk_offset(&job->rows, row, which) +
            (ptrdiff_t)place * job->elements.run_strides[which];
+}
+
+/* The batch's segments in one operand, as the rows of a matrix. */
+static matrix rows_of(const softmax_job *job, const segment_batch *b, operand which,
+                      ptrdiff_t offsets[SHORT_BATCH]) {
+    for (size_t i = 0; i < b->count; i++)
+        offsets[i] = b->starts[which][i] - b->starts[which][0];
+    return (matrix){b->starts[which][0], job->arrays[which].dtype, 0, (ptrdiff_t)element_size(job),
+                    offsets};
+}
+
+static void finish_batch(const softmax_job *job, segment_batch *b, const softmax_workspace *w) {
+    if (has_row_results(job)) {
+        ptrdiff_t offsets[SHORT_BATCH];
+        matrix to = rows_of(job, b, has_lse(job) ? BESIDE : OUT, offsets);
+        write_whole_row_results(job, &to, b->count, w);
+    }
+    b->count = b->longest = 0;
 }
 
 TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softmax_job *job,
@@ -42,14 +63,13 @@ TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softm
     }
     lane_array lanes = {columns, (ptrdiff_t)pitch, 0};
     job->kernels->rows_in_lanes(job->op, &(lane_rows){lanes, lanes, 1, b->count, b->longest},
-                                &job->temperature, NULL, w->row_results);
-    bool reduces = job->result == PER_ROW;
-    const char *from = reduces ? w->row_results + REDUCED * size : columns;
-    for (size_t lane = 0; lane < b->count; lane++) {
+                                &job->temperature, NULL,
+                                has_row_results(job) ? w->row_results : NULL);
+    for (size_t lane = 0; job->result == EVERY_ELEMENT && lane < b->count; lane++) {
         char *to = b->starts[OUT][lane];
-        for (size_t i = 0, n = reduces ? 1 : b->lengths[lane]; i < n; i++)
+        for (size_t i = 0, n = b->lengths[lane]; i < n; i++)
             write_real(out, to + (ptrdiff_t)i * out_step,
-                       read_real(real, from + i * pitch + lane * size));
+                       read_real(real, columns + i * pitch + lane * size));
     }
 }
 
@@ -62,7 +82,7 @@ static void run_lanes(const softmax_job *job, segment_batch *b, char *columns,
         run_lanes_as(PS_F64, PS_F64, PS_F64, job, b, columns, w);
     else
         run_lanes_as(real, in, out, job, b, columns, w);
-    b->count = b->longest = 0;
+    finish_batch(job, b, w);
 }
 
 static bool takes_medium_rows(const softmax_job *job) {
@@ -70,19 +90,11 @@ static bool takes_medium_rows(const softmax_job *job) {
 }
 
 static void run_medium(const softmax_job *job, segment_batch *b, const softmax_workspace *w) {
-    ptrdiff_t size = (ptrdiff_t)element_size(job), offsets[2][SHORT_BATCH];
-    for (size_t i = 0; i < b->count; i++) {
-        offsets[0][i] = b->starts[X][i] - b->starts[X][0];
-        offsets[1][i] = b->starts[OUT][i] - b->starts[OUT][0];
-    }
-    matrix x = {b->starts[X][0], job->kernels->dtype, 0, size, offsets[0]};
-    matrix out = {b->starts[OUT][0], job->arrays[OUT].dtype, 0, size, offsets[1]};
-    bool reduces = job->result == PER_ROW;
+    ptrdiff_t offsets[2][SHORT_BATCH];
+    matrix x = rows_of(job, b, X, offsets[0]), out = rows_of(job, b, OUT, offsets[1]);
     job->kernels->medium_rows(job->op, &x, b->count, b->lengths, &job->temperature,
-                              reduces ? &x : &out, w->row_results);
-    if (reduces)
-        job->kernels->write_transposed(&out, b->count, 1, w->row_results + REDUCED * size, 0);
-    b->count = 0;
+                              job->result == PER_ROW ? &x : &out, w->row_results);
+    finish_batch(job, b, w);
 }
 
 static void add_segment(const segment_job *s, size_t row, size_t segment, segment_batch *b) {
@@ -91,6 +103,8 @@ static void add_segment(const segment_job *s, size_t row, size_t segment, segmen
     b->starts[OUT][b->count] = start_of(s, OUT, row, segment);
     if (s->job->arrays[WHERE].dtype)
         b->starts[WHERE][b->count] = start_of(s, WHERE, row, segment);
+    if (has_lse(s->job))
+        b->starts[BESIDE][b->count] = start_of(s, BESIDE, row, segment);
     b->lengths[b->count++] = length;
     b->longest = max_size(b->longest, length);
 }
@@ -129,7 +143,7 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
     for (size_t item = first; item < end; item++) {
         size_t row = rows_first ? fast : slow, segment = rows_first ? slow : fast;
         size_t length = s->starts[segment + 1] - s->starts[segment];
-        if (length <= SHORT_ROW && job->result != WEIGHTED)
+        if (length <= SHORT_ROW && !has_second(job))
             add_segment(s, row, segment, &short_ones);
         else if (length <= MEDIUM_ROW && takes_medium_rows(job))
             add_segment(s, row, segment, &medium_ones);

@@ -63,7 +63,7 @@ static void share_each_strip(const softmax_job *job, const team *t, double strip
         if (job->result == EVERY_ELEMENT)
             team_for(t, run_chunks, &(shared_pass){job, &s, &w, write_chunks}, job->chunks,
                      strip_time);
-        else
+        if (has_row_results(job))
             write_row_results(job, &s, &w);
     }
 }
@@ -73,8 +73,7 @@ static ps_status run_plan(softmax_job *job, fp_mode_name mode) {
         NANOSECONDS_PER_ELEMENT * (double)(job->strip_runs * job->strip_rows * job->elements.count);
     /* With too few strips to go round, the workers share the chunks of each. That wakes them for
      * both passes, so half of a strip's time must be worth it. */
-    size_t sharers =
-        job->streams || job->result == WEIGHTED ? 1 : workers_for(job->chunks, strip_time / 2);
+    size_t sharers = job->streams || has_second(job) ? 1 : workers_for(job->chunks, strip_time / 2);
     bool share = sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
     arena measured = {0};
     lay_out_workspace(job, &measured);
@@ -132,20 +131,20 @@ static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode)
 
 static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softmax_options *options,
                ps_array out, ps_array beside) {
-    if (batch_of(&out, 0).count == 0)
+    if (batch_of(&out, 0).count == 0 && (!beside.dtype || batch_of(&beside, 0).count == 0))
         return PS_OK;
     const kernel_table *table = current_kernels();
     double divisor = options->temperature;
     /* Without FMA, dividing by a temperature would cost float one rounding too many. */
-    bool in_double = x.dtype == PS_F64 || result == WEIGHTED || divisor < LEAST_FLOAT_TEMPERATURE ||
-                     (divisor != 1 && !table->f32->fused_fma);
-    fp_mode_name mode = op == PS_SOFTMAX && !in_double ? FP_FLUSH : FP_IEEE;
+    bool in_double = x.dtype == PS_F64 || options->second.dtype ||
+                     divisor < LEAST_FLOAT_TEMPERATURE || (divisor != 1 && !table->f32->fused_fma);
+    fp_mode_name mode = is_softmax(op) && !in_double ? FP_FLUSH : FP_IEEE;
     softmax_job job; /* Large, and not worth zeroing for a tiny array. */
     job.op = op;
     job.result = result;
     job.arrays[X] = x;
     job.arrays[WHERE] = options->where;
-    job.arrays[FACTORS] = options->b;
+    job.arrays[SECOND] = options->second;
     job.arrays[OUT] = out;
     job.arrays[BESIDE] = beside;
     job.temperature.value = divisor;
@@ -167,11 +166,12 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
 }
 
 int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out,
-               ps_array signs) {
-    result_kind result = op == PS_SOFTMAX || op == PS_LOG_SOFTMAX ? EVERY_ELEMENT
-                         : options->b.dtype                       ? WEIGHTED
-                                                                  : PER_ROW;
-    return run(op, result, x, options, out, signs);
+               ps_array beside) {
+    result_kind result = is_softmax(op) || op == PS_LOG_SOFTMAX ? EVERY_ELEMENT
+                         : op == PS_KL_DIVERGENCE               ? DIVERGENCE
+                         : options->second.dtype                ? WEIGHTED
+                                                                : PER_ROW;
+    return run(op, result, x, options, out, beside);
 }
 
 int ps_token_logprobs(ps_array logits, ps_array targets, double divisor, ps_array where,

@@ -10,7 +10,7 @@ static ptrdiff_t stride_along(const softmax_job *job, operand which, int axis, b
     int ndim = job->arrays[X].ndim;
     if (!a->dtype)
         return 0;
-    if (which < OUT || (job->result != AT_TOP && job->arrays[OUT].ndim == ndim))
+    if (which < OUT || (job->result != AT_TOP && a->ndim == ndim))
         return axis_stride(a, axis - ndim);
     return in_row ? 0 : a->strides[row_axis];
 }
@@ -73,7 +73,7 @@ static bool is_direct(const softmax_job *job, operand which) {
 
 static void find_direct_operands(softmax_job *job) {
     job->direct_in = !job->arrays[WHERE].dtype && is_direct(job, X); /* Hiding needs a copy. */
-    job->direct_factors = is_direct(job, FACTORS);
+    job->direct_second = !job->arrays[WHERE].dtype && is_direct(job, SECOND);
     job->direct_out = job->result == EVERY_ELEMENT && is_direct(job, OUT);
 }
 
@@ -86,13 +86,13 @@ static void plan_access(softmax_job *job, size_t least_run) {
     if (has_short_rows(job))
         job->in_lanes = rows->count >= LEAST_TRANSPOSED;
     else
-        job->in_lanes = job->elements.count <= MEDIUM_ROW && job->result != WEIGHTED &&
+        job->in_lanes = job->elements.count <= MEDIUM_ROW && !has_second(job) &&
                         rows->run >= MAX_LANES && lies_in_lanes(job, X);
     find_direct_operands(job);
 }
 
 static bool needs_no_buffer(const softmax_job *job) {
-    return job->in_lanes && job->direct_in && job->direct_out;
+    return job->in_lanes && job->direct_in && job->direct_out && !has_lse(job);
 }
 
 /* Whether the next row is nearer in memory than the next element. */
@@ -243,12 +243,14 @@ matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_
     return buffered_rows(job, w->values);
 }
 
-matrix load_factors(const softmax_job *job, const strip *s, size_t first, size_t count,
-                    const softmax_workspace *w) {
-    if (job->direct_factors)
-        return submatrix(&s->of[FACTORS], 0, first);
-    move_elements(job, s, FACTORS, first, count, w->factors);
-    return buffered_rows(job, w->factors);
+matrix load_second(const softmax_job *job, const strip *s, size_t first, size_t count,
+                   const softmax_workspace *w) {
+    if (job->direct_second)
+        return submatrix(&s->of[SECOND], 0, first);
+    move_elements(job, s, SECOND, first, count, w->second);
+    if (s->of[WHERE].dtype && job->result == DIVERGENCE) /* Loading x has left the biases there. */
+        job->kernels->hide(w->second, w->biases, (job->in_lanes ? count : s->rows) * job->pitch);
+    return buffered_rows(job, w->second);
 }
 
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,

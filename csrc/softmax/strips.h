@@ -16,8 +16,8 @@ void find_strip(const softmax_job *job, size_t index, strip *s);
  * they move nothing. The loads say where the elements now lie. */
 matrix load_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
                      const softmax_workspace *w);
-matrix load_factors(const softmax_job *job, const strip *s, size_t first, size_t count,
-                    const softmax_workspace *w);
+matrix load_second(const softmax_job *job, const strip *s, size_t first, size_t count,
+                   const softmax_workspace *w);
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
                     const softmax_workspace *w);
 

@@ -4,8 +4,9 @@
 
 #include "runtime/base.h"
 
-/* BESIDE has targets, ids or signs, which go with the results. FACTORS is logsumexp's b. */
-typedef enum { X, WHERE, FACTORS, OUT, BESIDE, OPERANDS } operand;
+/* SECOND is logsumexp's b, or the other logits of a divergence. BESIDE goes with the results:
+ * targets, ids, signs or log-sum-exps. */
+typedef enum { X, WHERE, SECOND, OUT, BESIDE, OPERANDS } operand;
 enum { MAX_AXES = 64 };
 
 /* A run is the items along the last axis, which are evenly spaced. The other axes are in `shape`.

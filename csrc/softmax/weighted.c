@@ -79,7 +79,7 @@ static double element_of(const softmax_job *job, const strip *s, operand which, 
 
 /* A hidden term is 0 * exp(0). */
 static term term_of(const softmax_job *job, const strip *s, size_t row, size_t i) {
-    term t = {element_of(job, s, X, row, i), element_of(job, s, FACTORS, row, i), 0};
+    term t = {element_of(job, s, X, row, i), element_of(job, s, SECOND, row, i), 0};
     bool masked = s->of[WHERE].dtype && element_of(job, s, WHERE, row, i) < 0;
     return masked || t.b == 0 || t.x == -INFINITY ? (term){0, 0, 0} : t;
 }
@@ -122,7 +122,7 @@ static void sum_rows(const softmax_job *job, const strip *s, const softmax_works
     for (size_t chunk = 0; chunk < job->chunks; chunk++) {
         size_t n = chunk_length(job, chunk);
         matrix x = load_elements(job, s, chunk * CHUNK, n, w);
-        matrix b = load_factors(job, s, chunk * CHUNK, n, w);
+        matrix b = load_second(job, s, chunk * CHUNK, n, w);
         if (job->in_lanes)
             job->kernels->weigh_in_lanes(&x, &b, s->rows, n, sums);
         else

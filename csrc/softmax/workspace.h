@@ -13,7 +13,7 @@ static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena 
     softmax_workspace w;
     w.values = arena_take(a, buffer, size);
     w.biases = arena_take(a, job->arrays[WHERE].dtype ? buffer : 0, size);
-    w.factors = arena_take(a, job->result == WEIGHTED ? buffer : 0, size);
+    w.second = arena_take(a, has_second(job) ? buffer : 0, size);
     w.kept = arena_take(a, job->in_lanes ? job->elements.count * LANE_GROUP : 0, size);
     w.row_results = arena_take(a, ROW_RESULTS, size);
     w.chunk_sums = arena_take(a, chunks, sizeof(exp_sums));

@@ -34,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = commands.add_parser("explain", help="work through a softmax and a draw by hand")
     explain.add_argument("logits", nargs="+", help="numbers, as 1 2 3 or [1, 2, 3]")
-    explain.add_argument("--temperature", type=float, default=1.0, help="above 0 (default: 1)")
+    explain.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: 1)")
+    explain.add_argument("--top-k", type=int, default=0, help="keep this many likeliest tokens")
+    explain.add_argument("--top-p", type=float, default=1.0, help="keep the fewest with this mass")
     explain.add_argument("--u", type=float, help="the draw's uniform number (default: random)")
 
     bench = commands.add_parser("bench", help="time pysoftmax beside the installed peers")

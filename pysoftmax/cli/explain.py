@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -47,27 +49,53 @@ def _numbers(words: list[str]) -> list[float]:
     return numbers
 
 
-def run(logits: list[str], temperature: float, u: float | None) -> None:
+def _cuts(x: list[float], temperature: float, top_k: int, top_p: float) -> Iterator[str]:
+    """What each stage that is on leaves, in words."""
+    if top_k > 0:
+        kept = np.count_nonzero(ps.sampling_probs(x, temperature=temperature, top_k=top_k))
+        yield f"Top-k keeps the likeliest {kept} of the {len(x)} tokens."
+    if top_p < 1:
+        before = ps.sampling_probs(x, temperature=temperature, top_k=top_k)
+        left = ps.sampling_probs(x, temperature=temperature, top_k=top_k, top_p=top_p) > 0
+        yield (
+            f"Top-p keeps the fewest likeliest tokens whose share of what is left reaches "
+            f"{top_p:g}: here {left.sum()}, with {before[left].sum():.4f}."
+        )
+
+
+def run(logits: list[str], temperature: float, top_k: int, top_p: float, u: float | None) -> None:
     x = _numbers(logits)
     u = np.random.default_rng().integers(10_000) / 10_000 if u is None else u
-    probs = ps.softmax(x, temperature=temperature)
-    ends, drawn = ps.cdf(probs), ps.categorical(probs, u=u)
-    starts, top = [0, *ends[:-1]], max(x)
-    shifted = [0.0 if value == top else (value - top) / temperature for value in x]
-    exponentials = [math.exp(d) for d in shifted]
+    top, kept = max(x), ps.sampling_probs(x, temperature=temperature, top_k=top_k, top_p=top_p)
+    steps, columns = [f"The maximum is {top:g}."], {"logit": [f"{value:g}" for value in x]}
 
-    print(f"1. The maximum is {top:g}.")
-    print(f"2. Shift: d = (logit - maximum) / {temperature:g}, so that no exponential overflows.")
-    print(f"3. The exponentials exp(d) sum to {sum(exponentials):.4f}.")
-    print("4. Each probability is exp(d) / sum.")
-    print("5. Laid end to end, the probabilities cut [0, 1) into CDF intervals.\n")
-    print(
-        f"{'token':>5} {'logit':>11} {'shifted':>11} {'exp':>8} {'probability':>12}  CDF interval"
-    )
-    for i, value in enumerate(x):
-        print(
-            f"{i:5} {value:11g} {shifted[i]:11g} {exponentials[i]:8.4f} {probs[i]:12.4f}"
-            f"  [{starts[i]:.4f}, {ends[i]:.4f})"
+    if temperature == 0:
+        probs, cuts = kept, []
+        steps.append(
+            "At a temperature of 0, the first token with that logit has all the probability."
         )
+    else:
+        probs, cuts = ps.softmax(x, temperature=temperature), [*_cuts(x, temperature, top_k, top_p)]
+        shifted = [0.0 if value == top else (value - top) / temperature for value in x]
+        columns["shifted"] = [f"{d:g}" for d in shifted]
+        columns["exp"] = [f"{math.exp(d):.4f}" for d in shifted]
+        steps += [
+            f"Shift: d = (logit - maximum) / {temperature:g}, so that no exponential overflows.",
+            f"The exponentials exp(d) sum to {sum(map(math.exp, shifted)):.4f}.",
+            "Each probability is exp(d) / sum.",
+        ]
+    columns["probability"] = [f"{p:.4f}" for p in probs]
+    if cuts:
+        probs = ps.softmax(x, temperature=temperature, where=kept > 0)
+        columns["kept"] = [f"{p:.4f}" for p in probs]
+        steps += [*cuts, "The probabilities that are kept are scaled to sum to 1 again."]
+    steps.append("Laid end to end, the probabilities cut [0, 1) into CDF intervals.")
+    ends, drawn = ps.cdf(probs), ps.categorical(probs, u=u)
+
+    print(*(f"{number}. {step}" for number, step in enumerate(steps, 1)), "", sep="\n")
+    print("token", *(f"{name:>11}" for name in columns), " CDF interval")
+    for i, (start, end) in enumerate(pairwise([0, *ends])):
+        cells = (f"{column[i]:>11}" for column in columns.values())
+        print(f"{i:5}", *cells, f" [{start:.4f}, {end:.4f})")
     print(f"\nGreedy: token {x.index(top)}, which has the largest logit.")
     print(f"Drawn:  token {drawn}, whose interval {'holds' if u < 1 else 'ends at'} u = {u:g}.")

@@ -34,7 +34,7 @@ static void check_row(const row *r, ps_softmax_op op, const ps_array *out, size_
     for (size_t i = 0; i < r->n; i++) {
         double expected = log_prob(r, i);
         entropy -= expected > -INFINITY ? expected * exp(expected) : 0;
-        if (op == PS_SOFTMAX)
+        if (op <= PS_SOFTMAX_AND_LSE)
             CHECK(
                 is_close(get(out, r->first + i * r->step), exp(expected), error + rounding, floor));
         if (op == PS_LOG_SOFTMAX)
@@ -44,6 +44,35 @@ static void check_row(const row *r, ps_softmax_op op, const ps_array *out, size_
     if (op == PS_LOGSUMEXP || op == PS_ENTROPY)
         CHECK(is_close(get(out, index), op == PS_ENTROPY ? entropy : r->max + r->log_sum,
                        error + rounding, error));
+}
+
+static void check_lse(const row *r, const ps_array *lse, size_t index) {
+    CHECK(is_close(get(lse, index), r->max / r->temperature + r->log_sum, 4e-6, 4e-6));
+}
+
+static int divergence_case(void) {
+    size_t rows = any_size(20), n = any_size(rows > 3 ? 100 : 9000);
+    row p = {.x = filled(any_array(any_float(), SHAPE(rows, n)), -6, 6),
+             .step = 1,
+             .n = n,
+             .temperature = 1};
+    if (pick(3) == 2)
+        p.where = filled(any_array(PS_BOOL, SHAPE(rows, n)), -1, 2);
+    row q = p;
+    q.x = filled(any_array(any_float(), SHAPE(rows, n)), -6, 6);
+    ps_array out = any_array(PS_F64, SHAPE(rows)), none = {0};
+    int status = ps_softmax(PS_KL_DIVERGENCE, p.x, &(ps_softmax_options){1, 1, p.where, q.x, none},
+                            out, none);
+    for (size_t i = 0; i < rows && !wild && !status; i++, q.first = p.first += n) {
+        double expected = 0;
+        sum_row(&p);
+        sum_row(&q);
+        for (size_t j = 0; j < n; j++)
+            if (log_prob(&p, j) > -INFINITY)
+                expected += exp(log_prob(&p, j)) * (log_prob(&p, j) - log_prob(&q, j));
+        CHECK(is_close(get(&out, i), expected, 1e-11, 1e-12));
+    }
+    return status;
 }
 
 static int chosen_logprobs_case(void) {
@@ -110,7 +139,7 @@ static int segments_case(void) {
     ps_array lengths = filled(any_array(PS_I32, SHAPE(segments)), 0, (double)longest), none = {0};
     for (size_t i = 0; i < segments; i++)
         total += (size_t)clamp((int64_t)get(&lengths, i), 0, (int64_t)longest);
-    ps_softmax_op op = (ps_softmax_op)pick(3);
+    ps_softmax_op op = (ps_softmax_op)pick(PS_ENTROPY);
     row r = {.x = filled(any_array(any_float(), SHAPE(total, inner)), -6, 6),
              .step = inner,
              .temperature = 1};
@@ -121,17 +150,20 @@ static int segments_case(void) {
                      : none;
     ps_array out = any_array(b.dtype ? PS_F64 : r.x.dtype,
                              SHAPE(op == PS_LOGSUMEXP ? segments : total, inner));
-    ps_array signs = b.dtype ? any_array(PS_F32, SHAPE(segments, inner)) : none;
+    ps_array beside =
+        b.dtype || op == PS_SOFTMAX_AND_LSE ? any_array(PS_F32, SHAPE(segments, inner)) : none;
     int status =
-        ps_softmax(op, r.x, &(ps_softmax_options){0x2, 1, r.where, b, lengths}, out, signs);
+        ps_softmax(op, r.x, &(ps_softmax_options){0x2, 1, r.where, b, lengths}, out, beside);
     for (size_t i = 0, start = 0; i < segments * inner && !wild && !status; i++) {
         r.first = start * inner + i % inner;
         r.n = (size_t)get(&lengths, i / inner);
         sum_row(&r);
         if (b.dtype)
-            check_weighted(&r, &b, get(&out, i), get(&signs, i));
+            check_weighted(&r, &b, get(&out, i), get(&beside, i));
         else
             check_row(&r, op, &out, i);
+        if (op == PS_SOFTMAX_AND_LSE)
+            check_lse(&r, &beside, i);
         start += i % inner + 1 == inner ? r.n : 0;
     }
     return status;
@@ -139,7 +171,7 @@ static int segments_case(void) {
 
 int softmax_case(void) {
     if (pick(12) == 11)
-        return cancelling_case();
+        return pick(2) ? cancelling_case() : divergence_case();
     if (pick(6) == 5)
         return segments_case();
     if (pick(6) == 5)
@@ -147,7 +179,7 @@ int softmax_case(void) {
     /* A row spans the two middle axes. */
     size_t outer = any_size(3), a = any_size(2), b = any_size(4500);
     size_t inner = pick(2) ? any_size(b > 100 ? 3 : 150) : 1;
-    ps_softmax_op op = (ps_softmax_op)pick(4);
+    ps_softmax_op op = (ps_softmax_op)pick(PS_KL_DIVERGENCE);
     row r = {.step = inner, .n = a * b, .temperature = op == PS_LOGSUMEXP ? 1 : ONE_OF(1, 0.7, 3)};
     r.x = filled(any_array(any_float(), SHAPE(outer, a, b, inner)), -6, 6);
     if (pick(3) == 2)
@@ -156,11 +188,15 @@ int softmax_case(void) {
                                         : any_array(r.x.dtype, SHAPE(outer, inner));
     ps_softmax_options options = {
         .axes = 0x6, .temperature = setting(r.temperature), .where = r.where};
-    int status = ps_softmax(op, r.x, &options, out, (ps_array){0});
+    bool has_lse = op == PS_SOFTMAX_AND_LSE || (op == PS_LOG_SOFTMAX && pick(2));
+    ps_array lse = has_lse ? any_array(PS_F32, SHAPE(outer, inner)) : (ps_array){0};
+    int status = ps_softmax(op, r.x, &options, out, lse);
     for (size_t i = 0; i < outer * inner && !wild && !status; i++) {
         r.first = i / inner * r.n * inner + i % inner;
         sum_row(&r);
         check_row(&r, op, &out, i);
+        if (has_lse)
+            check_lse(&r, &lse, i);
     }
     return status;
 }

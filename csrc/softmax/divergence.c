@@ -1,0 +1,61 @@
+#include "softmax/divergence.h"
+
+#include "softmax/strips.h"
+
+/* The same sums, against maxima that are at least their own. */
+static divergence_sums rebased(divergence_sums s, double x_max, double y_max) {
+    const temperature one = TEMPERATURE_ONE;
+    double x_drop = tempered(s.x_max, x_max, &one), y_drop = tempered(s.y_max, y_max, &one);
+    double gap = s.gap + s.x_sum * (x_drop - y_drop), weight = exp(x_drop);
+    gap = x_drop == -INFINITY                        ? 0
+          : y_drop == -INFINITY || s.gap == INFINITY ? INFINITY
+          : weight == 0                              ? 0
+                                                     : weight * gap;
+    return (divergence_sums){x_max, y_max, s.x_sum * weight, s.y_sum * exp(y_drop), gap};
+}
+
+static divergence_sums merged(divergence_sums a, divergence_sums b) {
+    double x_max = fmax(a.x_max, b.x_max), y_max = fmax(a.y_max, b.y_max);
+    a = rebased(a, x_max, y_max);
+    b = rebased(b, x_max, y_max);
+    return (divergence_sums){x_max, y_max, a.x_sum + b.x_sum, a.y_sum + b.y_sum, a.gap + b.gap};
+}
+
+static double divergence_of(divergence_sums s) {
+    if (isnan(s.x_sum + s.y_sum))
+        return NAN;
+    if (s.x_sum == 0 || s.gap == INFINITY)
+        return s.gap;
+    return fmax(s.gap / s.x_sum + log(s.y_sum / s.x_sum), 0);
+}
+
+static matrix one_row(const matrix *m, size_t row) {
+    return (matrix){matrix_row(m, row), m->dtype, 0, sizeof(double), NULL};
+}
+
+/* A short row is summed in a lane even when it is alone, which gives it the same bits. */
+static divergence_sums sum_row(const softmax_job *job, matrix x, matrix y, size_t n) {
+    if (!has_short_rows(job))
+        return job->kernels->diverge_chunk((const double *)x.data, (const double *)y.data, n);
+    divergence_sums sums;
+    job->kernels->diverge_in_lanes(&x, &y, 1, n, &sums);
+    return sums;
+}
+
+void run_divergence(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+    divergence_sums sums[MAX_STRIP];
+    for (size_t chunk = 0; chunk < job->chunks; chunk++) {
+        size_t n = chunk_length(job, chunk);
+        matrix x = load_elements(job, s, chunk * CHUNK, n, w);
+        matrix y = load_second(job, s, chunk * CHUNK, n, w);
+        if (job->in_lanes)
+            job->kernels->diverge_in_lanes(&x, &y, s->rows, n, sums);
+        for (size_t row = 0; !job->in_lanes && row < s->rows; row++) {
+            divergence_sums own = sum_row(job, one_row(&x, row), one_row(&y, row), n);
+            sums[row] = chunk ? merged(sums[row], own) : own;
+        }
+    }
+    const matrix *out = &s->of[OUT];
+    for (size_t row = 0; row < s->rows; row++)
+        write_real(out->dtype, matrix_row(out, row), job->chunks ? divergence_of(sums[row]) : 0);
+}
