@@ -55,6 +55,16 @@ enum {
     WEIGHTS_ROWS = 12,
 };
 
+/* Rounding. The costs by which plan.c chooses between the float paths. They were fitted to 1,500
+ * random shapes on a Zen 3, but for the first two, which are a Zen 4's and cover strided keys too.
+ */
+#define PACKING_ROWS 3.0
+#define DECODE_SLOWDOWN 1.33
+#define EXP_COST 14.0
+#define LANE_SUM_COST 2.0
+#define DECODE_TILE_COST 210.0
+#define PREFILL_SETUP 1250.0
+
 /* Threads end together if tasks longer than this come first. */
 #define LONG_TASK_NANOSECONDS 100e3
 

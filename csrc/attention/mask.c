@@ -5,6 +5,8 @@
 void prepare_mask(panel *p) {
     const ps_array *mask = &p->job->options->mask;
     ptrdiff_t size = dtype_size(mask->dtype), stride = p->mask.column_stride;
+    for (size_t row = 0; row < p->rows; row++)
+        p->row[row].cursor = (mask_cursor){0, 0};
     p->bound.stage = UNTRIED;
     p->gap = (key_gap){0};
     p->by_columns = stride != size && axis_stride(mask, -2) == size &&

@@ -3,25 +3,31 @@
 #include "attention/paths.h"
 #include "runtime/threads.h"
 
-/* Compares the multiplications that each path would do for one key.
- *
- * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it packs
- * each tile, which costs as much as three rows. Decode works on whole vectors along the head, adds
- * up the lanes of each score, and takes a third longer for each multiplication. */
-static bool prefill_is_faster(const attention_job *job, size_t rows) {
-    size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
-    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
-    size_t paid = round_up(rows, block), packing = 3;
-    paid -= paid - rows >= block / 2 ? block / 3 : 0;
-    size_t decode = rows * (round_up(key_dim, lanes) + round_up(value_dim, lanes) + lanes);
-    return 3 * (paid + packing) * (key_dim + value_dim) < 4 * decode;
-}
-
 /* The most keys that one query can see. */
 static size_t keys_in_window(const attention_job *job, const sequence_plan *plan) {
     int64_t left = plan->left, right = job->options->right;
     bool narrower = left >= 0 && right >= 0 && (uint64_t)left + (uint64_t)right < plan->keys;
     return narrower ? (size_t)(left + right + 1) : plan->keys;
+}
+
+/* Compares the two float paths' times for one head, counted in multiplications of one lane.
+ *
+ * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it packs
+ * each tile. Decode works on whole vectors along the head, and adds up the lanes of each score and,
+ * for each tile, those of each row's softmax. */
+static bool prefill_is_faster(const attention_job *job, const sequence_plan *plan) {
+    size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
+    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
+    size_t paid = round_up(plan->rows, block), keys = keys_in_window(job, plan);
+    paid -= paid - plan->rows >= block / 2 ? block / 3 : 0;
+    double dims = (double)(key_dim + value_dim), vector = (double)lanes;
+    double whole_dims = (double)(round_up(key_dim, lanes) + round_up(value_dim, lanes));
+    double prefill = (double)keys * ((double)paid * (dims + EXP_COST) + PACKING_ROWS * dims) +
+                     PREFILL_SETUP * vector;
+    double decode_row =
+        (double)keys * (DECODE_SLOWDOWN * whole_dims + EXP_COST + LANE_SUM_COST * vector) +
+        (double)ceil_div(keys, KEY_TILE) * DECODE_TILE_COST * vector;
+    return prefill < (double)plan->rows * decode_row;
 }
 
 /* Rounding a query or a key takes as long as many of its products, so it must have enough. */
@@ -42,8 +48,8 @@ static const attention_path *choose_path(const attention_job *job, const sequenc
         return &weights_path;
     if (job->options->precision != PS_FLOAT32 && rounding_pays(job, plan))
         return &integer_array_path;
-    return plan->rows > MAX_BLOCK_ROWS || prefill_is_faster(job, plan->rows) ? &prefill_path
-                                                                             : &decode_path;
+    return plan->rows > MAX_BLOCK_ROWS || prefill_is_faster(job, plan) ? &prefill_path
+                                                                       : &decode_path;
 }
 
 /* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */

@@ -74,9 +74,9 @@ void find_reach(panel *p, key_stretch stretch) {
             query_row *r = &p->row[row];
             r->member = member;
             r->position = position;
-            r->reach = r->span = reach_in_stretch(p, w, position);
-            r->cursor = (mask_cursor){0, 0};
-            joint = join(joint, joint_of(r->reach));
+            key_span reach = reach_in_stretch(p, w, position);
+            r->reach = r->span = reach;
+            joint = join(joint, joint_of(reach));
             if (++member == job->group) {
                 member = 0;
                 position++;

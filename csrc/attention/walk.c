@@ -42,7 +42,7 @@ void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, s
     p->mask = rows_in(p, &job->options->mask, 1, p->mask_offsets);
     p->offsets_regular = false;
     job->source->find(job, plan, kv_head, &p->k, &p->v);
-    if (!same_queries || p->mask.dtype) /* A mask has narrowed the last head's spans. */
+    if (!same_queries)
         find_reach(p, WINDOW);
     start_viewing(p);
     if (job->options->alibi_slopes.dtype)
