@@ -14,7 +14,10 @@ import pysoftmax as ps
 from helpers import run_docstring
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted(ROOT.glob("docs/*.md")),
+]
 PUBLIC = [getattr(ps, name) for name in ps.__all__]
 for cls in (ps.Sampler, ps.KVCache):
     PUBLIC += [getattr(m, "fget", m) for name, m in inspect.getmembers(cls) if name[0] != "_"]
@@ -26,7 +29,7 @@ def test_docstring(function):
 
 
 def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
 def with_marks(page):
@@ -47,5 +50,9 @@ def test_code_in_page(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w ]", "", h).lower().replace(" ", "-") for h in headings]
