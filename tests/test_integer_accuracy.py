@@ -83,8 +83,17 @@ def start_with_zero_channels(q, k):
     k[:, :200, 5:69] = 0
 
 
+def start_with_quiet_channels(q, k):
+    k[:, :200, 5:69] /= 1000
+
+
 OUTLIERS = [offset, offsets_in_both, gain, drift, sink]
-DULL_STARTS = [repeated_start, start_with_constant_channels, start_with_zero_channels]
+DULL_STARTS = [
+    repeated_start,
+    start_with_constant_channels,
+    start_with_zero_channels,
+    start_with_quiet_channels,
+]
 
 
 def outlier_bound(dtype, expected, q, k, v, **options):

@@ -12,8 +12,8 @@ enum { FOLD_KEYS = FOLD_PAGES * PAGE_TOKENS };
 
 /* A worker's scratch. */
 typedef struct {
-    rounded_rows queries;
-    bool queries_rounded;
+    rounded_rows queries, plain_queries;
+    bool queries_rounded, plain_queries_rounded;
     uint32_t epoch; /* of the channel factors that the queries were rounded for */
     float *query_work, *weights, *scaled_weights;
     int16_t *rounded_weights;
@@ -46,14 +46,19 @@ static void cut_for_arrays(const attention_job *job, sequence_plan *plan) {
     plan->panel_tasks = shares;
 }
 
+static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena *a) {
+    size_t runs = runs_in(job->source->key_dim);
+    rounded_rows queries = {.row_bytes = job->key_pitch * sizeof(int16_t), .run_pitch = rows};
+    queries.numbers = arena_take(a, rows, queries.row_bytes);
+    queries.scales = arena_take(a, runs, rows * sizeof(float));
+    queries.offsets = arena_take(a, runs, rows * sizeof(int32_t));
+    return queries;
+}
+
 static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
     integer_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
-    size_t rows = largest->panel_rows, runs = runs_in(job->source->key_dim);
-    own.queries.row_bytes = job->key_pitch * sizeof(int16_t);
-    own.queries.run_pitch = rows;
-    own.queries.numbers = arena_take(a, rows, own.queries.row_bytes);
-    own.queries.scales = arena_take(a, runs, rows * sizeof(float));
-    own.queries.offsets = arena_take(a, runs, rows * sizeof(int32_t));
+    own.queries = lay_out_queries(job, largest->panel_rows, a);
+    own.plain_queries = lay_out_queries(job, largest->panel_rows, a);
     own.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
     own.weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
     own.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
@@ -88,17 +93,24 @@ static page_head page_after(const panel *p, size_t origin) {
 /* Attending */
 
 static void load_queries(panel *p) {
+    integer_scratch *s = p->own;
     load_query_rows(p);
-    ((integer_scratch *)p->own)->queries_rounded = false;
+    s->queries_rounded = s->plain_queries_rounded = false;
 }
 
 /* Queries are divided by a page's channel factors before they are rounded. Those seldom change. */
 static void round_queries_for(const panel *p, page_head page) {
     integer_scratch *s = p->own;
+    const integer_kernels *kernels = p->job->table->integer;
+    if (frame_of(page)->plain != NO_SLOT && !s->plain_queries_rounded) {
+        kernels->round_queries(page, true, p->queries, p->rows, p->job->key_pitch, s->query_work,
+                               s->plain_queries);
+        s->plain_queries_rounded = true;
+    }
     if (s->queries_rounded && s->epoch == frame_of(page)->epoch)
         return;
-    p->job->table->integer->round_queries(page, p->queries, p->rows, p->job->key_pitch,
-                                          s->query_work, s->queries);
+    kernels->round_queries(page, false, p->queries, p->rows, p->job->key_pitch, s->query_work,
+                           s->queries);
     s->queries_rounded = true;
     s->epoch = frame_of(page)->epoch;
 }
@@ -111,6 +123,7 @@ static integer_block block_at(const panel *p, size_t row) {
                            .accumulator_pitch = job->value_pitch,
                            .queries = p->queries + row * job->key_pitch,
                            .rounded_queries = rows_from(s->queries, row),
+                           .plain_queries = rows_from(s->plain_queries, row),
                            .max = p->state.max + row,
                            .sum = p->state.sum + row,
                            .accumulator = p->state.accumulator + row * job->value_pitch,
@@ -177,12 +190,12 @@ static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
     if (first == end)
         return exact;
 
-    /* In the frame, no element of a direction is above 1. */
+    /* Times its factor, no element of a direction is above 1. */
     float in_frame =
         largest_scale(page, true, first, end) * (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN) +
         largest_of(floats_at(page, f->coefficients[0]), first, end, 1) +
         largest_of(floats_at(page, f->coefficients[1]), max_size(first, frame->second), end, 1);
-    float least_factor = INFINITY;
+    float least_factor = 1; /* as for a plain key */
     for (size_t i = 0; i < f->key_dim; i++)
         least_factor = fminf(least_factor, floats_at(page, f->channel_factors)[i]);
     return fmaxf(exact, in_frame / least_factor);

@@ -16,7 +16,8 @@ static void store_keys(const arrival *a) {
     size_t slot = a->first % PAGE_TOKENS;
     key_frame *frame = frame_of(a->head);
     if (slot == 0)
-        *frame = (key_frame){.exact = a->first == 0 ? EXACT_KEYS : 0, .second = NO_SLOT};
+        *frame = (key_frame){
+            .exact = a->first == 0 ? EXACT_KEYS : 0, .second = NO_SLOT, .plain = NO_SLOT};
     if (slot < frame->exact) {
         for (size_t i = 0; i < a->count; i++)
             copy_key(exact_key(a->head, slot + i), GROUP, a->rows + i * a->pitch,
@@ -88,8 +89,8 @@ static void copy(page_head to, page_head from, size_t tokens) {
     /* What rewound tokens have left in the frame stays behind. */
     key_frame frame = *frame_of(from);
     if (tokens <= frame.exact)
-        frame = (key_frame){.exact = frame.exact, .second = NO_SLOT};
-    frame.second = frame.second < tokens ? frame.second : NO_SLOT;
+        frame = (key_frame){.exact = frame.exact, .second = NO_SLOT, .plain = NO_SLOT};
+    forget_from(&frame, tokens);
     *frame_of(to) = frame;
     copy_groups(exact_key(to, 0), exact_key(from, 0), to.format->key_dim,
                 min_size(tokens, frame.exact));

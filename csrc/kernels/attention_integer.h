@@ -84,36 +84,48 @@ static NOINLINE void add_second_direction(const integer_block *b, page_head head
     }
 }
 
+/* The scales of the keys whose own have this sign, and 0 for the others. */
+static const float *scales_with_sign(float sign, const float *all, size_t first, size_t end,
+                                     float *chosen) {
+    for (size_t key = first; key < end; key += LANES)
+        vstore(chosen + key, vmax(vzero(), vmul(vload(all + key), vsplat(sign))));
+    return chosen;
+}
+
 static void score_rounded_keys(const integer_block *block, const integer_tile *tile, size_t first) {
     const page_format *f = tile->head.format;
     size_t bytes = f->number_bytes;
-    /* The first run of dimensions adds to the part along the direction, and later runs to that. */
+    /* The first product adds to the part along the direction, and each later one to that. */
     per_row factors;
     dot_direction(block, tile->head, 0, &factors);
-    product p = {.rows = block->rounded_queries,
-                 .columns = tile->head.data + f->keys,
-                 .group_bytes = key_group_bytes(f),
-                 .column_scales = key_scales(tile->head, 0),
+    product p = {.group_bytes = key_group_bytes(f),
                  .base = floats_at(tile->head, f->coefficients[0]),
                  .base_factors = factors.of,
                  .out = block->scores,
                  .out_pitch = PAGE_TOKENS,
                  .ahead = (uintptr_t)tile->head.data + f->values,
                  .ahead_step = prefetch_step(block, tile)};
-    for (size_t run = 0;;) {
-        p.words = words_in(run_length(f->key_dim, run), bytes);
-        multiply_keys(bytes, &p, block->rows, first, tile->end);
-        if (++run == runs_in(f->key_dim))
-            break;
-        p.rows.numbers += p.words * row_bytes_per_word(bytes);
-        p.rows.scales += p.rows.run_pitch;
-        p.rows.offsets += p.rows.run_pitch;
-        p.columns += p.words * CACHE_LINE;
-        p.column_scales = key_scales(tile->head, run);
-        p.base = p.out;
-        p.base_pitch = p.out_pitch;
-        for (size_t row = 0; row < block->rows; row++)
-            factors.of[row] = 1;
+    bool has_plain = frame_of(tile->head)->plain < tile->end;
+    float chosen[PAGE_TOKENS];
+    for (int plain = 0; plain <= has_plain; plain++) {
+        p.rows = plain ? block->plain_queries : block->rounded_queries;
+        p.columns = tile->head.data + f->keys;
+        for (size_t run = 0; run < runs_in(f->key_dim); run++) {
+            p.words = words_in(run_length(f->key_dim, run), bytes);
+            p.column_scales = key_scales(tile->head, run);
+            if (has_plain)
+                p.column_scales =
+                    scales_with_sign(plain ? -1 : 1, p.column_scales, first, tile->end, chosen);
+            multiply_keys(bytes, &p, block->rows, first, tile->end);
+            p.rows.numbers += p.words * row_bytes_per_word(bytes);
+            p.rows.scales += p.rows.run_pitch;
+            p.rows.offsets += p.rows.run_pitch;
+            p.columns += p.words * CACHE_LINE;
+            p.base = p.out;
+            p.base_pitch = p.out_pitch;
+            EACH(i, INTEGER_BLOCK_ROWS / LANES)
+                vstore(factors.of + i * LANES, vsplat(1));
+        }
     }
     if (frame_of(tile->head)->second < tile->end)
         add_second_direction(block, tile->head, first, tile->end);

@@ -24,6 +24,7 @@ typedef struct {
     size_t rows, query_pitch, accumulator_pitch; /* in floats */
     const float *queries;                        /* times the softmax's scale */
     rounded_rows rounded_queries;                /* for the channel factors of the tile at hand */
+    rounded_rows plain_queries;                  /* only if it has plain keys */
     float *max, *sum, *accumulator;
     /* Buffers, each [row][PAGE_TOKENS]. */
     float *scores, *weights, *scaled_weights;
@@ -46,14 +47,15 @@ typedef struct {
      */
     void (*fit_frame)(page_head head, page_head earlier, uint32_t epoch, float *samples,
                       size_t pitch);
-    /* For slots from `slot` on. Keys need the frame, and must come in order. */
+    /* For up to GROUP slots from `slot` on. Keys need the frame, and must come in order. */
     void (*store_keys)(page_head head, size_t slot, size_t count, float *keys, size_t pitch);
     void (*store_values)(page_head head, size_t slot, size_t count, float *values, size_t pitch);
     void (*read_key)(page_head head, size_t slot, float *key);
     void (*read_value)(page_head head, size_t slot, float *value);
-    /* `work` has room for four queries. */
-    void (*round_queries)(page_head head, const float *queries, size_t count, size_t pitch,
-                          float *work, rounded_rows to);
+    /* For the keys with the page's factors, or else for the plain ones. `work` has room for four
+     * queries. */
+    void (*round_queries)(page_head head, bool plain, const float *queries, size_t count,
+                          size_t pitch, float *work, rounded_rows to);
     void (*attend_tile)(const integer_block *block, const integer_tile *tile,
                         const score_rule *rule);
     /* Takes a weighted sum of a page's values back to the caller's axes. */

@@ -102,11 +102,12 @@ static bool factors_are_stale(const float *old, const float *fresh, size_t dim) 
     return sqrt(vsum_across(up) * vsum_across(down)) > STALE_FACTORS * (double)round_up(dim, LANES);
 }
 
-/* The dot product of two vectors, once each has been multiplied by the channel factors. */
+/* The dot product of two vectors, once each has been multiplied by the factors, if there are any.
+ */
 TEMPLATE float frame_dot(const float *a, const float *b, const float *factors, size_t dim) {
     vec sum = vzero();
     for (size_t i = 0; i < dim; i += LANES) {
-        vec factor = vload(factors + i);
+        vec factor = factors ? vload(factors + i) : vsplat(1);
         sum = vfma(vmul(vload(a + i), factor), vmul(vload(b + i), factor), sum);
     }
     return (float)vsum_across(sum);
@@ -128,7 +129,10 @@ static void fit_frame(page_head head, page_head earlier, uint32_t epoch, float *
     float *factors = floats_at(head, head.format->channel_factors);
     for (size_t i = 0; i < round_up(dim, GROUP); i++)
         factors[i] = earlier.data ? floats_at(earlier, earlier.format->channel_factors)[i] : 1;
-    *frame = (key_frame){frame->exact, NO_SLOT, earlier.data ? frame_of(earlier)->epoch : 0, 0, 0};
+    *frame = (key_frame){.exact = frame->exact,
+                         .second = NO_SLOT,
+                         .plain = NO_SLOT,
+                         .epoch = earlier.data ? frame_of(earlier)->epoch : 0};
     if (!samples) {
         set_direction(head, 0, NULL, 0);
         return;
@@ -158,54 +162,91 @@ static void fit_frame(page_head head, page_head earlier, uint32_t epoch, float *
 
 /* Applying */
 
-/* Takes a key's part along a direction out of it. */
-TEMPLATE void project(page_head head, int which, size_t slot, float *key) {
-    const page_format *f = head.format;
-    const float *direction = floats_at(head, f->directions[which]);
-    float coefficient = frame_dot(key, direction, floats_at(head, f->channel_factors), f->key_dim);
-    floats_at(head, f->coefficients[which])[slot] = coefficient;
-    for (size_t i = 0; i < f->key_dim; i += LANES)
-        vstore(key + i, vfma(vload(direction + i), vsplat(-coefficient), vload(key + i)));
+TEMPLATE void add_direction(page_head head, int which, float coefficient, float *key) {
+    const float *direction = floats_at(head, head.format->directions[which]);
+    for (size_t i = 0; i < head.format->key_dim; i += LANES)
+        vstore(key + i, vfma(vload(direction + i), vsplat(coefficient), vload(key + i)));
 }
 
-/* Leaves of each key what the integers must hold. Each step takes all the keys, so that their sums
- * across lanes overlap. */
-static void enter_frame(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
+/* Takes a key's part along a direction out of it. Only with the factors is that of length 1. */
+TEMPLATE void project(page_head head, int which, size_t slot, float *key, const float *factors) {
+    const page_format *f = head.format;
+    const float *direction = floats_at(head, f->directions[which]);
+    float coefficient = frame_dot(key, direction, factors, f->key_dim);
+    if (!factors)
+        coefficient /= fmaxf(frame_dot(direction, direction, NULL, f->key_dim), FLT_MIN);
+    floats_at(head, f->coefficients[which])[slot] = coefficient;
+    add_direction(head, which, -coefficient, key);
+}
+
+static void unproject(page_head head, size_t slot, float *key) {
+    for (int which = slot >= frame_of(head)->second; which >= 0; which--)
+        add_direction(head, which, floats_at(head, head.format->coefficients[which])[slot], key);
+}
+
+static NOINLINE void project_again(page_head head, size_t slot, float *key, const float *factors) {
+    unproject(head, slot, key);
+    for (int which = 0; which <= (slot >= frame_of(head)->second); which++)
+        project(head, which, slot, key, factors);
+}
+
+/* For a key that is far too long. Leaves it projected in the way that rounding will harm less. */
+static NOINLINE bool is_better_plain(page_head head, size_t slot, float *key, float left) {
+    const float *factors = floats_at(head, head.format->channel_factors);
+    size_t dim = head.format->key_dim;
+    float magnification = 0;
+    for (size_t i = 0; i < dim; i++)
+        magnification += 1 / (factors[i] * factors[i] * (float)dim);
+    project_again(head, slot, key, NULL);
+    if (MISFIT * frame_dot(key, key, NULL, dim) < left * magnification)
+        return true;
+    project_again(head, slot, key, factors);
+    return false;
+}
+
+/* Leaves of up to GROUP keys what the integers must hold, and returns a bit for each that is plain.
+ * Each step takes all the keys, so that their sums across lanes overlap. */
+static uint32_t enter_frame(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
     const page_format *f = head.format;
     const float *factors = floats_at(head, f->channel_factors);
     key_frame *frame = frame_of(head);
-    if (frame->second >= slot) /* Its key has been rewound. */
-        frame->second = NO_SLOT;
+    forget_from(frame, slot);
+    float left[GROUP];
     for (size_t i = 0; i < count; i++)
-        project(head, 0, slot + i, keys + i * pitch);
+        project(head, 0, slot + i, keys + i * pitch, factors);
     for (size_t i = 0; i < count && frame->second == NO_SLOT; i++) {
-        float left = frame_dot(keys + i * pitch, keys + i * pitch, factors, f->key_dim);
+        left[i] = frame_dot(keys + i * pitch, keys + i * pitch, factors, f->key_dim);
         float along = floats_at(head, f->coefficients[0])[slot + i];
-        bool fits = left <= frame->most_left && left + along * along >= frame->least_whole;
-        if (!fits && left > 0 && left < INFINITY) {
+        bool fits = left[i] <= frame->most_left && left[i] + along * along >= frame->least_whole;
+        if (!fits && left[i] > 0 && left[i] < INFINITY) {
             frame->second = (uint32_t)(slot + i);
-            set_direction(head, 1, keys + i * pitch, left);
+            set_direction(head, 1, keys + i * pitch, left[i]);
             memset(floats_at(head, f->coefficients[1]), 0, f->room * sizeof(float));
         }
     }
+    for (size_t i = max_size(frame->second, slot) - slot; i < count; i++) {
+        project(head, 1, slot + i, keys + i * pitch, factors);
+        left[i] = frame_dot(keys + i * pitch, keys + i * pitch, factors, f->key_dim);
+    }
+    uint32_t plain = 0;
     for (size_t i = 0; i < count; i++, keys += pitch) {
-        if (slot + i >= frame->second)
-            project(head, 1, slot + i, keys);
+        bool far_too_long = left[i] > MISFIT * frame->most_left && left[i] < INFINITY;
+        if (far_too_long && is_better_plain(head, slot + i, keys, left[i])) {
+            plain |= 1u << i;
+            frame->plain = (uint32_t)min_size(frame->plain, slot + i);
+            continue;
+        }
         for (size_t j = 0; j < f->key_dim; j += LANES)
             vstore(keys + j, vmul(vload(keys + j), vload(factors + j)));
     }
+    return plain;
 }
 
 static void leave_frame(page_head head, size_t slot, float *key) {
     const page_format *f = head.format;
-    for (size_t i = 0; i < f->key_dim; i += LANES)
+    for (size_t i = 0; !(key_scales(head, 0)[slot] < 0) && i < f->key_dim; i += LANES)
         vstore(key + i, vdiv(vload(key + i), vload(floats_at(head, f->channel_factors) + i)));
-    for (int which = slot >= frame_of(head)->second; which >= 0; which--) {
-        vec coefficient = vsplat(floats_at(head, f->coefficients[which])[slot]);
-        const float *direction = floats_at(head, f->directions[which]);
-        for (size_t i = 0; i < f->key_dim; i += LANES)
-            vstore(key + i, vfma(vload(direction + i), coefficient, vload(key + i)));
-    }
+    unproject(head, slot, key);
 }
 
 #endif

@@ -20,8 +20,10 @@
  *     coefficient * direction (for each direction)  +  scale * integers / channel factor
  *
  * The first direction is that of the recent keys' mean, and the factors even out the channels'
- * spread. The first key that these don't fit, as after padding, gives the second direction. All of
- * it follows from earlier tokens, so appending never changes a token that is already there. */
+ * spread. The first key that these don't fit, as after padding, gives the second direction. A key
+ * that the factors would ruin, as when a quiet channel wakes, is held without them, which a
+ * negative scale marks. All of it follows from earlier tokens, so appending never changes a token
+ * that is already there. */
 #ifndef PS_PAGE_FORMAT_H
 #define PS_PAGE_FORMAT_H
 
@@ -44,6 +46,7 @@ enum {
 typedef struct {
     uint32_t exact;  /* how many of the page's first keys are floats: EXACT_KEYS or 0 */
     uint32_t second; /* the slot whose key gave the second direction, or NO_SLOT */
+    uint32_t plain;  /* the first slot whose key is held without the factors, or NO_SLOT */
     uint32_t epoch;  /* Pages of one head with the same epoch have the same channel factors. */
     /* A key fits within these squared lengths: of what the first direction leaves, and of it all.
      */
@@ -82,6 +85,12 @@ static inline size_t value_group_bytes(const page_format *f) {
 }
 
 static inline key_frame *frame_of(page_head head) { return (key_frame *)head.data; }
+/* Forgets what rewound keys, from this slot on, have left in a frame. */
+static inline void forget_from(key_frame *frame, size_t slot) {
+    frame->second = frame->second < slot ? frame->second : NO_SLOT;
+    frame->plain = frame->plain < slot ? frame->plain : NO_SLOT;
+}
+
 static inline float *floats_at(page_head head, size_t offset) {
     return (float *)(head.data + offset);
 }

@@ -130,11 +130,15 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
 
 static void store_keys(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
     assert(slot >= frame_of(head)->exact && slot + count <= head.format->room);
-    enter_frame(head, slot, count, keys, pitch);
+    assert(count <= GROUP);
+    uint32_t plain = enter_frame(head, slot, count, keys, pitch);
     if (head.format->number_bytes == 1)
         store_rows(1, true, head, slot, count, keys, pitch);
     else
         store_rows(2, true, head, slot, count, keys, pitch);
+    for (; plain; plain >>= 1, slot++)
+        for (size_t run = 0; plain & 1 && run < runs_in(head.format->key_dim); run++)
+            key_scales(head, run)[slot] *= -1;
 }
 
 static void store_values(page_head head, size_t slot, size_t count, float *values, size_t pitch) {
@@ -158,7 +162,7 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
         size_t n = run_length(dim, run);
         for (size_t word = 0; word < words_in(n, bytes); word++, words += CACHE_LINE)
             memcpy((char *)&numbers + word * WORD_BYTES, words, WORD_BYTES);
-        float scale = key_scales(head, run)[slot];
+        float scale = fabsf(key_scales(head, run)[slot]);
         for (size_t i = 0; i < n; i++)
             key[run * SCALE_RUN + i] =
                 scale * (float)(bytes == 1 ? numbers.biased[i] - KEY_BIAS : numbers.wide[i]);
@@ -216,14 +220,14 @@ TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, ch
     return FLIPS_BYTES ? 0 : -KEY_BIAS * sum;
 }
 
-TEMPLATE void round_queries_as(size_t bytes, page_head head, const float *queries, size_t count,
-                               size_t pitch, float *work, rounded_rows to) {
+TEMPLATE void round_queries_as(size_t bytes, page_head head, bool plain, const float *queries,
+                               size_t count, size_t pitch, float *work, rounded_rows to) {
     size_t dim = head.format->key_dim;
     const float *factors = floats_at(head, head.format->channel_factors);
     for (size_t first = 0; first < count; first += 4) {
         size_t together = min_size(count - first, 4);
         for (size_t j = 0; j < dim; j += LANES) {
-            vec undo = vdiv(vsplat(1), vload(factors + j));
+            vec undo = plain ? vsplat(1) : vdiv(vsplat(1), vload(factors + j));
             for (size_t i = 0; i < together; i++)
                 vstore(work + i * pitch + j, vmul(vload(queries + (first + i) * pitch + j), undo));
         }
@@ -246,13 +250,13 @@ TEMPLATE void round_queries_as(size_t bytes, page_head head, const float *querie
     }
 }
 
-static void round_queries(page_head head, const float *queries, size_t count, size_t pitch,
-                          float *work, rounded_rows to) {
+static void round_queries(page_head head, bool plain, const float *queries, size_t count,
+                          size_t pitch, float *work, rounded_rows to) {
     assert(to.row_bytes >= 2 * round_up(head.format->key_dim, LANES));
     if (head.format->number_bytes == 1)
-        round_queries_as(1, head, queries, count, pitch, work, to);
+        round_queries_as(1, head, plain, queries, count, pitch, work, to);
     else
-        round_queries_as(2, head, queries, count, pitch, work, to);
+        round_queries_as(2, head, plain, queries, count, pitch, work, to);
 }
 
 #endif
