@@ -126,12 +126,11 @@ class Server:
     def cache_for_system(self, saved: Path | None) -> Cache:
         """Every request sees the system prompt, also once that has left its window."""
         purpose = self.system, self.window
-        cache: Cache
         if saved and saved.exists():
             with saved.open("rb") as file:  # As with any pickle, it must be a file that you trust.
                 saved_for, cache = pickle.load(file)
             if saved_for == purpose:
-                return cache
+                return list(cache)
         cache = self.model.new_cache(window=self.window, keep_first=len(self.system))
         self.model.logits([self.system], [cache])
         if saved:

@@ -17,6 +17,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=3000, derandomize=False
 )
+hypothesis.settings.register_profile(
+    "emulated", hypothesis.settings.get_profile("quick"), max_examples=12
+)
 hypothesis.settings.load_profile("quick")
 
 

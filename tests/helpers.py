@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 BOUNDS = {"int16": 3e-4, "int8": 2.5e-2, "float32": 1e-6}
 seeded_rngs = st.integers(0, 2**32).map(np.random.default_rng)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's interfaces")
-unsanitized = pytest.mark.skipif(
-    "san" in os.environ.get("LD_PRELOAD", ""), reason="a sanitizer changes memory and threads"
+native_only = pytest.mark.skipif(
+    "san" in os.environ.get("LD_PRELOAD", "") or "QEMU_CPU" in os.environ,
+    reason="a sanitizer or an emulator changes memory and threads",
 )
 
 

@@ -18,11 +18,11 @@ from helpers import (
     assert_same_bits,
     layouts,
     linux_only,
+    native_only,
     normal,
     relative_error,
     run_python,
     seeded_rngs,
-    unsanitized,
 )
 
 all_types = pytest.mark.parametrize("dtype", BOUNDS)
@@ -331,7 +331,7 @@ def test_threads_share_a_cache_and_its_forks(rng):
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_a_child_uses_a_cache_that_was_busy_at_the_fork():
     run_python("""
         import os, signal, threading, numpy as np, pysoftmax as ps

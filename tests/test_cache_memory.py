@@ -5,7 +5,7 @@ import pytest
 
 import pysoftmax as ps
 
-from helpers import BOUNDS, linux_only, normal, run_python, unsanitized
+from helpers import BOUNDS, linux_only, native_only, normal, run_python
 
 all_types = pytest.mark.parametrize("dtype", BOUNDS)
 RESIDENT = """
@@ -68,7 +68,7 @@ def test_a_long_append_holds_no_more_than_the_next(rng, dtype, keep_first):
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_freed_pages_go_back_to_the_system():
     run_python(
         RESIDENT
@@ -86,7 +86,7 @@ assert full > 250 and megabytes() - start < full / 8 + 60, (full, megabytes() - 
 
 
 @linux_only
-@unsanitized
+@native_only
 @pytest.mark.parametrize("protocol", [4, 5])
 def test_loading_makes_no_second_copy(tmp_path, protocol):
     path = str(tmp_path / "cache")

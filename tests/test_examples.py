@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pysoftmax as ps
+from pysoftmax.cli.cases import standard_cases
 
 from helpers import normal
 
@@ -184,3 +185,13 @@ def test_a_chat_outlives_its_window_behind_a_saved_system_prompt(serve, server, 
     layer = second.chats["a"][1][0]
     assert layer.read()[0].shape[1] < len(layer) - 128
     assert "Paris" in replies[-1]
+
+
+def test_the_chart_finds_each_precision_among_the_benchmarks_rows(example):
+    pytest.importorskip("matplotlib")
+    chart = example("speed_against_accuracy")
+    times = {"seconds": {"pysoftmax": 1, "peer": 2}, "errors": {"pysoftmax": 3, "peer": 4}}
+    rows = [{"name": name} | times for name in standard_cases()]
+    for pattern in chart.PANELS.values():
+        ours = {f"pysoftmax {precision}": (3, 1000) for precision in ("float32", "int16", "int8")}
+        assert chart.points(rows, pattern) == ours | {"peer": (4, 2000)}

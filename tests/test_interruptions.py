@@ -12,7 +12,7 @@ import pytest
 
 import pysoftmax as ps
 
-from helpers import linux_only, normal, run_python, unsanitized
+from helpers import linux_only, native_only, normal, run_python
 
 both_streams = pytest.mark.parametrize("make_rng", [int, np.random.default_rng])
 
@@ -163,7 +163,7 @@ def test_an_interrupted_batch_leaves_every_sampler_between_two_steps(rng, make_r
 
 
 @linux_only
-@unsanitized
+@native_only
 @pytest.mark.parametrize("rng", ["0", "None", "np.random.default_rng(0)"])
 def test_a_child_samples_after_a_fork_in_the_middle_of_a_step(rng):
     run_python(f"""

@@ -6,7 +6,7 @@ import pytest
 
 import pysoftmax as ps
 
-from helpers import assert_same_bits, linux_only, normal, run_python, unsanitized
+from helpers import assert_same_bits, linux_only, native_only, normal, run_python
 
 pytestmark = linux_only
 
@@ -21,7 +21,7 @@ def limit(megabytes):
 """
 
 
-@unsanitized
+@native_only
 def test_a_failed_allocation_leaves_the_library_usable():
     run_python(
         LIMITED
@@ -41,7 +41,7 @@ assert sampler.sample(x) == ps.Sampler(rng=0).sample(x)
     )
 
 
-@unsanitized
+@native_only
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs stacks of megabytes")
 def test_a_thread_that_cannot_start_is_done_without():
     run_python(
@@ -57,7 +57,7 @@ assert os.listdir("/proc/self/task") == threads and x.min() == x.max() == 2.0**-
     )
 
 
-@unsanitized
+@native_only
 def test_long_causal_attention_needs_little_scratch():
     run_python(
         LIMITED
@@ -99,14 +99,14 @@ def test_offsets_past_32_bits(isa, rng, axis):
     assert_same_bits(ps.cdf(far_apart(abs(x), axis)), ps.cdf(abs(x)))
 
 
-@unsanitized
+@native_only
 def test_a_row_of_over_2_to_the_32_elements():
     n = 2**32 + 5
     row = np.broadcast_to(np.zeros(4099, np.float32), (n // 4099 + 1, 4099))
     np.testing.assert_allclose(ps.logsumexp(row, None), np.log(row.size), rtol=1e-7)
 
 
-@unsanitized
+@native_only
 def test_scratch_follows_the_work():
     run_python(
         LIMITED
@@ -123,7 +123,7 @@ assert abs(out - 1).max() < 1e-5
     )
 
 
-@unsanitized
+@native_only
 def test_a_sampler_keeps_no_scratch():
     run_python(
         LIMITED
@@ -136,7 +136,7 @@ assert len({sampler.sample(x) for sampler in samplers}) > 100
     )
 
 
-@unsanitized
+@native_only
 @pytest.mark.parametrize(
     ("threads", "shape"), [(1, (8, 151_936)), (2, (8, 151_936)), (4, (8, 151_936)), (1, 2_500_000)]
 )
@@ -154,7 +154,7 @@ def test_a_warm_sample_takes_no_page_faults(threads, shape):
     """)
 
 
-@unsanitized
+@native_only
 def test_forks_share_pages_and_a_failed_allocation_changes_no_cache():
     run_python(
         LIMITED

@@ -11,7 +11,7 @@ import pytest
 import pysoftmax as ps
 from pysoftmax._runtime.cpus import usable_cpus
 
-from helpers import assert_same_bits, linux_only, normal, run_python, unsanitized
+from helpers import assert_same_bits, linux_only, native_only, normal, run_python
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_the_gil_is_released(rng):
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_threads_start_only_for_large_jobs_and_then_sleep():
     run_python(
         """
@@ -116,7 +116,7 @@ def test_threads_start_only_for_large_jobs_and_then_sleep():
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_fork_while_another_thread_works():
     run_python("""
         import os, signal, threading, numpy as np, pysoftmax as ps
@@ -136,7 +136,7 @@ def test_fork_while_another_thread_works():
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_unseeded_draws_differ_between_threads_and_children():
     result = run_python("""
         import os, threading, numpy as np, pysoftmax as ps
@@ -156,7 +156,7 @@ def test_unseeded_draws_differ_between_threads_and_children():
     assert len(set(result.stdout.splitlines())) == 9
 
 
-@unsanitized
+@native_only
 def test_exit_while_a_daemon_thread_works():
     result = run_python("""
         import threading, numpy as np, pysoftmax as ps
@@ -221,7 +221,7 @@ def test_threadpoolctl_sees_and_limits_the_pool(imports):
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_the_plug_in_follows_torchs_thread_count():
     pytest.importorskip("transformers")
     code = """
@@ -239,7 +239,7 @@ def test_the_plug_in_follows_torchs_thread_count():
 
 
 @linux_only
-@unsanitized
+@native_only
 @pytest.mark.parametrize("threads", [1, 3])
 def test_work_runs_on_an_openmp_team_that_the_caller_brings(threads):
     if not ctypes.util.find_library("gomp"):

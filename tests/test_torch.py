@@ -8,7 +8,7 @@ import pytest
 import pysoftmax as ps
 from pysoftmax._boundary import native
 
-from helpers import linux_only, run_docstring, run_python, unsanitized
+from helpers import linux_only, native_only, run_docstring, run_python
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("pysoftmax.torch").scaled_dot_product_attention
@@ -168,7 +168,7 @@ def test_docstring():
 
 
 @linux_only
-@unsanitized
+@native_only
 def test_it_needs_no_transformers_runs_on_torchs_threads_and_survives_a_fork():
     run_python("""
         import os, signal, sys
