@@ -108,6 +108,8 @@ enum {
 /* A key doesn't fit if what is left of it is 1.6 times as long as usual, or if it is half as long.
  */
 #define MISFIT 4.0f
+/* Factors that could raise a key's squared error this many times are checked for every key. */
+#define UNEVEN_FACTORS 16.0f
 
 /* The KV cache */
 

@@ -1,5 +1,7 @@
 """What caches hold, as they report it and as the process sees it."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -104,3 +106,12 @@ peak = [line for line in open("/proc/self/status") if "VmHWM" in line][0].split(
 assert int(peak) * 1024 - start * 1e6 < 1.1 * cache.nbytes
 """
     )
+
+
+def test_a_loaded_cache_counts_the_bytes_that_it_holds_on_to(rng):
+    cache, x = ps.KVCache(), normal(rng, 4, 2048, 64)
+    cache.append(x, x)
+    loaded = pickle.loads(pickle.dumps(cache))
+    assert loaded.nbytes == ps.nbytes([loaded, loaded.fork()]) == cache.nbytes
+    loaded.rewind(2000)
+    assert loaded.nbytes == cache.nbytes

@@ -1,9 +1,12 @@
 import importlib
 import json
+import os
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -195,3 +198,23 @@ def test_the_chart_finds_each_precision_among_the_benchmarks_rows(example):
     for pattern in chart.PANELS.values():
         ours = {f"pysoftmax {precision}": (3, 1000) for precision in ("float32", "int16", "int8")}
         assert chart.points(rows, pattern) == ours | {"peer": (4, 2000)}
+
+
+@pytest.mark.models
+def test_the_first_tokens_keep_a_window_coherent(example):
+    """With -s and CHAT_TOKENS=12288, this prints the table in the docs."""
+    model, length = example("smollm2").SmolLM2(), int(os.environ.get("CHAT_TOKENS", "1024"))
+    tokens = model.encode(" ".join(" ".join(topics[name] for name in sorted(topics)).split()))
+
+    def perplexities(**options):
+        cache, losses = model.new_cache(**options), []
+        for end in range(512, length + 1, 512):
+            logits = model.logits([tokens[end - 512 : end]], [cache], slice(-128, None))
+            losses.append(-ps.token_logprobs(logits, tokens[end - 127 : end + 1]).mean())
+        stretches = (losses[first:end] for first, end in pairwise([2, 8, 16, 20, 24]))
+        print(options, [f"{np.exp(np.mean(each)):.1f}" for each in stretches if each])
+        return np.exp(losses[1:])
+
+    kept = perplexities(window=512, keep_first=4).mean()
+    assert kept < 0.9 * perplexities(window=512).mean()
+    assert kept < 1.3 * perplexities().mean()

@@ -153,6 +153,26 @@ def test_rewinds_of_any_depth_change_no_bit(dtype, rng, changes):
         assert_same_bits(cache.attend(q[part], k[part], v[part]), whole[part])
 
 
+@both_ways
+@integer_types
+@pytest.mark.parametrize("gain", [100, 1e3, 1e6])
+@pytest.mark.parametrize("pads", [32, 140])
+def test_padding_with_a_loud_channel(rng, attend, dtype, gain, pads):
+    q, k, v = normal(rng, 3, 2, 700, 64)
+    k[:, :pads, 0] *= gain
+    mask = np.arange(700) >= pads
+    expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
+    assert relative_error(attend(dtype, q, k, v, mask=mask), expected) < BOUNDS[dtype]
+
+
+@integer_types
+def test_later_keys_with_a_loud_channel_leave_earlier_queries_alone(rng, dtype):
+    q, k, v = normal(rng, 3, 2, 700, 64)
+    k[:, 40:, 0] *= 1000
+    expected = reference.attention(q[:, :40], k[:, :40], v[:, :40], causal=True)[0]
+    assert relative_error(on_arrays(dtype, q, k, v)[:, :40], expected) < BOUNDS[dtype]
+
+
 OPTIONS = {
     "causal": True,
     "window": (450, 30),

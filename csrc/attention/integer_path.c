@@ -79,7 +79,8 @@ static page_head page_at(panel *p, size_t origin) {
 }
 
 /* What this thread will most likely read from memory after the tile at `origin`. Rounded arrays
- * have just been written, and need no fetching. A few kept keys are too soon over to hide any. */
+ * have just been written, and need no fetching. Attending to a few kept keys takes too little time
+ * to fetch a page in. */
 static page_head page_after(const panel *p, size_t origin) {
     if (((integer_scratch *)p->own)->arrays || p->stretch == KEPT_KEYS)
         return (page_head){0};

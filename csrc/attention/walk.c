@@ -138,7 +138,8 @@ void panel_finish(panel *p) {
     swap_states(p);
 }
 
-/* They are a fold of their own, so that a row's bits don't depend on which others see them. */
+/* The kept keys are a fold of their own, so that a row's bits don't depend on which others see
+ * them. */
 static void attend_kept_keys(panel *p) {
     find_reach(p, KEPT_KEYS);
     start_viewing(p);

@@ -159,7 +159,8 @@ void copy_page(const ps_cache *c, size_t page, char *to, const page_format *form
                        tokens_in(page, c->length));
 }
 
-/* Replaces the last page by a copy if others hold it too, or if it is a first page that is full. */
+/* Replaces the last page by a copy if others hold it too, or if it is a first page that is too
+ * small. */
 static bool own_last_page(ps_cache *c, size_t new_length) {
     size_t page = (c->length - 1) / PAGE_TOKENS;
     char **last = &c->pages[c->page_count - 1];
@@ -222,6 +223,7 @@ void cache_abandon(ps_cache *c) {
 
 static ps_status rewind_to(ps_cache *c, size_t length, ps_cache_change *change) {
     bool closes_gap = length <= c->gap.first * PAGE_TOKENS;
+    /* The next page's frame would be learnt from the last token's page. */
     bool loses_last_page = length == first_token(c) && length < c->length;
     if (!closes_gap && (window_first(c, length) < first_token(c) || loses_last_page))
         return PS_FREED;

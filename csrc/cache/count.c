@@ -22,17 +22,27 @@ static int by_address(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
+/* Borrowed bytes are held as a whole, whichever of their pages are still in use. */
+static size_t list_pages(const ps_cache *c, held_page *list) {
+    size_t listed = 0;
+    if (c->borrowed_bytes)
+        list[listed++] = (held_page){c->borrowed, c->borrowed_bytes};
+    for (size_t i = 0; i < c->page_count; i++)
+        if (!is_borrowed(c, c->pages[i]))
+            list[listed++] =
+                (held_page){(uintptr_t)c->pages[i], page_bytes(c, page_at_entry(c, i))};
+    return listed;
+}
+
 static int64_t distinct_bytes(ps_cache *const *caches, size_t count) {
-    size_t entries = 0, listed = 0, bytes = 0;
+    size_t entries = 1, listed = 0, bytes = 0;
     for (size_t i = 0; i < count; i++)
-        entries += caches[i]->page_count;
-    held_page *list = malloc(size_product(entries + 1, sizeof *list));
+        entries += caches[i]->page_count + 1;
+    held_page *list = malloc(size_product(entries, sizeof *list));
     if (!list)
         return PS_NO_MEMORY;
-    for (ps_cache *const *c = caches; c < caches + count; c++)
-        for (size_t i = 0; i < (*c)->page_count; i++)
-            list[listed++] =
-                (held_page){(uintptr_t)(*c)->pages[i], page_bytes(*c, page_at_entry(*c, i))};
+    for (size_t i = 0; i < count; i++)
+        listed += list_pages(caches[i], list + listed);
     qsort(list, listed, sizeof *list, by_address);
     for (size_t i = 0; i < listed; i++)
         bytes += i && list[i].address == list[i - 1].address ? 0 : list[i].bytes;
@@ -42,8 +52,9 @@ static int64_t distinct_bytes(ps_cache *const *caches, size_t count) {
 
 int64_t ps_cache_bytes(ps_cache *const *caches, size_t count) {
     guard_all(caches, count);
-    int64_t bytes = count == 1 ? (int64_t)bytes_of_entries(*caches, (*caches)->page_count)
-                               : distinct_bytes(caches, count);
+    bool needs_no_list = count == 1 && !caches[0]->borrowed_bytes;
+    int64_t bytes = needs_no_list ? (int64_t)bytes_of_entries(caches[0], caches[0]->page_count)
+                                  : distinct_bytes(caches, count);
     unguard_all(caches, count);
     return bytes;
 }

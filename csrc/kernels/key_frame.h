@@ -153,6 +153,13 @@ static void fit_frame(page_head head, page_head earlier, uint32_t epoch, float *
             frame->epoch = epoch;
         }
     }
+    for (size_t i = 0; i < dim; i += LANES) {
+        vmask real_channel = vless(vlane_numbers(), vsplat((float)(dim - i)));
+        vec square = vmul(vload(factors + i), vload(factors + i));
+        frame->mean_square += (float)vsum_across(vkeep_where(real_channel, square)) / (float)dim;
+        frame->mean_inverse_square +=
+            (float)vsum_across(vkeep_where(real_channel, vdiv(vsplat(1), square))) / (float)dim;
+    }
     float mean_squared = frame_dot(mean, mean, factors, dim);
     set_direction(head, 0, mean, mean_squared);
     float variance = frame_dot(deviation, deviation, factors, dim);
@@ -168,7 +175,8 @@ TEMPLATE void add_direction(page_head head, int which, float coefficient, float 
         vstore(key + i, vfma(vload(direction + i), vsplat(coefficient), vload(key + i)));
 }
 
-/* Takes a key's part along a direction out of it. Only with the factors is that of length 1. */
+/* Takes a key's part along a direction out of it. A direction has length 1 in the frame, and so
+ * must be measured if there are no factors. */
 TEMPLATE void project(page_head head, int which, size_t slot, float *key, const float *factors) {
     const page_format *f = head.format;
     const float *direction = floats_at(head, f->directions[which]);
@@ -190,22 +198,22 @@ static NOINLINE void project_again(page_head head, size_t slot, float *key, cons
         project(head, which, slot, key, factors);
 }
 
-/* For a key that is far too long. Leaves it projected in the way that rounding will harm less. */
+/* Rounding errs alike in every channel of the frame. If queries are as large as the factors
+ * suggest, holding a key plain makes that matter more; if they are alike in every channel, it may
+ * matter far less. This weighs the two, and leaves the key projected in the way that it chose. */
 static NOINLINE bool is_better_plain(page_head head, size_t slot, float *key, float left) {
-    const float *factors = floats_at(head, head.format->channel_factors);
-    size_t dim = head.format->key_dim;
-    float magnification = 0;
-    for (size_t i = 0; i < dim; i++)
-        magnification += 1 / (factors[i] * factors[i] * (float)dim);
+    const key_frame *frame = frame_of(head);
     project_again(head, slot, key, NULL);
-    if (MISFIT * frame_dot(key, key, NULL, dim) < left * magnification)
+    float ratio = frame_dot(key, key, NULL, head.format->key_dim) / left;
+    float gain = frame->mean_inverse_square / ratio, loss = frame->mean_square * ratio;
+    if (gain > MISFIT * fmaxf(loss, 1))
         return true;
-    project_again(head, slot, key, factors);
+    project_again(head, slot, key, floats_at(head, head.format->channel_factors));
     return false;
 }
 
-/* Leaves of up to GROUP keys what the integers must hold, and returns a bit for each that is plain.
- * Each step takes all the keys, so that their sums across lanes overlap. */
+/* Turns up to GROUP keys into what the integers must hold, and returns a bit for each that is
+ * plain. Each step takes all the keys, so that their sums across lanes overlap. */
 static uint32_t enter_frame(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
     const page_format *f = head.format;
     const float *factors = floats_at(head, f->channel_factors);
@@ -230,8 +238,11 @@ static uint32_t enter_frame(page_head head, size_t slot, size_t count, float *ke
     }
     uint32_t plain = 0;
     for (size_t i = 0; i < count; i++, keys += pitch) {
-        bool far_too_long = left[i] > MISFIT * frame->most_left && left[i] < INFINITY;
-        if (far_too_long && is_better_plain(head, slot + i, keys, left[i])) {
+        float unevenness = frame->mean_square * frame->mean_inverse_square;
+        bool in_doubt =
+            unevenness > (left[i] > MISFIT * frame->most_left ? MISFIT : UNEVEN_FACTORS);
+        if (in_doubt && left[i] > 0 && left[i] < INFINITY &&
+            is_better_plain(head, slot + i, keys, left[i])) {
             plain |= 1u << i;
             frame->plain = (uint32_t)min_size(frame->plain, slot + i);
             continue;

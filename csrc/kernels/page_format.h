@@ -8,7 +8,7 @@
  *     key scales           float [run][token]
  *     value scales         float [run][token]
  *     exact keys           float [EXACT_KEYS / 16][dim][16 tokens], only in a cache's first page.
- *                          They end over the part of K that those tokens would have had.
+ *                          K then starts further back, so that their slots in it take no space.
  *     K and V              words, which quantise.h draws
  *     second direction     float [dim]      \
  *     its coefficients     float [token]     > Attention seldom reads these, so they come last.
@@ -21,9 +21,9 @@
  *
  * The first direction is that of the recent keys' mean, and the factors even out the channels'
  * spread. The first key that these don't fit, as after padding, gives the second direction. A key
- * that the factors would ruin, as when a quiet channel wakes, is held without them, which a
- * negative scale marks. All of it follows from earlier tokens, so appending never changes a token
- * that is already there. */
+ * that the factors would ruin, as when a quiet channel wakes or a loud one dies down, is held
+ * without them, which a negative scale marks. All of it follows from earlier tokens, so appending
+ * never changes a token that is already there. */
 #ifndef PS_PAGE_FORMAT_H
 #define PS_PAGE_FORMAT_H
 
@@ -51,6 +51,7 @@ typedef struct {
     /* A key fits within these squared lengths: of what the first direction leaves, and of it all.
      */
     float most_left, least_whole;
+    float mean_square, mean_inverse_square; /* of the channel factors */
 } key_frame;
 
 typedef struct {

@@ -213,6 +213,7 @@ TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, ch
     for (size_t i = 0; i < n; i++)
         ((int8_t *)row)[run * SCALE_RUN + i] = (int8_t)numbers[i];
 #else
+    /* Widening takes a word's even bytes and then its odd ones, so the order is 0, 2, 1, 3. */
     for (size_t i = 0; i < n; i += 4)
         EACH(j, 4)
             ((int16_t *)row)[run * SCALE_RUN + i + j] = numbers[i + (j == 1 || j == 2 ? 3 - j : j)];

@@ -36,7 +36,7 @@ static bool in_row(const ps_array *x, uint64_t axes, int axis) {
 
 static ps_array read_where(call *c, const ps_array *x) {
     ps_array where = read_optional(c, name.where, BOOLEANS);
-    check_broadcasts(c, &where, name.where, shape_of(x), "the shape of x");
+    check_broadcasts(c, &where, name.where, shape_of(x), "the shape of the scores");
     return where;
 }
 

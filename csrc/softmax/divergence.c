@@ -7,10 +7,12 @@ static divergence_sums rebased(divergence_sums s, double x_max, double y_max) {
     const temperature one = TEMPERATURE_ONE;
     double x_drop = tempered(s.x_max, x_max, &one), y_drop = tempered(s.y_max, y_max, &one);
     double gap = s.gap + s.x_sum * (x_drop - y_drop), weight = exp(x_drop);
-    gap = x_drop == -INFINITY                        ? 0
-          : y_drop == -INFINITY || s.gap == INFINITY ? INFINITY
-          : weight == 0                              ? 0
-                                                     : weight * gap;
+    if (x_drop == -INFINITY) /* x gives these entries no probability. */
+        gap = 0;
+    else if (y_drop == -INFINITY || s.gap == INFINITY) /* y gives none to some that x does. */
+        gap = INFINITY;
+    else
+        gap = weight == 0 ? 0 : weight * gap;
     return (divergence_sums){x_max, y_max, s.x_sum * weight, s.y_sum * exp(y_drop), gap};
 }
 

@@ -32,7 +32,7 @@ static double of_long_row(const softmax_job *job, exp_sums sums) {
     double sum = sums.high + sums.low;
     if (job->op == PS_ENTROPY)
         return sum == 0 ? 0 : log_of_sum(&sums) - sums.moment / sum;
-    sums.low += sums.moment; /* what a softmax's quicker sum has lost */
+    sums.low += sums.moment; /* Outside an entropy, that field has what the sum has lost. */
     return sums.max / job->temperature.value + log_of_sum(&sums);
 }
 

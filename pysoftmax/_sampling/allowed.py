@@ -15,7 +15,10 @@ def check_allowed(allowed: Any, logits: Shape) -> Array:
     mask, vocabulary = as_array(allowed, "allowed"), logits[-1]
     packed = mask.dtype.kind in "iu" and mask.itemsize == 4
     if not packed and mask.dtype.kind != "b":
-        raise TypeError(f"allowed must be boolean or an int32 bitmask, not {mask.dtype}")
+        raise TypeError(
+            f"allowed must be boolean or an int32 bitmask, not {mask.dtype}; "
+            f"for a list of ids, pass np.isin(np.arange({vocabulary}), ids)"
+        )
     if not mask.ndim or (not packed and mask.shape[-1] != vocabulary):
         raise ValueError(f"allowed has shape {mask.shape}; it must cover {vocabulary} tokens")
     if mask.ndim > len(logits) and len(mask) == 1:  # as a serving engine's mask for one sequence

@@ -384,6 +384,9 @@ class Sampler(Settings, Stored):
             _unseeded[id(self)] = self
 
 
+# Python names the function in its error for an unknown setting, and users know no Settings.
+Settings.__init__.__qualname__ = "Sampler"
+
 # By their ids, since a subclass may not be hashable. Each child of a fork seeds them anew.
 _unseeded: weakref.WeakValueDictionary[int, Sampler] = weakref.WeakValueDictionary()
 

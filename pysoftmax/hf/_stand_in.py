@@ -6,6 +6,7 @@ import torch
 
 from pysoftmax.hf._store import Store
 
+_USED_ELSEWHERE = "a cache that code other than our attention uses, as in a model not accelerated"
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -25,7 +26,7 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
         stand_in.layer, stand_in.store, stand_in.side = layer, layer.store, side
         return stand_in
 
-    def tensor(self, reason: str | None = "the cache of layers that work on their keys") -> Any:
+    def tensor(self, reason: str | None = _USED_ELSEWHERE) -> Any:
         if vars(self.layer).get("store") is self.store:
             self.layer.hand_back(reason)
         return self.store.move_to_tensors()[self.side]

@@ -28,7 +28,7 @@ def obstacle(q: Any, *others: Any) -> str | None:
     if q.dtype not in _FLOATS:
         return "a type other than float32, bfloat16 or float16"
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, *others)):
-        return "gradients, outside torch.no_grad()"
+        return "gradients (to record none, call the model under torch.no_grad())"
     if forward_ad._current_level >= 0:
         return "forward-mode gradients"
     return None
