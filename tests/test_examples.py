@@ -157,7 +157,7 @@ def test_markup_in_a_request_stays_text(serve, server):
 
 @pytest.mark.models
 def test_requests_wait_for_the_memory_budget(serve, server, monkeypatch):
-    server.budget, step, seen = 1e7, server.step, []
+    server.budget, server.draft_length, step, seen = 1e7, 0, server.step, []
 
     def watched_step():
         yield from step()

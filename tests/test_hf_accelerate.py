@@ -459,3 +459,14 @@ def test_the_private_names_that_we_rely_on_have_not_moved():
     assert model._supports_sdpa
     assert model._can_set_attn_implementation()
     assert output_capturing._active_collector.get() is None
+
+
+@torch.no_grad()
+def test_a_cache_that_was_read_goes_on_as_stocks_and_says_so(logged):
+    model, ids = hf.accelerate(default("llama")), torch.arange(9)[None]
+    cache = hf.Cache()
+    model(ids, **{CACHE: cache})
+    assert cache.layers[0].keys.shape[2] == 9
+    assert not logged
+    model(ids, **{CACHE: cache})
+    assert any("read as tensors" in line for line in logged)

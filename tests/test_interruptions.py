@@ -128,8 +128,9 @@ def test_an_interrupted_call_leaves_its_sampler_as_it_was(rng, make_rng, call):
 def test_only_the_thread_that_asks_waits_for_a_busy_cache(ask):
     """The main thread sees `out` half written while the asker waits, so it has had the GIL."""
     ps.set_num_threads(1)
-    x, asking, seen_midway = np.ones((2, 2000, 64), np.float32), threading.Event(), False
-    for _ in range(20):
+    asking, seen_midway = threading.Event(), False
+    for tokens in sorted([2000, 4000, 8000, 16_000] * 3):  # A busy machine needs a longer call.
+        x = np.ones((2, tokens, 64), np.float32)
         cache, out = ps.KVCache(), np.full_like(x, np.nan)
         asking.clear()
         with ThreadPoolExecutor(2) as pool:

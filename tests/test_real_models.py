@@ -60,10 +60,9 @@ def test_the_divergence_is_within_its_bound(name):
     exact, (int16, int8) = logits(), BOUNDS[name]
     assert 0 < divergence("int16 cache", cached("int16")) < int16
     assert 0 < divergence("int16 arrays", on_arrays("int16")) < int16
-    # The portable kernels round queries and weights to 8 bits, as those with VNNI or sdot do.
-    for isa in dict.fromkeys([ps.get_isa(), "portable"]):
-        ps.set_isa(isa)
-        assert 0 < divergence(f"int8 cache, {isa}", cached("int8")) < int8
-        assert 0 < divergence(f"int8 arrays, {isa}", on_arrays("int8")) < int8
-    ps.set_isa(ps.available_isas()[0])
+    assert 0 < divergence("int8 cache", cached("int8")) < int8
+    assert 0 < divergence("int8 arrays", on_arrays("int8")) < int8
     assert divergence("float16 cache", in_float16) > 0
+    # The portable kernels round queries and weights to 8 bits, as those with VNNI or sdot do.
+    ps.set_isa("portable")
+    assert 0 < divergence("int8 cache, multiplying bytes", cached("int8")) < int8

@@ -22,9 +22,8 @@ def _tensor_attribute(name: str) -> Any:
     """Whoever reads the tensor may also change it, so the layer has to hold it from then on."""
 
     def read(layer: Any) -> Any:
-        layer.hand_back(
-            f"a cache whose {name} were read as a tensor" if layer.is_initialized else None
-        )
+        layer.hand_back()
+        layer.was_read = True  # It is logged only if the cache is used again.
         return getattr(layer, name)
 
     def write(layer: Any, tensor: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from pysoftmax.hf import _cache, _cache_layers, _layer_code
+from pysoftmax.hf._log import left_to_stock
 
 _IS_DEFAULT = "_pysoftmax_may_take_over"
 # Fewer tokens wait for the next step, which may never come: new pages would cost more than they do.
@@ -64,6 +65,8 @@ def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
     if passed is not None:
         if vars(passed).pop(_IS_DEFAULT, False):
             _take_over(passed, module._pysoftmax_precision)
+        elif any(vars(layer).pop("was_read", False) for layer in getattr(passed, "layers", ())):
+            left_to_stock("a cache whose keys or values were read as tensors")
     elif isinstance(output, dict | tuple) and not torch.jit.is_tracing():
         made = _cache_among(output.values() if isinstance(output, dict) else output)
         for cache in _take_over(made, module._pysoftmax_precision):
