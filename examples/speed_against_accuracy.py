@@ -47,10 +47,19 @@ def main() -> None:
             colour = "tab:red" if label.startswith("pysoftmax") else "dimgrey"
             axes.plot(error, time, "o", color=colour)
             axes.annotate(
-                label, (error, time), (5, 2), textcoords="offset points", size=8, color=colour
+                label,
+                (error, time),
+                (5, 2),
+                textcoords="offset points",
+                size=8,
+                rotation=15,
+                color=colour,
             )
         axes.set(title=title, xlabel="largest error, relative to the largest value", ylabel="ms")
-        axes.set(xscale="log", xlim=(5e-8, 2), ylim=(0, None))
+        axes.set(xscale="log", yscale="log", xlim=(5e-8, 1))
+        axes.margins(y=0.12)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("{x:g}")
     figure.savefig(options.chart, dpi=100)
 
 
