@@ -58,6 +58,8 @@ def main() -> None:
         axes.set(title=title, xlabel="largest error, relative to the largest value", ylabel="ms")
         axes.set(xscale="log", yscale="log", xlim=(5e-8, 1))
         axes.margins(y=0.12)
+        lowest, highest = axes.get_ylim()
+        axes.set_ylim(top=max(highest, 4 * lowest))  # so that small gaps look small
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("{x:g}")
     figure.savefig(options.chart, dpi=100)
