@@ -3,6 +3,7 @@
 #define PS_ATTENTION_CUTS_H
 
 #include "attention/source.h"
+#include "runtime/threads.h"
 
 /* Cuts the rows into equal panels of whole blocks. */
 static inline void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows) {
@@ -11,6 +12,15 @@ static inline void cut_panels(const attention_job *job, sequence_plan *plan, siz
         (size_t)clamp((int64_t)(PANEL_BYTES / row_bytes), LEAST_PANEL_ROWS, MOST_PANEL_ROWS);
     plan->block_rows = block_rows;
     plan->panel_rows = round_up(ceil_div(plan->rows, ceil_div(plan->rows, most)), plan->block_rows);
+}
+
+/* Into how many tasks to cut each head, so that the threads get the same number, or else so many
+ * each that the odd one matters little. */
+static inline size_t shares_for_threads(size_t heads, size_t many) {
+    size_t threads = threads_allowed(), shares = 1;
+    while (heads * shares % threads && heads * shares < many * threads)
+        shares++;
+    return shares;
 }
 
 /* With one panel to a head there may be too few tasks, so a long sequence of floats is split. */

@@ -16,6 +16,14 @@ static void fold_block(const panel *p, size_t rows, float *restrict to, const fl
     }
 }
 
+void copy_state(const panel *p, const online_softmax *to, const online_softmax *from,
+                size_t first_row) {
+    size_t pitch = p->job->value_pitch, rows = round_up(p->rows, p->plan->block_rows);
+    memcpy(to->max, from->max + first_row, p->rows * sizeof(float));
+    memcpy(to->sum, from->sum + first_row, p->rows * sizeof(float));
+    memcpy(to->accumulator, from->accumulator + first_row * pitch, rows * pitch * sizeof(float));
+}
+
 void fold_state(const panel *p, const online_softmax *into, const online_softmax *part) {
     for (size_t first = 0; first < p->rows; first += p->plan->block_rows) {
         size_t rows = rows_of_block(p, first), start = first * p->job->value_pitch;

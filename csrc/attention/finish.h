@@ -7,5 +7,8 @@
 void fold_state(const panel *p, const online_softmax *into, const online_softmax *part);
 void write_output(const panel *p);
 void write_weights(const panel *p);
+/* Copies the state of a panel's rows, which in `from` begin at `first_row`. */
+void copy_state(const panel *p, const online_softmax *to, const online_softmax *from,
+                size_t first_row);
 
 #endif

@@ -1,9 +1,9 @@
 #include "attention/forks.h"
 
+#include "attention/cuts.h"
 #include "attention/finish.h"
 #include "attention/visibility.h"
 #include "attention/walk.h"
-#include "runtime/threads.h"
 
 /* Planning */
 
@@ -65,10 +65,7 @@ static size_t form_family(const attention_job *job, sequence_plan **plans, size_
 
 /* A family's keys are not split, so there must be enough families to keep the threads busy. */
 static size_t most_forks(const attention_job *job, size_t candidates) {
-    size_t threads = threads_allowed(), heads = job->source->kv_heads, families = 1;
-    while (heads * families % threads && heads * families < TASKS_PER_THREAD / 2 * threads)
-        families++;
-    return ceil_div(candidates, families);
+    return ceil_div(candidates, shares_for_threads(job->source->kv_heads, TASKS_PER_THREAD / 2));
 }
 
 bool find_families(const attention_job *job, sequence_plan *plans) {
@@ -120,14 +117,6 @@ static void open_stack(panel *stack, const sequence_plan *plan, const sequence_p
     start_viewing(stack);
 }
 
-static void take_rows(const panel *p, const online_softmax *to, const online_softmax *from,
-                      size_t first_row) {
-    size_t pitch = p->job->value_pitch;
-    memcpy(to->max, from->max + first_row, p->rows * sizeof(float));
-    memcpy(to->sum, from->sum + first_row, p->rows * sizeof(float));
-    memcpy(to->accumulator, from->accumulator + first_row * pitch, p->rows * pitch * sizeof(float));
-}
-
 void attend_family(const attention_job *job, const sequence_plan *first, size_t kv_head,
                    panel panels[FAMILY_PANELS]) {
     panel *stack = &panels[0], *own = &panels[1];
@@ -141,9 +130,9 @@ void attend_family(const attention_job *job, const sequence_plan *first, size_t 
     for (const sequence_plan *fork = first; fork; row += fork->rows, fork = fork->next_fork) {
         panel_open(own, job, fork, kv_head, 0);
         panel_start(own);
-        take_rows(own, &own->state, &stack->state, row);
+        copy_state(own, &own->state, &stack->state, row);
         if ((own->has_earlier = stack->has_earlier))
-            take_rows(own, &own->earlier, &stack->earlier, row);
+            copy_state(own, &own->earlier, &stack->earlier, row);
         own->fold = stack->fold;
         panels_advance(own, 1, fork->shared_keys, fork->keys);
         panel_finish(own);

@@ -39,11 +39,8 @@ static void cut_for_arrays(const attention_job *job, sequence_plan *plan) {
     cut_panels(job, plan, INTEGER_BLOCK_ROWS);
     plan->split_keys = SIZE_MAX;
     plan->own_pages = pages_to_round(job, plan);
-    size_t threads = threads_allowed(), heads = job->source->kv_heads * job->batch.count,
-           shares = 1;
-    while (heads * shares % threads && heads * shares < TASKS_PER_THREAD * threads)
-        shares++;
-    plan->panel_tasks = shares;
+    plan->panel_tasks =
+        shares_for_threads(job->source->kv_heads * job->batch.count, TASKS_PER_THREAD);
 }
 
 static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena *a) {

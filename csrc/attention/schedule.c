@@ -89,13 +89,6 @@ static online_softmax partial_state(const schedule *s, const panel *p, size_t sp
     return lay_out_state(s->job, plan->panel_rows, &a);
 }
 
-static void copy_state(const panel *p, const online_softmax *to, const online_softmax *from) {
-    memcpy(to->max, from->max, p->rows * sizeof(float));
-    memcpy(to->sum, from->sum, p->rows * sizeof(float));
-    size_t rows = round_up(p->rows, p->plan->block_rows);
-    memcpy(to->accumulator, from->accumulator, rows * p->job->value_pitch * sizeof(float));
-}
-
 /* What a task's number stands for. */
 typedef struct {
     size_t first_head, first_turn, split;
@@ -127,7 +120,7 @@ static void attend_split(const schedule *s, const sequence_plan *plan, size_t sp
             write_output(p);
         } else {
             online_softmax partial = partial_state(s, p, split);
-            copy_state(p, &partial, &p->state);
+            copy_state(p, &partial, &p->state, 0);
         }
     }
 }
@@ -150,7 +143,7 @@ static void fold_splits(const schedule *s, const sequence_plan *plan, size_t tas
     size_t count = open_panels(s, plan, at.first_head, at.first_turn, panels);
     for (panel *p = panels; p < panels + count; p++) {
         online_softmax partial = partial_state(s, p, 0);
-        copy_state(p, &p->state, &partial);
+        copy_state(p, &p->state, &partial, 0);
         for (size_t split = 1; split < plan->splits; split++) {
             partial = partial_state(s, p, split);
             fold_state(p, &p->state, &partial);
