@@ -59,10 +59,9 @@ typedef struct {
 } ps_softmax_options;
 
 /* The last three operations reduce: they drop a row's axes, or leave one entry for each segment, or
- * for the row. So does `beside`, which takes the log-sum-exps of PS_SOFTMAX_AND_LSE and, if it is
+ * for the row. So does `extra`, which takes the log-sum-exps of PS_SOFTMAX_AND_LSE and, if it is
  * given, those of PS_LOG_SOFTMAX or the signs of a PS_LOGSUMEXP with factors. */
-int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out,
-               ps_array beside);
+int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out, ps_array extra);
 /* logits (..., V), integer targets (...) -> out (...), which is 0 for a target outside [0, V). */
 int ps_token_logprobs(ps_array logits, ps_array targets, double temperature, ps_array where,
                       ps_array out);

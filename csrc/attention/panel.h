@@ -12,8 +12,8 @@ typedef struct {
 
 /* What the spans of several rows have in common. */
 typedef struct {
-    size_t first, end;             /* some row sees into this range */
-    size_t plain_first, plain_end; /* every row sees all of this one */
+    size_t first, end;               /* some row sees into this range */
+    size_t common_first, common_end; /* every row sees all of this one */
     bool masked;
 } joint_span;
 

@@ -34,7 +34,7 @@ static matrix prefill_rows(const panel *p, const kv_rows *r, const matrix *locat
     size_t in_kernel = r == &p->k ? tile->end - tile->first : dim;
     size_t beyond = in_kernel % TILE_OVERSHOOT ? TILE_OVERSHOOT : 0;
     bool in_place = !must_pack && p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
-                    origin + tile->end + beyond <= p->plan->keys && is_plain(&r->rows, 0, PS_F32);
+                    origin + tile->end + beyond <= p->plan->keys && is_c_array(&r->rows, 0, PS_F32);
     return in_place ? submatrix(&r->rows, origin, 0) : pack_rows(p, r, located, tile, dim, buffer);
 }
 

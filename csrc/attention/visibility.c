@@ -7,8 +7,8 @@ static const joint_span NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
 
 static joint_span join(joint_span a, joint_span b) {
     return (joint_span){min_size(a.first, b.first), max_size(a.end, b.end),
-                        max_size(a.plain_first, b.plain_first), min_size(a.plain_end, b.plain_end),
-                        a.masked || b.masked};
+                        max_size(a.common_first, b.common_first),
+                        min_size(a.common_end, b.common_end), a.masked || b.masked};
 }
 
 static joint_span joint_of(key_span s) {
@@ -179,13 +179,13 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
     rule->inverse_softcap = rule->softcap != 0 ? 1 / rule->softcap : 0;
     rule->alibi = p->job->options->alibi_slopes.dtype != PS_ABSENT;
     rule->bias = joint->masked ? p->buffers.bias : NULL;
-    rule->plain_first = within(joint->plain_first, origin, from, to);
-    rule->plain_end = max_size(within(joint->plain_end, origin, from, to), rule->plain_first);
-    if (rule->softcap != 0 || rule->alibi || rule->bias || rule->plain_first == rule->plain_end)
-        rule->plain_first = rule->plain_end = from;
+    rule->common_first = within(joint->common_first, origin, from, to);
+    rule->common_end = max_size(within(joint->common_end, origin, from, to), rule->common_first);
+    if (rule->softcap != 0 || rule->alibi || rule->bias || rule->common_first == rule->common_end)
+        rule->common_first = rule->common_end = from;
     /* Where keys lie across the lanes, the rule also hides those that fill up a vector. */
     bool whole_vectors = p->plan->path->rows_in_lanes || (from | to) % MAX_LANES == 0;
-    if (rule->plain_first == from && rule->plain_end == to && whole_vectors)
+    if (rule->common_first == from && rule->common_end == to && whole_vectors)
         return true;
 
     if (rule->bias)

@@ -127,7 +127,7 @@ static void load_old_token(page_head head, size_t slot, const char *bytes) {
     for (size_t i = 0; i < words_in(f->key_dim, size) * WORD_BYTES; i++) {
         int byte = i < f->key_dim * size ? *bytes++ : 0;
         key_words(head, slot)[i / WORD_BYTES * CACHE_LINE + i % WORD_BYTES] =
-            (char)(size == 1 ? byte ^ KEY_BIAS : byte);
+            (char)(size == 1 ? byte ^ KEY_ZERO_POINT : byte);
     }
     for (size_t run = 0; run < runs_in(f->value_dim); run++, bytes += sizeof(float))
         memcpy(value_scales(head, run) + slot, bytes, sizeof(float));

@@ -16,7 +16,7 @@
 #include "simd/avx2.h"
 
 #define ISA(name) avx2_vnni_##name
-#include "kernels/attention_integer.h"
+#include "kernels/integer/attend.h"
 
 #ifdef __clang__
 #pragma clang attribute pop

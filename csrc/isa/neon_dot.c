@@ -15,7 +15,7 @@
 #include "simd/neon.h"
 
 #define ISA(name) neon_dot_##name
-#include "kernels/attention_integer.h"
+#include "kernels/integer/attend.h"
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -1,15 +1,15 @@
 /* Every kernel, and the tables that expose them. Include after one simd header, with ISA(name)
  * defined. Each instruction set is compiled twice: as is, and with PS_DOUBLE. */
 #include "kernels/move.h"
-#include "kernels/softmax.h"
-#include "kernels/softmax_lanes.h"
-#include "kernels/softmax_medium.h"
-#include "kernels/softmax_short.h"
-#include "kernels/sort.h"
+#include "kernels/softmax/lanes.h"
+#include "kernels/softmax/medium.h"
+#include "kernels/softmax/rows.h"
+#include "kernels/softmax/short.h"
+#include "kernels/softmax/sort.h"
 
 #ifdef PS_DOUBLE
-#include "kernels/divergence.h"
-#include "kernels/softmax_weighted.h"
+#include "kernels/softmax/divergence.h"
+#include "kernels/softmax/weighted.h"
 #define REAL_KERNELS ISA(f64)
 #else
 #define REAL_KERNELS ISA(f32)
@@ -49,13 +49,13 @@ moments ISA(moments_from)(const float *x, size_t n, float floor, double origin);
 void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 
 #ifdef PS_DOUBLE
-#include "kernels/sampling_double.h"
+#include "kernels/sampling/doubles.h"
 #else
-#include "kernels/attention_decode.h"
-#include "kernels/attention_integer.h"
-#include "kernels/attention_prefill.h"
-#include "kernels/peak.h"
-#include "kernels/sampling.h"
+#include "kernels/attention/decode.h"
+#include "kernels/attention/peak.h"
+#include "kernels/attention/prefill.h"
+#include "kernels/integer/attend.h"
+#include "kernels/sampling/floats.h"
 
 const attention_kernels ISA(attention) = {
     .lanes = LANES,

@@ -66,12 +66,12 @@ static ps_array read_uniforms(call *c, shape batch) {
     if (!same_shape(start, wanted))
         fail(c, PyExc_ValueError, "u has shape %R; it must %s %R", shown(c, shape_of(&u)),
              has_size ? "be" : "start with the batch's,", shown(c, wanted));
-    bool plain = u.dtype == PS_F64 && is_contiguous(&u, false) && (uintptr_t)u.data % 8 == 0;
-    ps_array numbers = plain ? u : new_result(c, PS_F64, shape_of(&u), false).array;
+    bool in_place = u.dtype == PS_F64 && is_contiguous(&u, false) && (uintptr_t)u.data % 8 == 0;
+    ps_array numbers = in_place ? u : new_result(c, PS_F64, shape_of(&u), false).array;
     double *values = numbers.data;
     batch_shape all = batch_of(&u, 0);
     for (size_t i = 0; i < all.count && !c->failed; i++) {
-        if (!plain)
+        if (!in_place)
             values[i] = read_real(u.dtype, batch_item(&all, i, &u, 0));
         check_fraction(c, values[i]);
     }

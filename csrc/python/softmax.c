@@ -78,20 +78,20 @@ static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array second, ps_
     /* Along one axis, an array in Fortran order keeps that order, as in NumPy. */
     bool fortran = x.ndim > 1 && !is_contiguous(&x, false) && is_contiguous(&x, true) &&
                    is_one_axis(options.axes);
-    result out = open_output(c, dtype, s, fortran, reduces ? NULL : &x), beside = NO_RESULT;
+    result out = open_output(c, dtype, s, fortran, reduces ? NULL : &x), extra = NO_RESULT;
     if (read_flag(c, name.return_sign)) {
         static double one = 1;
-        beside = new_result(c, dtype, s, false);
+        extra = new_result(c, dtype, s, false);
         options.second = second.dtype ? second : (ps_array){.data = &one, .dtype = PS_F64};
     }
     if (read_flag(c, name.return_lse)) {
-        beside = new_result(c, dtype, reduced_shape(c, &x, &options), false);
+        extra = new_result(c, dtype, reduced_shape(c, &x, &options), false);
         op = op == PS_SOFTMAX ? PS_SOFTMAX_AND_LSE : op;
     }
     if (start_work(c, count_of(shape_of(&x))) &&
-        finish_work(c, ps_softmax(op, x, &options, out.array, beside.array)))
+        finish_work(c, ps_softmax(op, x, &options, out.array, extra.array)))
         fail(c, PyExc_RuntimeError, "lengths changed during the call");
-    return with_extra(c, close_output(c, &out), as_scalar(c, beside.object));
+    return with_extra(c, close_output(c, &out), as_scalar(c, extra.object));
 }
 
 PyObject *py_softmax(call *c) {

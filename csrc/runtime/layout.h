@@ -98,7 +98,7 @@ static inline matrix row_from(const row_view *row, size_t first) {
 }
 
 /* Whether a row is a plain C array of the wanted type, which kernels use without a copy. */
-static inline bool is_plain(const matrix *m, size_t row, ps_dtype wanted) {
+static inline bool is_c_array(const matrix *m, size_t row, ps_dtype wanted) {
     return m->dtype == wanted && m->column_stride == dtype_size(wanted) &&
            ((uintptr_t)matrix_row(m, row) & (uintptr_t)(dtype_size(wanted) - 1)) == 0;
 }

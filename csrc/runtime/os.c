@@ -75,10 +75,10 @@ bool os_start_thread(void (*body)(void)) {
 static _Atomic(const fork_hooks *) hooks_of[HOOK_OWNERS];
 static bool watching_forks;
 
-#define CALL_HOOKS(moment)                                                                         \
+#define CALL_HOOKS(event)                                                                          \
     for (int owner = 0; owner < HOOK_OWNERS; owner++)                                              \
-        if (hooks_of[owner] && hooks_of[owner]->moment)                                            \
-    hooks_of[owner]->moment()
+        if (hooks_of[owner] && hooks_of[owner]->event)                                             \
+    hooks_of[owner]->event()
 
 static void before_fork(void) {
     os_lock();

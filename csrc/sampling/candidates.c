@@ -114,7 +114,7 @@ static double unit_for(double value) {
 }
 
 ps_status candidates_load(candidates *c, const logits_source *source, double first_temperature) {
-    bool plain = logits_are_plain(source), doubles = source->logits.dtype == PS_F64;
+    bool in_place = logits_are_ready(source), doubles = source->logits.dtype == PS_F64;
     c->count = c->vocabulary;
     c->bans = 0;
     c->temperature = (temperature)TEMPERATURE_ONE;
@@ -122,13 +122,13 @@ ps_status candidates_load(candidates *c, const logits_source *source, double fir
     c->cache.pending = NULL;
     c->cache.exact = doubles ? c->cache.doubles : NULL;
     c->unit = doubles ? unit_for(first_temperature) : 1;
-    c->cache.logits = plain ? (const float *)source->logits.data : c->cache.own.logits;
+    c->cache.logits = in_place ? (const float *)source->logits.data : c->cache.own.logits;
     if (doubles)
         load_double_logits(c->table, source, c->unit, c->cache.doubles, c->cache.own.logits);
-    else if (!plain)
+    else if (!in_place)
         load_logits(c->table, source, c->cache.own.logits);
     logits_changed(c);
-    if (plain && source->penalties)
+    if (in_place && source->penalties)
         defer_penalties(c, source->penalties);
 
     if (isnan(c->max))

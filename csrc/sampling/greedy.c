@@ -21,7 +21,7 @@ static int64_t id_or_status(choice best) {
 
 static choice best_of_pieces(const kernel_table *table, const logits_source *source) {
     const row_view *row = &source->logits;
-    bool plain = logits_are_plain(source), doubles = row->dtype == PS_F64;
+    bool in_place = logits_are_ready(source), doubles = row->dtype == PS_F64;
     union {
         float floats[LOGITS_PIECE];
         double doubles[LOGITS_PIECE];
@@ -30,8 +30,8 @@ static choice best_of_pieces(const kernel_table *table, const logits_source *sou
     choice best = {-INFINITY, 0};
     for (size_t first = 0; first < row->length && !isnan(best.logit); first += LOGITS_PIECE) {
         size_t n = min_size(row->length - first, LOGITS_PIECE);
-        const float *floats = plain ? (const float *)row->data + first : buffer.floats;
-        if (!plain)
+        const float *floats = in_place ? (const float *)row->data + first : buffer.floats;
+        if (!in_place)
             read_allowed_piece(table, doubles ? table->f64 : table->f32, source, first, n, &buffer);
         double max = doubles ? table->f64->maximum(buffer.doubles, n)
                              : table->sampling->bucket_maxima(floats, n, bucket_max);

@@ -1,8 +1,8 @@
 #include "sampling/logits.h"
 
-bool logits_are_plain(const logits_source *source) {
+bool logits_are_ready(const logits_source *source) {
     matrix row = row_from(&source->logits, 0);
-    return is_plain(&row, 0, PS_F32) && !source->allowed.dtype;
+    return is_c_array(&row, 0, PS_F32) && !source->allowed.dtype;
 }
 
 /* Words past the end of a bitmask ban their tokens. */

@@ -10,7 +10,7 @@ typedef struct {
 } logits_source;
 
 /* Whether the row can be used where it lies, but for its penalties. */
-bool logits_are_plain(const logits_source *source);
+bool logits_are_ready(const logits_source *source);
 /* Without penalties: up to LOGITS_PIECE logits, from a multiple of that on, in the type of `real`.
  */
 void read_allowed_piece(const kernel_table *table, const real_kernels *real,

@@ -85,16 +85,17 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
 }
 
 /* Short rows with no stage but one temperature, as a policy's actions are, lie one to a lane. */
-static bool suits_lanes(const sample_job *job) {
-    bool suits = job->u && job->draws == 1 && job->batch.count >= LEAST_LANES &&
-                 axis_size(&job->logits, -1) <= SHORT_ROW && job->options->allowed.dtype != PS_I32;
-    for (int i = 0; suits && i < PS_ROW_STAGES; i++) {
+static bool can_use_lanes(const sample_job *job) {
+    bool possible = job->u && job->draws == 1 && job->batch.count >= LEAST_LANES &&
+                    axis_size(&job->logits, -1) <= SHORT_ROW &&
+                    job->options->allowed.dtype != PS_I32;
+    for (int i = 0; possible && i < PS_ROW_STAGES; i++) {
         double value = setting_of(job, 0, (ps_setting)i);
-        suits = !job->options->settings[i].ndim &&
-                (i == PS_TEMPERATURE ? value > 0 && !is_extreme_temperature(value)
-                                     : value == default_recipe.settings[i]);
+        possible = !job->options->settings[i].ndim &&
+                   (i == PS_TEMPERATURE ? value > 0 && !is_extreme_temperature(value)
+                                        : value == default_recipe.settings[i]);
     }
-    return suits;
+    return possible;
 }
 
 /* The loops run over the rows, which compilers vectorise. */
@@ -175,7 +176,7 @@ int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, p
     job.draws = results / rows;
     job.many_draws = job.draws > 4 + 4 * n / WEIGHT_CHUNK;
     ps_status status;
-    if (suits_lanes(&job)) {
+    if (can_use_lanes(&job)) {
         status = parallel_for(sample_lanes, &job, rows, (double)(rows * (n + 4)),
                               n * LANE_PITCH * (2 * sizeof(double) + sizeof(float)), FP_IEEE);
     } else {

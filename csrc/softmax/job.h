@@ -62,7 +62,7 @@ static inline bool has_second(const softmax_job *job) { return job->arrays[SECON
 
 /* Whether a softmax or its log also gives each row's log-sum-exp. */
 static inline bool has_lse(const softmax_job *job) {
-    return job->result == EVERY_ELEMENT && job->arrays[BESIDE].dtype;
+    return job->result == EVERY_ELEMENT && job->arrays[EXTRA].dtype;
 }
 
 static inline bool has_row_results(const softmax_job *job) {

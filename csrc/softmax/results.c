@@ -4,7 +4,7 @@
 #include "softmax/top.h"
 
 static uint64_t target_of(const strip *s, size_t row) {
-    return (uint64_t)read_integer(s->of[BESIDE].dtype, matrix_row(&s->of[BESIDE], row));
+    return (uint64_t)read_integer(s->of[EXTRA].dtype, matrix_row(&s->of[EXTRA], row));
 }
 
 bool needs_sums(const softmax_job *job, const strip *s) {
@@ -52,7 +52,7 @@ void write_whole_row_results(const softmax_job *job, const matrix *to, size_t ro
 }
 
 void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    const matrix *to = &s->of[has_lse(job) ? BESIDE : OUT];
+    const matrix *to = &s->of[has_lse(job) ? EXTRA : OUT];
     if (job->result == AT_TOP)
         write_top(job, s, w);
     else if (job->result != AT_TARGET && job->elements.count <= MEDIUM_ROW)

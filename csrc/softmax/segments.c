@@ -39,7 +39,7 @@ static matrix rows_of(const softmax_job *job, const segment_batch *b, operand wh
 static void finish_batch(const softmax_job *job, segment_batch *b, const softmax_workspace *w) {
     if (has_row_results(job)) {
         ptrdiff_t offsets[SHORT_BATCH];
-        matrix to = rows_of(job, b, has_lse(job) ? BESIDE : OUT, offsets);
+        matrix to = rows_of(job, b, has_lse(job) ? EXTRA : OUT, offsets);
         write_whole_row_results(job, &to, b->count, w);
     }
     b->count = b->longest = 0;
@@ -104,7 +104,7 @@ static void add_segment(const segment_job *s, size_t row, size_t segment, segmen
     if (s->job->arrays[WHERE].dtype)
         b->starts[WHERE][b->count] = start_of(s, WHERE, row, segment);
     if (has_lse(s->job))
-        b->starts[BESIDE][b->count] = start_of(s, BESIDE, row, segment);
+        b->starts[EXTRA][b->count] = start_of(s, EXTRA, row, segment);
     b->lengths[b->count++] = length;
     b->longest = max_size(b->longest, length);
 }

@@ -130,8 +130,8 @@ static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode)
 }
 
 static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softmax_options *options,
-               ps_array out, ps_array beside) {
-    if (batch_of(&out, 0).count == 0 && (!beside.dtype || batch_of(&beside, 0).count == 0))
+               ps_array out, ps_array extra) {
+    if (batch_of(&out, 0).count == 0 && (!extra.dtype || batch_of(&extra, 0).count == 0))
         return PS_OK;
     const kernel_table *table = current_kernels();
     double divisor = options->temperature;
@@ -146,7 +146,7 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     job.arrays[WHERE] = options->where;
     job.arrays[SECOND] = options->second;
     job.arrays[OUT] = out;
-    job.arrays[BESIDE] = beside;
+    job.arrays[EXTRA] = extra;
     job.temperature.value = divisor;
     job.table = table;
     job.kernels = in_double ? table->f64 : table->f32;
@@ -166,12 +166,12 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
 }
 
 int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out,
-               ps_array beside) {
+               ps_array extra) {
     result_kind result = is_softmax(op) || op == PS_LOG_SOFTMAX ? EVERY_ELEMENT
                          : op == PS_KL_DIVERGENCE               ? DIVERGENCE
                          : options->second.dtype                ? WEIGHTED
                                                                 : PER_ROW;
-    return run(op, result, x, options, out, beside);
+    return run(op, result, x, options, out, extra);
 }
 
 int ps_token_logprobs(ps_array logits, ps_array targets, double divisor, ps_array where,

@@ -109,7 +109,7 @@ TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size
 TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
                                 size_t first, size_t n, const softmax_workspace *w) {
     matrix x = submatrix(&s->of[X], row, first), where = s->of[WHERE];
-    if (is_plain(&x, 0, dtype) && !where.dtype)
+    if (is_c_array(&x, 0, dtype) && !where.dtype)
         return matrix_row(&x, 0);
     job->kernels->read(&x, 1, n, w->values, 0);
     if (where.dtype) {
@@ -201,7 +201,7 @@ TEMPLATE void write_logprobs(ps_dtype dtype, const softmax_job *job, const char 
 TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *s,
                            const softmax_workspace *w) {
     size_t k = axis_size(&job->arrays[OUT], -1);
-    ptrdiff_t id_stride = axis_stride(&job->arrays[BESIDE], -1);
+    ptrdiff_t id_stride = axis_stride(&job->arrays[EXTRA], -1);
     arena scratch = w->top;
     top_workspace top = lay_out(job, &scratch);
     bool small_row = job->elements.count <= LEAST_TOP_ROOM;
@@ -216,7 +216,7 @@ TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *
         /* Write their log-probabilities, and then their ids. */
         write_logprobs(dtype, job, top.list.logits, k, normaliser_of(job, row, w),
                        matrix_row(&s->of[OUT], row));
-        char *to = matrix_row(&s->of[BESIDE], row);
+        char *to = matrix_row(&s->of[EXTRA], row);
         const int64_t *ids = top.list.ids;
         for (size_t i = 0; i < k; i++)
             memcpy(to + (ptrdiff_t)i * id_stride, &ids[i], sizeof *ids);

@@ -145,8 +145,8 @@ void run_weighted(const softmax_job *job, const strip *s, const softmax_workspac
         }
     }
     /* A negative sum has no log, unless the caller takes its sign. */
-    if (s->of[BESIDE].dtype)
-        job->kernels->write_transposed(&s->of[BESIDE], s->rows, 1, signs, 0);
+    if (s->of[EXTRA].dtype)
+        job->kernels->write_transposed(&s->of[EXTRA], s->rows, 1, signs, 0);
     else
         for (size_t row = 0; row < s->rows; row++)
             logs[row] = signs[row] < 0 ? NAN : logs[row];

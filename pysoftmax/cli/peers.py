@@ -74,8 +74,8 @@ def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> Entrie
     if _has_onnx() and name != "logsumexp":
         entries["ONNX Runtime"] = partial(_onnx, name.title().replace("_", ""), [x], axis=axis)
     # XNNPACK is handed no array, so it would be flattered on a tiny one.
-    suits = name == "softmax" and axis in (-1, x.ndim - 1) and x.dtype == np.float32
-    if suits and x.flags.c_contiguous and x.size > 1000 and find_spec("ai_edge_litert"):
+    takes_it = name == "softmax" and axis in (-1, x.ndim - 1) and x.dtype == np.float32
+    if takes_it and x.flags.c_contiguous and x.size > 1000 and find_spec("ai_edge_litert"):
         entries["XNNPACK"] = partial(_engine, "xnnpack", "softmax", x)
     return entries
 

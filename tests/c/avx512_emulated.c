@@ -184,7 +184,7 @@ static inline __m512i shifted_with_sign(__m512i a, int bits) {
 
 #ifdef PS_BYTE_DOT
 #define ISA(name) avx512_vnni_##name
-#include "kernels/attention_integer.h"
+#include "kernels/integer/attend.h"
 #else
 #define ISA(name) avx512_##name
 #include "kernels/all.h"

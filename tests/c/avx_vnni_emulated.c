@@ -21,4 +21,4 @@ DOT_PRODUCT(dot_pairs, __m256i, int16_t, int16_t)
 #include "simd/avx2.h"
 
 #define ISA(name) avx2_vnni_##name
-#include "kernels/attention_integer.h"
+#include "kernels/integer/attend.h"

@@ -4,8 +4,8 @@
 #ifndef PS_KERNELS_ATTENTION_DECODE_H
 #define PS_KERNELS_ATTENTION_DECODE_H
 
-#include "kernels/attention_dots.h"
-#include "kernels/attention_score.h"
+#include "kernels/attention/dots.h"
+#include "kernels/attention/score.h"
 
 static void decode_scores(const head_tile *heads, size_t count) {
     const key_tile *tile = &heads->tile;

@@ -1,6 +1,6 @@
 /* The sampling kernels that are compiled with double vectors. */
-#ifndef PS_KERNELS_SAMPLING_DOUBLE_H
-#define PS_KERNELS_SAMPLING_DOUBLE_H
+#ifndef PS_KERNELS_SAMPLING_DOUBLES_H
+#define PS_KERNELS_SAMPLING_DOUBLES_H
 
 #include "kernels/move.h"
 

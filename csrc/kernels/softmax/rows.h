@@ -1,6 +1,6 @@
 /* The steps of a softmax on plain rows. */
-#ifndef PS_KERNELS_SOFTMAX_H
-#define PS_KERNELS_SOFTMAX_H
+#ifndef PS_KERNELS_SOFTMAX_ROWS_H
+#define PS_KERNELS_SOFTMAX_ROWS_H
 
 #include "kernels/exp.h"
 

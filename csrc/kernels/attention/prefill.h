@@ -3,8 +3,8 @@
 #ifndef PS_KERNELS_ATTENTION_PREFILL_H
 #define PS_KERNELS_ATTENTION_PREFILL_H
 
-#include "kernels/attention_score.h"
-#include "kernels/softmax.h"
+#include "kernels/attention/score.h"
+#include "kernels/softmax/rows.h"
 
 enum { PREFILL_BLOCK = PREFILL_VECTORS * LANES };
 
@@ -173,7 +173,7 @@ static NOINLINE void prefill_weights(const query_block *block, float *scores, si
 
 /* How many of the tile's keys the first half of the rows may see, in whole microkernels. */
 TEMPLATE size_t count_shared_keys(const key_tile *tile, const score_rule *rule) {
-    if (rule->plain_end == tile->end)
+    if (rule->common_end == tile->end)
         return tile->end - tile->first;
     size_t end = (size_t)row_max(rule->end, PREFILL_BLOCK / 2);
     return min_size(round_up(end - tile->first, TILE_OVERSHOOT), tile->end - tile->first);
@@ -181,15 +181,15 @@ TEMPLATE size_t count_shared_keys(const key_tile *tile, const score_rule *rule) 
 
 static void prefill_tile(const query_block *block, const key_tile *tile, const score_rule *rule) {
     assert(block->rows <= PREFILL_BLOCK && tile->first < tile->end && tile->end <= KEY_TILE);
-    assert(!tile->keys.row_offsets && is_plain(&tile->keys, tile->first, PS_F32));
-    assert(!tile->values.row_offsets && is_plain(&tile->values, tile->first, PS_F32));
+    assert(!tile->keys.row_offsets && is_c_array(&tile->keys, tile->first, PS_F32));
+    assert(!tile->values.row_offsets && is_c_array(&tile->values, tile->first, PS_F32));
     bool half = is_half_empty(block);
     term_count keys = {half ? 0 : count_shared_keys(tile, rule), tile->end - tile->first, half};
     prefill_dots(block, tile, tile->first, tile->first + keys.shared, true);
     if (keys.shared < keys.total)
         prefill_dots(block, tile, tile->first + keys.shared, tile->end, false);
-    prefill_apply_rule(block, tile->first, rule->plain_first, rule);
-    prefill_apply_rule(block, rule->plain_end, tile->end, rule);
+    prefill_apply_rule(block, tile->first, rule->common_first, rule);
+    prefill_apply_rule(block, rule->common_end, tile->end, rule);
 
     float *weights = block->scores + tile->first * PREFILL_BLOCK;
     vec carry[PREFILL_VECTORS];

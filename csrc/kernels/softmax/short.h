@@ -3,7 +3,7 @@
 #define PS_KERNELS_SOFTMAX_SHORT_H
 
 #include "kernels/log.h"
-#include "kernels/softmax.h"
+#include "kernels/softmax/rows.h"
 
 /* 0 for a row of -inf. */
 TEMPLATE vec inverse_of_sum(vec high, vec low) {

@@ -1,8 +1,8 @@
 /* The sums of a KL divergence. It is a small difference of large numbers, so they are in double. */
-#ifndef PS_KERNELS_DIVERGENCE_H
-#define PS_KERNELS_DIVERGENCE_H
+#ifndef PS_KERNELS_SOFTMAX_DIVERGENCE_H
+#define PS_KERNELS_SOFTMAX_DIVERGENCE_H
 
-#include "kernels/softmax.h"
+#include "kernels/softmax/rows.h"
 
 typedef struct {
     shifter of_x, of_y;

@@ -1,11 +1,11 @@
 /* Attention on a page of integers, for any number of rows. Integer sums are exact and each row's
  * float steps are its own, so a row has the same bits in any block. */
-#ifndef PS_KERNELS_ATTENTION_INTEGER_H
-#define PS_KERNELS_ATTENTION_INTEGER_H
+#ifndef PS_KERNELS_INTEGER_ATTEND_H
+#define PS_KERNELS_INTEGER_ATTEND_H
 
-#include "kernels/attention_score.h"
-#include "kernels/integer_products.h"
-#include "kernels/quantise.h"
+#include "kernels/attention/score.h"
+#include "kernels/integer/products.h"
+#include "kernels/integer/quantise.h"
 
 /* One number for each row of a block. Steps across lanes take four rows at a time. */
 typedef struct {
@@ -351,7 +351,7 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
     if (tile->next.data)
         fetch_rare_parts(tile->head, tile->next);
 
-    bool hides = rule->plain_first != 0 || rule->plain_end != PAGE_TOKENS;
+    bool hides = rule->common_first != 0 || rule->common_end != PAGE_TOKENS;
     if (hides)
         apply_rule_to_rows(block->scores, PAGE_TOKENS, block->rows, tile->first, tile->end, rule);
     if (tile->head.format->number_bytes == 1 && hides)

@@ -12,13 +12,13 @@
  *                        | d0: t2 t3 | d1: t2 t3 | ... | d15: t2 t3 |   and so on to token 127;
  *        dims 16-31:     | d16: t0 t1 | ...
  *
- * x86 multiplies unsigned bytes by signed ones. So an int8 key has KEY_BIAS added and meets a
+ * x86 multiplies unsigned bytes by signed ones. So an int8 key has KEY_ZERO_POINT added and meets a
  * signed query, and a value stays signed and meets an unsigned weight. */
-#ifndef PS_KERNELS_QUANTISE_H
-#define PS_KERNELS_QUANTISE_H
+#ifndef PS_KERNELS_INTEGER_QUANTISE_H
+#define PS_KERNELS_INTEGER_QUANTISE_H
 
-#include "kernels/key_frame.h"
-#include "kernels/rotate.h"
+#include "kernels/integer/key_frame.h"
+#include "kernels/integer/rotate.h"
 
 /* No int32 sum can overflow. By Cauchy and Schwarz, a run's dot product is at most the product of
  * two 2-norms, to each of which rounding adds under 6. A sum of values is at most the largest of
@@ -74,10 +74,10 @@ TEMPLATE void quantise_four(const float *rows, size_t count, size_t pitch, size_
 
 /* Puts one run of a token's integers into K. */
 TEMPLATE void pack_key(size_t bytes, const int16_t *numbers, size_t n, char *to) {
-    uint8_t biased[SCALE_RUN];
+    uint8_t shifted[SCALE_RUN];
     for (size_t i = 0; bytes == 1 && i < round_up(n, WORD_BYTES); i++)
-        biased[i] = (uint8_t)(numbers[i] + KEY_BIAS);
-    const char *words = bytes == 1 ? (const char *)biased : (const char *)numbers;
+        shifted[i] = (uint8_t)(numbers[i] + KEY_ZERO_POINT);
+    const char *words = bytes == 1 ? (const char *)shifted : (const char *)numbers;
     for (size_t word = 0; word < words_in(n, bytes); word++)
         memcpy(to + word * CACHE_LINE, words + word * WORD_BYTES, WORD_BYTES);
 }
@@ -156,7 +156,7 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
     const char *words = key_words(head, slot);
     for (size_t run = 0; run < runs_in(dim); run++) {
         union {
-            uint8_t biased[SCALE_RUN];
+            uint8_t shifted[SCALE_RUN];
             int16_t wide[SCALE_RUN];
         } numbers;
         size_t n = run_length(dim, run);
@@ -165,7 +165,7 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
         float scale = fabsf(key_scales(head, run)[slot]);
         for (size_t i = 0; i < n; i++)
             key[run * SCALE_RUN + i] =
-                scale * (float)(bytes == 1 ? numbers.biased[i] - KEY_BIAS : numbers.wide[i]);
+                scale * (float)(bytes == 1 ? numbers.shifted[i] - KEY_ZERO_POINT : numbers.wide[i]);
     }
 }
 
@@ -203,7 +203,8 @@ static void read_value(page_head head, size_t slot, float *value) {
 
 /* Queries */
 
-/* Writes a run of a query as it will meet int8 keys. Returns the offset that undoes their bias. */
+/* Writes a run of a query as it will meet int8 keys. Returns the offset that undoes their zero
+ * point. */
 TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, char *row) {
     int32_t sum = 0;
     n = round_up(n, WORD_BYTES);
@@ -218,7 +219,7 @@ TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, ch
         EACH(j, 4)
             ((int16_t *)row)[run * SCALE_RUN + i + j] = numbers[i + (j == 1 || j == 2 ? 3 - j : j)];
 #endif
-    return FLIPS_BYTES ? 0 : -KEY_BIAS * sum;
+    return FLIPS_BYTES ? 0 : -KEY_ZERO_POINT * sum;
 }
 
 TEMPLATE void round_queries_as(size_t bytes, page_head head, bool plain, const float *queries,

@@ -3,7 +3,7 @@
 #ifndef PS_KERNELS_SOFTMAX_MEDIUM_H
 #define PS_KERNELS_SOFTMAX_MEDIUM_H
 
-#include "kernels/softmax_short.h"
+#include "kernels/softmax/short.h"
 
 /* Lane i of the result is the maximum, or the sum, of rows[i]. */
 TEMPLATE vec reduce_each(vec rows[LANES], bool max) {
@@ -112,7 +112,7 @@ TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t 
 
 static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
                         const temperature *t, const matrix *to, void *results) {
-    assert(rows <= SHORT_BATCH && is_plain(x, 0, REAL_DTYPE) && is_plain(to, 0, REAL_DTYPE));
+    assert(rows <= SHORT_BATCH && is_c_array(x, 0, REAL_DTYPE) && is_c_array(to, 0, REAL_DTYPE));
     for (size_t row = 0; row < rows; row += LANES) {
         matrix from = submatrix(x, row, 0), into = submatrix(to, row, 0);
         if (op == PS_SOFTMAX)

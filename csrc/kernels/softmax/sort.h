@@ -1,9 +1,9 @@
 /* Sorts logits without a branch on them. One counting pass over equal ranges of value leaves each
  * near its place, which comparing it with its neighbours then finds. */
-#ifndef PS_KERNELS_SORT_H
-#define PS_KERNELS_SORT_H
+#ifndef PS_KERNELS_SOFTMAX_SORT_H
+#define PS_KERNELS_SOFTMAX_SORT_H
 
-#include "kernels/softmax.h"
+#include "kernels/softmax/rows.h"
 
 /* Logits this low are usually masked. They would stretch the ranges, so they all share the last. */
 #define MASKED_LOGIT -1e4f

@@ -57,7 +57,7 @@ TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, 
 TEMPLATE void apply_rule_to_rows(float *scores, size_t pitch, size_t rows, size_t first, size_t end,
                                  const score_rule *rule) {
     for (size_t key = first / LANES * LANES; key < end; key += LANES) {
-        if (key >= rule->plain_first && key + LANES <= rule->plain_end)
+        if (key >= rule->common_first && key + LANES <= rule->common_end)
             continue;
         vec keys = vadd(vsplat((float)key), vlane_numbers());
         for (size_t row = 0; row < rows; row++) {

@@ -1,8 +1,8 @@
 /* For int8, a rotation spreads a head's few large dimensions over all: signs from a fixed table,
  * then a Hadamard transform on blocks of 128, 64, 32 or 16. Up to 15 dimensions are left as they
  * are. Stored caches depend on it. */
-#ifndef PS_KERNELS_ROTATE_H
-#define PS_KERNELS_ROTATE_H
+#ifndef PS_KERNELS_INTEGER_ROTATE_H
+#define PS_KERNELS_INTEGER_ROTATE_H
 
 #include "kernels/vector.h"
 

@@ -1,6 +1,6 @@
 /* The most arithmetic that a core can do: as many independent chains as a register tile has. */
-#ifndef PS_KERNELS_PEAK_H
-#define PS_KERNELS_PEAK_H
+#ifndef PS_KERNELS_ATTENTION_PEAK_H
+#define PS_KERNELS_ATTENTION_PEAK_H
 
 #include "kernels/vector.h"
 

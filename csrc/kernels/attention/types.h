@@ -1,6 +1,6 @@
 /* What the attention kernels and their driver hand to each other. */
-#ifndef PS_ATTENTION_TYPES_H
-#define PS_ATTENTION_TYPES_H
+#ifndef PS_KERNELS_ATTENTION_TYPES_H
+#define PS_KERNELS_ATTENTION_TYPES_H
 
 #include "runtime/layout.h"
 #include "tuning.h"
@@ -15,7 +15,7 @@ typedef struct {
     bool alibi;
     const float *bias; /* null, or laid out like the scores */
     /* Keys in this range need none of the rule. */
-    size_t plain_first, plain_end;
+    size_t common_first, common_end;
     /* For each row. It sees keys [first, end), and loses slope * max(left - key, key - right). */
     float first[MAX_BLOCK_ROWS], end[MAX_BLOCK_ROWS];
     float left[MAX_BLOCK_ROWS], right[MAX_BLOCK_ROWS], slope[MAX_BLOCK_ROWS];

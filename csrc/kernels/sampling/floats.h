@@ -1,8 +1,8 @@
 /* Passes over logits and weights, from which the sampling stages are built. */
-#ifndef PS_KERNELS_SAMPLING_H
-#define PS_KERNELS_SAMPLING_H
+#ifndef PS_KERNELS_SAMPLING_FLOATS_H
+#define PS_KERNELS_SAMPLING_FLOATS_H
 
-#include "kernels/softmax.h"
+#include "kernels/softmax/rows.h"
 
 static bool has_nan(const float *x, size_t n) {
     bool found = false;

@@ -24,8 +24,8 @@
  * that the factors would ruin, as when a quiet channel wakes or a loud one dies down, is held
  * without them, which a negative scale marks. All of it follows from earlier tokens, so appending
  * never changes a token that is already there. */
-#ifndef PS_PAGE_FORMAT_H
-#define PS_PAGE_FORMAT_H
+#ifndef PS_KERNELS_INTEGER_PAGE_FORMAT_H
+#define PS_KERNELS_INTEGER_PAGE_FORMAT_H
 
 #include "runtime/arena.h"
 
@@ -39,7 +39,7 @@ enum {
     /* A cache keeps its first keys as floats, since there is nothing yet to learn a frame from. */
     EXACT_KEYS = 32,
     FRAME_SAMPLES = 27,
-    KEY_BIAS = 128, /* what is added to an int8 key, to make it unsigned */
+    KEY_ZERO_POINT = 128, /* what is added to an int8 key, to make it unsigned */
     NO_SLOT = PAGE_TOKENS
 };
 

@@ -1,6 +1,6 @@
 /* Learns a page's frame from sample keys, and takes keys into it. page_format.h says what it is. */
-#ifndef PS_KERNELS_KEY_FRAME_H
-#define PS_KERNELS_KEY_FRAME_H
+#ifndef PS_KERNELS_INTEGER_KEY_FRAME_H
+#define PS_KERNELS_INTEGER_KEY_FRAME_H
 
 #include "kernels/vector.h"
 

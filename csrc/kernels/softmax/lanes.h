@@ -3,7 +3,7 @@
 #ifndef PS_KERNELS_SOFTMAX_LANES_H
 #define PS_KERNELS_SOFTMAX_LANES_H
 
-#include "kernels/softmax_short.h"
+#include "kernels/softmax/short.h"
 
 /* Up to LANES neighbouring rows. */
 typedef struct {

@@ -1,9 +1,9 @@
 /* What the integer kernels and their drivers hand to each other. */
-#ifndef PS_INTEGER_TYPES_H
-#define PS_INTEGER_TYPES_H
+#ifndef PS_KERNELS_INTEGER_TYPES_H
+#define PS_KERNELS_INTEGER_TYPES_H
 
-#include "kernels/attention_types.h"
-#include "kernels/page_format.h"
+#include "kernels/attention/types.h"
+#include "kernels/integer/page_format.h"
 
 /* Rows of integers, in the form in which this CPU multiplies them. For each run, a row has a scale,
  * and an offset that its sums start from. Those are [run][run_pitch]. */

@@ -1,0 +1,68 @@
+/* What the sampling kernels and their drivers hand to each other. */
+#ifndef PS_KERNELS_SAMPLING_TYPES_H
+#define PS_KERNELS_SAMPLING_TYPES_H
+
+#include "kernels/softmax/types.h"
+
+/* Parallel arrays. Null ids stand for first_id, first_id + 1, ...; weights may be null too. */
+typedef struct {
+    float *logits, *weights;
+    int32_t *ids;
+    size_t first_id;
+} token_arrays;
+
+/* A token's uniform number in a Gumbel draw, times 2^32: a counter-based hash of a step's key and
+ * the id. Seeded texts depend on it. The rounds are Wellons's triple32. */
+static inline uint32_t gumbel_uniform(uint64_t key, uint32_t id) {
+    uint32_t x = id + (uint32_t)key;
+    x = (x ^ x >> 17) * 0xed5ad4bbu;
+    x = (x ^ x >> 11 ^ (uint32_t)(key >> 32)) * 0xac4c1b51u;
+    x = (x ^ x >> 15) * 0x31848babu;
+    return x ^ x >> 14;
+}
+
+typedef struct {
+    double above, equal;
+} mass_split;
+
+typedef struct {
+    double sum, squares;
+} moments;
+
+/* How many logits reach some floor, the least of those, and the greatest of the others. */
+typedef struct {
+    size_t count;
+    float least, next;
+} logit_split;
+
+/* Outputs of these kernels need room for MAX_LANES elements more than they hold. */
+typedef struct {
+    /* The maximum of each BUCKET elements. Returns the overall one, or any NaN. */
+    float (*bucket_maxima)(const float *x, size_t n, float *bucket_max);
+    /* Sets x to -inf where its bit is clear. */
+    void (*ban)(float *x, size_t n, const uint32_t *bits);
+    /* Sums numbers in [0, 1] with almost no rounding. */
+    double (*sum)(const float *weights, size_t n);
+    /* Copies the tokens whose key is at least the threshold, in place if need be; counts them. */
+    size_t (*keep)(const float *keys, size_t n, float threshold, const token_arrays *from,
+                   const token_arrays *to);
+    /* The first index that holds the value, or n. */
+    size_t (*find_equal)(const float *x, size_t n, float value);
+    /* For these two, null weights are all 1. */
+    mass_split (*split_mass)(const float *keys, const float *weights, size_t n, float pivot);
+    size_t (*keep_side)(const float *keys, const float *weights, size_t n, float pivot, bool above,
+                        float *kept_keys, float *kept_weights);
+    /* For rows stored as columns: exp((x - max) / temperature) in place, as exp_sum finds it. */
+    void (*short_weights)(float *columns, size_t pitch, size_t rows, size_t n,
+                          const temperature *t);
+    logit_split (*split_logits)(const float *x, size_t n, float floor);
+    /* For each token of `from`, weight * bound less a lower bound on its gumbel_uniform. */
+    void (*race_margins)(const token_arrays *from, size_t n, uint64_t key, float bound,
+                         float *margins);
+    /* Of x - origin, over the x that reach the floor. */
+    moments (*moments_from)(const float *x, size_t n, float floor, double origin);
+    /* (x - origin) * unit. What is finite stays so, and what is below the origin stays below 0. */
+    void (*narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
+} sampling_kernels;
+
+#endif
