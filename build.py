@@ -22,10 +22,17 @@ from setuptools.command.bdist_wheel import bdist_wheel  # noqa: E402
 from setuptools.command.build_ext import build_ext  # noqa: E402
 
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+# These come after the user's CFLAGS, and undo any -ffast-math or -Ofast. The linker needs them too,
+# or it adds code that makes the whole process flush subnormal numbers.
+IEEE_FLAGS = "-O3 -fno-fast-math -fno-unsafe-math-optimizations"
 # Kernels ask for FMA and for their instruction set themselves, so results don't depend on the
 # compiler's choices, and one binary runs on every CPU.
-GCC_FLAGS = "-std=c11 -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -fvisibility=hidden"
-MSVC_FLAGS = "/std:c11 /O2 /fp:precise /experimental:c11atomics"
+GCC_FLAGS = f"-std=c11 {IEEE_FLAGS} -ffp-contract=off -fno-math-errno -fno-trapping-math"
+GCC_FLAGS += " -fvisibility=hidden"
+# MSVC has no pragma to unroll a loop or to choose an instruction set. /O2 unrolls those of constant
+# length once /Ob3 has inlined them, and each file of kernels gets its own /arch.
+MSVC_FLAGS = "/std:c11 /O2 /Ob3 /fp:precise /experimental:c11atomics"
+MSVC_ARCHES = {"avx2": "/arch:AVX2", "avx512": "/arch:AVX512"}
 
 
 def make_bindings() -> FFI:
@@ -63,6 +70,7 @@ class BuildCore(build_ext):
             ext.extra_compile_args = [*GCC_FLAGS.split(), "-g" if debugging else "-g0"]
             if os.name == "nt":  # mingw's gcc spills vectors to a stack that it does not align
                 ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
+            ext.extra_link_args = IEEE_FLAGS.split()
             ext.libraries = [] if os.name == "nt" else ["m", "pthread"]
         self.compile_in_parallel()
         super().build_extension(ext)
@@ -71,13 +79,19 @@ class BuildCore(build_ext):
         """setuptools would compile an extension's files one after the other."""
         compile_files = self.compiler.compile
 
+        def compile_one(source: str, extra_postargs: list[str], **options: Any) -> Any:
+            arch = MSVC_ARCHES.get(Path(source).stem.partition("_")[0])
+            if arch and self.compiler.compiler_type == "msvc" and self.plat_name == "win-amd64":
+                extra_postargs = [*extra_postargs, arch]
+            return compile_files([source], extra_postargs=extra_postargs, **options)
+
         def compile_each(sources: list[str], **options: Any) -> Any:
             # The first goes alone, as it may have to set the compiler up.
             objects = compile_files(sources[:1], **options)
             # The kernels take by far the longest, so they start first.
             rest = sorted(sources[1:], key=lambda source: "/isa/" not in source)
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                each = pool.map(lambda source: compile_files([source], **options), rest)
+                each = pool.map(lambda source: compile_one(source, **options), rest)
                 return objects + [made for (made,) in each]
 
         self.compiler.compile = compile_each  # type: ignore[method-assign, assignment, unused-ignore]

@@ -1,7 +1,7 @@
 /* The settings of the whole library, which Python calls through cffi as they are. cffi reads this
  * file, so it has no directives. */
 
-/* Instruction sets are numbered best first among those this CPU has; NULL past the last. */
+/* The rows of kernels that this CPU can run are numbered best first; NULL past the last. */
 const char *ps_isa_name(int index);
 int ps_get_isa(void);
 void ps_set_isa(int index);

@@ -136,9 +136,9 @@ int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array 
 /* The next three are for a cache that no other thread knows. They take the tokens that it holds. */
 /* -> k (Hkv, n, D), v (Hkv, n, Dv) */
 int ps_cache_read(const ps_cache *cache, ps_array k, ps_array v);
-/* Writes them in format 2, unless `records` is null, and returns the number of bytes. */
+/* Writes them in format 3, unless `records` is null, and returns the number of bytes. */
 size_t ps_cache_save(const ps_cache *cache, char *records);
-/* Format 1 or 2, into a new cache, which is only fit to be freed if this fails. If it sets
+/* Format 1, 2 or 3, into a new cache, which is only fit to be freed if this fails. If it sets
  * `borrows`, the records must stay as they are while the cache or any fork of it lives. */
 int ps_cache_load(ps_cache *cache, int format, const ps_cache_counts *counts, const char *records,
                   size_t bytes, bool *borrows);
@@ -200,7 +200,7 @@ typedef struct {
 } ps_sampling_options;
 
 /* logits (..., V) with V < 2^31 -> ids like u, and float64 logprobs like them if that is given. Or
- * without u, float32 probs (..., V). */
+ * without u, float32 or float64 probs (..., V). */
 int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, ps_array ids,
               ps_array logprobs, ps_array probs);
 
@@ -256,7 +256,7 @@ int ps_sampler_reset(ps_sampler *sampler, ps_array prompt, ps_sampler_change *ch
 int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus,
                       ps_sampler_change *change);
 int ps_sampler_rewind(ps_sampler *sampler, int64_t count, ps_sampler_change *change);
-/* One row of logits -> float32 probs. */
+/* One row of logits -> float32 or float64 probs. */
 int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_array probs);
 /* B distinct samplers, logits (B, V) -> ids. All accept their tokens, or none does. Where u is NaN,
  * the number comes from the sampler's stream. The last four have B entries. */

@@ -91,13 +91,13 @@ enum {
 #define KEY_ROUNDING 2.5
 #define DOT_PRODUCT_GAIN 2.5
 
-/* A sample counts as no further from the median than this many median deviations, which for a
- * normal distribution is 6.7 standard ones. */
-#define MEDIAN_DEVIATIONS_KEPT 10.0f
+/* A sample counts as no further from the median than this many times a rough maximum, which for a
+ * normal distribution makes about 7 deviations. */
+#define SAMPLE_REACH 5.0f
 /* A channel whose deviation is below this share of its mean counts as constant. */
 #define LEAST_VARIATION 1e-3f
-/* Below this share, its deviation may be no guide to later keys, so it is raised by no more than
- * the second figure. */
+/* Below this share, its deviation may be no guide to later keys. It then counts as that share, or
+ * as the typical deviation over the second figure if that is less. */
 #define TELLING_VARIATION 0.25f
 #define MOST_GUESSED_FACTOR 3.0f
 /* The deviation of 27 samples is often off by up to this factor. */
@@ -105,11 +105,28 @@ enum {
 /* Channel factors are replaced once keeping them would raise the rounding error by this factor.
  * With 1.3, Pythia's error with int8 was a tenth larger. */
 #define STALE_FACTORS 1.12
-/* A key doesn't fit if what is left of it is 1.6 times as long as usual, or if it is half as long.
+/* Or once one channel has become this many times quieter than they expect. */
+#define STALE_CHANNEL 3.0f
+/* Rounding errs by about a 150th of the deviation with int8, and a 13,000th with int16. A deviation
+ * below three times that is noise. */
+#define INT8_NOISE 0.02f
+#define INT16_NOISE 3e-4f
+/* A key is a misfit if its residual is this many times as long as the samples' mean deviations, or
+ * if it is this many times shorter than the samples. Both keep it within its type's bound. */
+#define INT8_MISFIT_LONGER 5.0f
+#define INT16_MISFIT_LONGER 6.0f
+#define MISFIT_SHORTER 8.0f
+/* Or if this few of its channels, plus six times as many as chance explains, are below this share
+ * of their deviation. */
+#define FEW_NEAR_ZERO 3.0f
+#define NEAR_ZERO 0x1p-8f
+/* Or once a channel's evidence of fading has added up to the first figure. That takes two keys if
+ * it is 1,000 times quieter and four if 100 times, and chance does it for one normal key in 1,000.
  */
-#define MISFIT 4.0f
-/* Factors that could raise a key's squared error this many times are checked for every key. */
-#define UNEVEN_FACTORS 16.0f
+enum { EVIDENCE_OF_FADING = 12, USUAL_HALVINGS = 3, MOST_HALVINGS = 11 };
+/* A channel of values is loud if it is this many times the typical one in every run of tokens. */
+#define LOUD_VALUES 2.0f
+enum { VALUE_RUN = 8 };
 
 /* The KV cache */
 

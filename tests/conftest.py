@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import pysoftmax as ps
+from pysoftmax._core import lib
+from pysoftmax._runtime.settings import KERNEL_ROWS
 
 hypothesis.settings.register_profile(
     "quick",
@@ -43,16 +45,17 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def restore_runtime():
-    isa, threads = ps.get_isa(), ps.get_num_threads()
+    row, threads = lib.ps_get_isa(), ps.get_num_threads()
     yield
-    ps.set_isa(isa)
+    lib.ps_set_isa(row)
     ps.set_num_threads(threads)
 
 
-@pytest.fixture(params=ps.available_isas())
+@pytest.fixture(params=KERNEL_ROWS)
 def isa(request):
-    ps.set_isa(request.param)
-    return request.param
+    """Each row of the dispatch table, also those that a better one hides from users."""
+    lib.ps_set_isa(KERNEL_ROWS.index(request.param))
+    return ps.get_isa()
 
 
 @pytest.fixture

@@ -33,7 +33,9 @@ def test_version_1_pickles_still_load(isa):
         assert_allclose(cache.attend(k[:, -9:]), expected, atol=2 * BOUNDS[dtype])
 
 
-@pytest.mark.parametrize("name", ["kvcache_v1_whole.pickle", "kvcache_v2.pickle"])
+@pytest.mark.parametrize(
+    "name", ["kvcache_v1_whole.pickle", "kvcache_v2.pickle", "kvcache_v3.pickle"]
+)
 @pytest.mark.parametrize("dtype", BOUNDS)
 def test_a_stored_cache_keeps_its_numbers_and_can_go_on(isa, rng, name, dtype):
     cache, *as_read_then = stored(name)[dtype]
@@ -48,6 +50,20 @@ def test_a_stored_cache_keeps_its_numbers_and_can_go_on(isa, rng, name, dtype):
         both = (np.concatenate([old[:, :kept], new], 1) for old, new in ((k, new_k), (v, new_v)))
         expected = reference.attention(q, *both, causal=True)[0]
         assert relative_error(fork.attend(q, new_k, new_v), expected) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_stored_caches_of_real_head_sizes_keep_their_numbers(isa, version):
+    """Their keys have an offset, a channel that dies and one that wakes."""
+    for (_, dim, _), (cache, *then) in stored(f"kvcache_v{version}_real_heads.pickle").items():
+        for each in cache, pickle.loads(pickle.dumps(cache)):
+            for x, probed in zip(each.read(), then, strict=True):
+                error = abs(x[0] @ np.cos(np.arange(dim)) - probed)
+                assert (error < 2e-6 * np.linalg.norm(x[0], axis=-1)).all()
+        k, v = cache.read()
+        q, calm = np.sin(np.arange(9 * dim)).reshape(1, 9, dim) / 4, abs(np.arange(150) - 80) < 20
+        expected = reference.attention(q, k, v, mask=calm)[0]
+        assert relative_error(cache.attend(q, mask=calm), expected) < BOUNDS[cache.dtype]
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)
@@ -91,6 +107,7 @@ def test_a_stored_cache_past_the_limits_is_refused(size):
 @pytest.mark.parametrize("holder", [bytes, bytearray, memoryview])
 def test_pages_travel_out_of_band_and_are_never_written(rng, dtype, holder):
     q, k, v = normal(rng, 3, 4, 2000, 64)
+    k[:, 1850:, 0] *= 100  # so that some keys don't fit their frames
     cache, buffers = ps.KVCache(dtype, window=1500, keep_first=4), []
     cache.append(k, v)
     header = pickle.dumps(cache, 5, buffer_callback=buffers.append)

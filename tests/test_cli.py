@@ -192,6 +192,12 @@ def test_bench_takes_rows_of_minus_infinity(bench_rows, rng, masked, count):
         ("X.CSV", b'\xef\xbb\xbf"1", 2.5\r\n\r\n-Inf,4e0'),
         ("x.tsv", b"1\t2.5\n-inf\t4\n"),
         ("x.txt", b"1  2.5\n-inf 4\n"),
+        ("x.csv", b",0,1\n0,1.0,2.5\n1,-inf,4.0\n"),
+        ("x.csv", b'"","V1","V2"\n"7",1,2.5\n"3",-Inf,4\n'),
+        ("x.txt", b'"V1" "V2"\n"a" 1 2.5\n"b" -Inf 4\n'),
+        ("x.csv", b"My logits\n\ncat,dog\n1,2.5\n-inf,4\n"),
+        ("x.csv", b"1;2.5;\n   \n-inf;4;\n;;\n"),
+        ("x.txt", b"# step 7 of 9\n1.0e+00 2.5e+00\n-inf 4.0e+00\n"),
         ("x.json", b"[[1, 2.5], [-Infinity, 4]]"),
         ("x.json", '{"logits": [[1, 2.5], [-Infinity, 4]]}'.encode("utf-16")),
     ],
@@ -202,15 +208,24 @@ def test_logits_are_read_from_text(tmp_path, name, content):
     np.testing.assert_array_equal(load_logits(tmp_path / name, -1, None), expected, strict=True)
 
 
+@pytest.mark.parametrize("header", ["", "1,2,3,4\n", "id,a,b,c\n"])
+def test_labels_that_count_are_no_logits(tmp_path, header):
+    (tmp_path / "x.csv").write_text(header + "".join(f"{i},.5,1.5,2.5\n" for i in range(3)))
+    assert load_logits(tmp_path / "x.csv", -1, None).tolist() == [[0.5, 1.5, 2.5]] * 3
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("x.csv", "cat,dog\n1,2", "no header or labels: could not convert string 'cat'"),
-        ("x.csv", "1,5;2,5", "with commas between them"),
-        ("x.csv", "1,2\n3", "number of columns changed"),
-        ("x.csv", "0,1,2\n.5,3,1", "first row"),
-        ("x.csv", "0,7\n1,.5\n2,3", "first column"),
-        ("x.csv", "#N/A,2\n3,4", "'#N/A'"),
+        ("x.csv", "1,5;2,5", "decimal points"),
+        ("x.csv", "1,5\n-2,25", "decimal commas"),
+        ("x.csv", "1,2.5\n3", "differ in length"),
+        ("x.csv", "0,1\n.5,3", "first row"),
+        ("x.csv", "1,2,3\n5,3,1", "first row"),
+        ("x.txt", '"V1" "V2"\n"1" 1 2.5\n"2" 3 4', "first column"),
+        ("x.csv", ",2.5\n3,4", "''"),
+        ("x.csv", "#N/A,2.5\n3,4", "'#N/A'"),
+        ("x.json", "[1.5, true]", "must hold real numbers"),
         ("x.csv", "", "must hold logits"),
         ("x.json", "[1, 2]\n[3, 4]", "not one JSON value"),
         ("x.json", "[[1, 2], [3]]", "differ in length"),

@@ -87,7 +87,27 @@ def start_with_quiet_channels(q, k):
     k[:, :200, 5:69] /= 1000
 
 
-OUTLIERS = [offset, offsets_in_both, gain, drift, sink]
+def channels_that_wake(q, k):
+    k[:, :300, 20:27] /= 1e5
+
+
+def channels_that_grow_loud(q, k):
+    k[:, 300:, 28:31] *= 1000
+    q[..., 28:31] /= 1000
+
+
+def channel_that_dies(q, k):
+    k[:, :300, 31] *= 1000
+    q[..., 31] /= 1000
+
+
+def channels_that_flicker(q, k):
+    k[:, np.arange(k.shape[1]) % 90 < 30, 32:34] *= 300
+    q[..., 32:34] /= 300
+
+
+CHANGES = [channels_that_wake, channels_that_grow_loud, channel_that_dies, channels_that_flicker]
+OUTLIERS = [offset, offsets_in_both, gain, drift, sink, *CHANGES]
 DULL_STARTS = [
     repeated_start,
     start_with_constant_channels,
@@ -123,18 +143,22 @@ def test_awkward_keys(rng, attend, dtype, change):
     st.lists(st.sampled_from(OUTLIERS), unique=True),
     st.sampled_from([64, 96, 160]),
     st.integers(0, 200),
-    st.sampled_from([0, 1, 1e4, nan, "noise"]),
+    st.sampled_from([0, 1, 1e4, nan, "noise", "loud noise", "repeated"]),
 )
 def test_any_mix_of_outliers_after_hidden_padding(attend, dtype, rng, changes, dim, pads, filling):
     q, k, v = normal(rng, 3, 1, 900, dim)
     for change in changes:
-        # A cache learns how small a channel is from its first keys, which must be real for that.
-        if change is not offsets_in_both or attend is on_arrays or not pads:
-            change(q, k)
+        change(q, k)
     mask = np.arange(900) >= pads
     expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
     bound = outlier_bound(dtype, expected, q, k, v, mask=mask) * (2 if pads else 1)
-    k[:, :pads] = 1e3 * normal(rng, 1, pads, dim) if filling == "noise" else filling
+    noise = normal(rng, 1, 200, dim)
+    fillings = {
+        "noise": noise[:, :pads],
+        "loud noise": 1e3 * noise[:, :pads],
+        "repeated": noise[:, :1],
+    }
+    k[:, :pads] = fillings.get(filling, filling)
     assert relative_error(attend(dtype, q, k, v, mask=mask), expected) < bound
 
 
@@ -171,6 +195,79 @@ def test_later_keys_with_a_loud_channel_leave_earlier_queries_alone(rng, dtype):
     k[:, 40:, 0] *= 1000
     expected = reference.attention(q[:, :40], k[:, :40], v[:, :40], causal=True)[0]
     assert relative_error(on_arrays(dtype, q, k, v)[:, :40], expected) < BOUNDS[dtype]
+
+
+@both_ways
+@integer_types
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("gain", [1e-3, 1e-2, 100, 1e3])
+@pytest.mark.parametrize(("copies", "dim"), [(40, 64), (110, 80), (150, 128)])
+def test_gains_after_a_repeated_start(rng, attend, dtype, masked, gain, copies, dim):
+    q, k, v = normal(rng, 3, 2, 600, dim)
+    repeated = k[:, :1] * np.where(np.arange(dim) < 4, 1 if masked else min(gain, 1), 1)
+    k[..., :4] *= gain
+    q[..., :4] /= gain
+    k[:, :copies] = repeated
+    mask = np.arange(600) >= copies * masked
+    expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
+    bound = 2 * outlier_bound(dtype, expected, q, k, v, mask=mask)
+    assert relative_error(attend(dtype, q, k, v, mask=mask), expected) < bound
+
+
+@both_ways
+@integer_types
+@pytest.mark.parametrize(("channels", "gain"), [(1, 100), (4, 100), (6, 1000), (32, 10), (60, 1e4)])
+def test_channels_that_fade_while_their_queries_grow(rng, attend, dtype, channels, gain):
+    q, k, v = normal(rng, 3, 2, 900, 64)
+    k[:, 190:, :channels] /= gain
+    q[..., :channels] *= gain
+    mask = np.arange(900) >= 190
+    expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
+    bound = 2 * outlier_bound(dtype, expected, q, k, v, mask=mask)
+    assert relative_error(attend(dtype, q, k, v, mask=mask), expected) < bound
+
+
+@integer_types
+def test_only_keys_that_do_not_fit_take_more_memory(rng, dtype):
+    def nbytes(k):
+        cache = ps.KVCache(dtype)
+        cache.append(k, k)
+        return cache.nbytes
+
+    k = normal(rng, 4, 2048, 64)
+    least = nbytes(np.zeros_like(k))
+    assert nbytes(k) < 1.005 * least
+    k[:, 1000:, :4] *= 1000
+    assert 4 * 24 * 256 <= nbytes(k) - least < 4 * 256 * 256
+
+
+@integer_types
+@pytest.mark.parametrize("gain", [100, 1000, 1e6])
+@pytest.mark.parametrize(("tokens", "dim", "pads"), [(600, 64, 0), (643, 80, 50), (700, 160, 130)])
+def test_loud_channels_of_values_leave_the_others_alone(rng, dtype, gain, tokens, dim, pads):
+    q, k, v = normal(rng, 3, 2, tokens, dim)
+    v[:, pads:, :2] *= gain
+    mask = np.arange(tokens) >= pads
+    expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
+    output = on_arrays(dtype, q, k, v, mask=mask)
+    for channels in np.s_[..., :2], np.s_[..., 2:]:
+        assert relative_error(output[channels], expected[channels]) < BOUNDS[dtype]
+
+
+@integer_types
+def test_later_values_with_a_loud_channel_leave_earlier_queries_alone(rng, dtype):
+    q, k, v = normal(rng, 3, 2, 700, 64)
+    v[:, 40:, 0] *= 1000
+    expected = reference.attention(q[:, :40], k[:, :40], v[:, :40], causal=True)[0]
+    assert relative_error(on_arrays(dtype, q, k, v)[:, :40], expected) < BOUNDS[dtype]
+
+
+def test_every_machine_can_test_the_rounding_to_bytes(rng):
+    """With a scale of 0, only the weights are rounded, beside the values that `read` shows."""
+    ps.set_isa("portable")
+    cache, (q, k, v) = ps.KVCache("int8"), normal(rng, 3, 1, 128, 64)
+    output = cache.attend(q, k, v, scale=0, causal=False)
+    assert 5e-4 < relative_error(output[0, 0], cache.read()[1][0].mean(0)) < 1e-2
 
 
 OPTIONS = {

@@ -16,6 +16,16 @@ def test_importing_brings_in_nothing_but_numpy_and_cffi():
     assert set(result.stdout.split()) == {"pysoftmax", "_cffi_backend"}
 
 
+def test_the_build_keeps_ieee_arithmetic():
+    run_python("""
+        import numpy as np, pytest, pysoftmax as ps
+        assert np.float32(1e-39) * np.float32(1.5) > 0
+        assert ps.log_softmax([20, 0])[0] < 0
+        with pytest.raises(ValueError, match="NaN"):
+            ps.sample([0, np.nan, 1])
+        """)
+
+
 def test_only_the_documented_names_are_public():
     assert {name for name in dir(ps) if name[0] != "_"} - {"cli", "hf", "torch"} == set(ps.__all__)
 

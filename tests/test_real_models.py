@@ -58,11 +58,11 @@ def test_the_divergence_is_within_its_bound(name):
         return mean
 
     exact, (int16, int8) = logits(), BOUNDS[name]
-    assert 0 < divergence("int16 cache", cached("int16")) < int16
+    float16 = divergence("float16 cache", in_float16)
+    assert 0 < divergence("int16 cache", cached("int16")) < min(int16, float16)
     assert 0 < divergence("int16 arrays", on_arrays("int16")) < int16
     assert 0 < divergence("int8 cache", cached("int8")) < int8
     assert 0 < divergence("int8 arrays", on_arrays("int8")) < int8
-    assert divergence("float16 cache", in_float16) > 0
     # The portable kernels round queries and weights to 8 bits, as those with VNNI or sdot do.
     ps.set_isa("portable")
     assert 0 < divergence("int8 cache, multiplying bytes", cached("int8")) < int8

@@ -248,3 +248,14 @@ def test_a_short_row_draws_the_same_alone_as_in_a_batch(rng, dtype, n, temperatu
         x[9] = bad
         with pytest.raises(ValueError, match=message):
             ps.sample(x, u=u, **options)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}, {"top_k": 5, "temperature": 0.3}])
+@pytest.mark.parametrize("size", [3, 50, 200_000])
+def test_float64_logits_give_probabilities_that_multinomial_accepts(rng, settings, size):
+    for z in rng.standard_normal((20, size)):
+        for probs in ps.sampling_probs(z, **settings), ps.Sampler(**settings).probs(z):
+            assert probs.dtype == np.float64
+            assert abs(probs.sum() - 1) < 1e-13
+            assert rng.multinomial(5, probs).sum() == 5
+    assert ps.sampling_probs(z.astype(np.float32), **settings).dtype == np.float32

@@ -261,7 +261,8 @@ def test_work_runs_on_an_openmp_team_that_the_caller_brings(threads):
     ("groups", "files", "expected"),
     [
         ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 3),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 4),
+        ("0::/", {"cpu.max": "190000 100000"}, 2),
         ("0::/", {"cpu.max": "5000 100000"}, 1),
         ("0::/", {"cpu.max": "9900000 100000"}, 8),
         ("2:cpu:/x", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),

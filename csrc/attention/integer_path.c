@@ -12,10 +12,10 @@ enum { FOLD_KEYS = FOLD_PAGES * PAGE_TOKENS };
 
 /* A worker's scratch. */
 typedef struct {
-    rounded_rows queries, plain_queries;
-    bool queries_rounded, plain_queries_rounded;
+    rounded_rows queries;
+    bool queries_rounded;
     uint32_t epoch; /* of the channel factors that the queries were rounded for */
-    float *query_work, *weights, *scaled_weights;
+    float *query_work, *weights, *scaled_weights, *ones;
     int16_t *rounded_weights;
     rounded_arrays *arrays; /* null for a cache */
 } integer_scratch;
@@ -55,11 +55,13 @@ static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena
 static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
     integer_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
     own.queries = lay_out_queries(job, largest->panel_rows, a);
-    own.plain_queries = lay_out_queries(job, largest->panel_rows, a);
     own.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
     own.weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
     own.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
     own.rounded_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(int16_t));
+    own.ones = arena_take(a, job->value_pitch, sizeof(float));
+    for (size_t i = 0; own.ones && i < job->value_pitch; i++)
+        own.ones[i] = 1;
     if (job->options->precision != PS_FLOAT32)
         own.arrays = lay_out_rounded_arrays(job, largest->own_pages, a);
     if (s)
@@ -93,27 +95,21 @@ static page_head page_after(const panel *p, size_t origin) {
 static void load_queries(panel *p) {
     integer_scratch *s = p->own;
     load_query_rows(p);
-    s->queries_rounded = s->plain_queries_rounded = false;
+    s->queries_rounded = false;
 }
 
 /* Queries are divided by a page's channel factors before they are rounded. Those seldom change. */
 static void round_queries_for(const panel *p, page_head page) {
     integer_scratch *s = p->own;
     const integer_kernels *kernels = p->job->table->integer;
-    if (frame_of(page)->plain != NO_SLOT && !s->plain_queries_rounded) {
-        kernels->round_queries(page, true, p->queries, p->rows, p->job->key_pitch, s->query_work,
-                               s->plain_queries);
-        s->plain_queries_rounded = true;
-    }
     if (s->queries_rounded && s->epoch == frame_of(page)->epoch)
         return;
-    kernels->round_queries(page, false, p->queries, p->rows, p->job->key_pitch, s->query_work,
-                           s->queries);
+    kernels->round_queries(page, p->queries, p->rows, p->job->key_pitch, s->query_work, s->queries);
     s->queries_rounded = true;
     s->epoch = frame_of(page)->epoch;
 }
 
-static integer_block block_at(const panel *p, size_t row) {
+static integer_block block_at(const panel *p, size_t row, page_head page) {
     const attention_job *job = p->job;
     const integer_scratch *s = p->own;
     return (integer_block){.rows = rows_of_block(p, row),
@@ -121,7 +117,8 @@ static integer_block block_at(const panel *p, size_t row) {
                            .accumulator_pitch = job->value_pitch,
                            .queries = p->queries + row * job->key_pitch,
                            .rounded_queries = rows_from(s->queries, row),
-                           .plain_queries = rows_from(s->plain_queries, row),
+                           .value_units =
+                               s->arrays ? floats_at(page, page.format->value_units) : s->ones,
                            .max = p->state.max + row,
                            .sum = p->state.sum + row,
                            .accumulator = p->state.accumulator + row * job->value_pitch,
@@ -134,14 +131,14 @@ static integer_block block_at(const panel *p, size_t row) {
 static void attend_tile(panel *p, size_t count, size_t origin, size_t first, size_t end) {
     (void)count;
     page_head page = page_at(p, origin), next = page_after(p, origin);
-    if (end - origin > frame_of(page)->exact)
+    if (end - origin > page.format->exact)
         round_queries_for(p, page);
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         integer_tile tile = {page, next, first - origin, end - origin};
         score_rule rule;
         if (!make_rule(p, row, origin, &tile.first, &tile.end, &rule))
             continue;
-        integer_block block = block_at(p, row);
+        integer_block block = block_at(p, row, page);
         p->job->table->integer->attend_tile(&block, &tile, &rule);
         next.data = NULL; /* The first block has fetched it. */
     }
@@ -177,23 +174,23 @@ static float largest_scale(page_head page, bool of_keys, size_t first, size_t en
 static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
     page_head page = page_at(p, origin);
     const page_format *f = page.format;
-    const key_frame *frame = frame_of(page);
     first -= origin;
     end -= origin;
     if (largest_scale(page, false, first, end) == INFINITY)
         return INFINITY;
     float exact = 0;
-    for (; first < min_size(end, frame->exact); first++)
+    for (; first < min_size(end, f->exact); first++)
         exact = fmaxf(exact, largest_of(exact_key(page, first), 0, f->key_dim, GROUP));
     if (first == end)
         return exact;
+    for (size_t i = misfits_before(page, first); i < misfits_before(page, end); i++)
+        exact = fmaxf(exact, largest_of(misfit_at(page, i), 0, f->key_dim, 1));
 
-    /* Times its factor, no element of a direction is above 1. */
+    /* Times its factor, no element of the direction is above 1. */
     float in_frame =
         largest_scale(page, true, first, end) * (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN) +
-        largest_of(floats_at(page, f->coefficients[0]), first, end, 1) +
-        largest_of(floats_at(page, f->coefficients[1]), max_size(first, frame->second), end, 1);
-    float least_factor = 1; /* as for a plain key */
+        largest_of(floats_at(page, f->coefficients), first, end, 1);
+    float least_factor = INFINITY;
     for (size_t i = 0; i < f->key_dim; i++)
         least_factor = fminf(least_factor, floats_at(page, f->channel_factors)[i]);
     return fmaxf(exact, in_frame / least_factor);

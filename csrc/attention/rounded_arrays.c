@@ -14,12 +14,13 @@ size_t pages_to_round(const attention_job *job, const sequence_plan *plan) {
 
 rounded_arrays *lay_out_rounded_arrays(const attention_job *job, size_t pages, arena *a) {
     rounded_arrays *r = arena_take(a, 1, sizeof *r), own = {0};
-    own.format = integer_format(job->options->precision, job->source->key_dim,
-                                job->source->value_dim, PAGE_TOKENS, false);
+    own.format = integer_format(job->options->precision == PS_INT8 ? 1 : 2, job->source->key_dim,
+                                job->source->value_dim, PAGE_TOKENS, PAGE_OF_ARRAYS);
     own.filled = arena_take(a, pages, sizeof(bool));
     own.pages = arena_take(a, pages, own.format.head_bytes);
-    own.rows =
-        arena_take(a, max_size(job->key_pitch, job->value_pitch), FRAME_SAMPLES * sizeof(float));
+    own.annexes = arena_take(a, pages, PAGE_TOKENS * misfit_bytes(&own.format));
+    own.rows = arena_take(a, max_size(job->key_pitch, job->value_pitch),
+                          (PAGE_TOKENS + 1) * sizeof(float));
     if (r)
         *r = own;
     return r;
@@ -78,16 +79,16 @@ static void fit_next_frame(rounded_arrays *r, const panel *p) {
         p->job->table->f32->read(&samples, FRAME_SAMPLES, r->format.key_dim, r->rows,
                                  p->job->key_pitch);
     }
-    frame_of(page_in(r, index))->exact = 0;
     p->job->table->integer->fit_frame(
         page_in(r, index), index ? page_in(r, index - 1) : (page_head){0}, (uint32_t)index + 1,
-        has_samples ? r->rows : NULL, p->job->key_pitch);
+        has_samples ? r->rows : NULL, p->job->key_pitch, false);
+    set_annex(page_in(r, index), r->annexes + index * PAGE_TOKENS * misfit_bytes(&r->format));
     r->filled[index] = false;
 }
 
 static void read_tokens(const rounded_arrays *r, const panel *p, const kv_rows *source,
                         size_t first, size_t count, size_t dim, size_t pitch) {
-    ptrdiff_t offsets[GROUP];
+    ptrdiff_t offsets[PAGE_TOKENS];
     matrix rows = source->rows;
     if (source->pages.dtype)
         find_offsets(source, first, first + count, 0, offsets);
@@ -96,18 +97,42 @@ static void read_tokens(const rounded_arrays *r, const panel *p, const kv_rows *
     p->job->table->f32->read(&rows, count, dim, r->rows, pitch);
 }
 
-static void fill_page(const rounded_arrays *r, const panel *p, size_t index) {
-    const attention_job *job = p->job;
-    size_t origin = origin_of(r, index), end = min_size(origin + PAGE_TOKENS, r->reach.end);
-    for (size_t first = max_size(origin, r->reach.first), count; first < end; first += count) {
+/* These two take keys [first, end) of the page at `origin`. */
+static void round_keys(const rounded_arrays *r, const panel *p, page_head page, size_t origin,
+                       size_t first, size_t end) {
+    const integer_kernels *kernels = p->job->table->integer;
+    size_t pitch = p->job->key_pitch;
+    if (first > origin)
+        fadings_of(page)[first - origin - 1] = 0;
+    for (size_t count; first < end; first += count) {
         count = min_size(end - first, GROUP);
-        read_tokens(r, p, &p->k, first, count, r->format.key_dim, job->key_pitch);
-        job->table->integer->store_keys(page_in(r, index), first - origin, count, r->rows,
-                                        job->key_pitch);
-        read_tokens(r, p, &p->v, first, count, r->format.value_dim, job->value_pitch);
-        job->table->integer->store_values(page_in(r, index), first - origin, count, r->rows,
-                                          job->value_pitch);
+        read_tokens(r, p, &p->k, first, count, r->format.key_dim, pitch);
+        for (uint32_t bits = kernels->find_misfits(page, first - origin, count, r->rows, pitch);
+             bits; bits &= bits - 1)
+            add_misfit(page, first - origin + lowest_bit(bits), r->rows + lowest_bit(bits) * pitch);
+        kernels->store_keys(page, first - origin, count, r->rows, pitch);
     }
+}
+
+static void round_values(const rounded_arrays *r, const panel *p, page_head page, size_t origin,
+                         size_t first, size_t end) {
+    const integer_kernels *kernels = p->job->table->integer;
+    size_t pitch = p->job->value_pitch, rows[PAGE_TOKENS],
+           real = list_real_keys(p, first, end, rows);
+    for (size_t i = 0; i < real; i++)
+        rows[i] -= first;
+    read_tokens(r, p, &p->v, first, end - first, r->format.value_dim, pitch);
+    kernels->fit_value_units(page, r->rows, pitch, rows, real, r->rows + PAGE_TOKENS * pitch);
+    for (size_t row = 0; row < end - first; row += GROUP)
+        kernels->store_values(page, first - origin + row, min_size(end - first - row, GROUP),
+                              r->rows + row * pitch, pitch);
+}
+
+static void fill_page(const rounded_arrays *r, const panel *p, size_t index) {
+    size_t origin = origin_of(r, index), first = max_size(origin, r->reach.first),
+           end = min_size(origin + PAGE_TOKENS, r->reach.end);
+    round_keys(r, p, page_in(r, index), origin, first, end);
+    round_values(r, p, page_in(r, index), origin, first, end);
     r->filled[index] = true;
 }
 

@@ -12,7 +12,7 @@ typedef struct {
     key_span reach;
     size_t framed; /* how many pages have their frames */
     bool *filled;
-    char *pages;
+    char *pages, *annexes;
     float *rows;
 } rounded_arrays;
 

@@ -1,4 +1,6 @@
 /* Converts new keys and values, and hands them to the codec. */
+#include <stdatomic.h>
+
 #include "cache/cache.h"
 #include "runtime/parallel.h"
 
@@ -8,6 +10,7 @@ typedef struct {
     ps_cache *const *caches;
     const ps_array *k, *v;
     size_t pitch;
+    atomic_bool *out_of_memory;
 } append_job;
 
 static void write_item(const append_job *job, size_t item, float *scratch) {
@@ -19,18 +22,25 @@ static void write_item(const append_job *job, size_t item, float *scratch) {
                         (ptrdiff_t)kv_head * axis_stride(a, -3),
                     a->dtype, axis_stride(a, -2), axis_stride(a, -1), NULL};
     arrival next = {.table = job->table,
+                    .kv_head = kv_head,
                     .rows = scratch,
                     .spare = scratch + GROUP * job->pitch,
                     .pitch = job->pitch};
     for (next.first = c->length; next.first < c->length + c->arriving; next.first += next.count) {
         size_t page = next.first / PAGE_TOKENS;
         next.count = min_size(GROUP - next.first % GROUP, c->length + c->arriving - next.first);
+        next.page = c->pages[entry_of(c->gap, page)];
         next.head = head_of(c, page, kv_head);
         next.page_before =
             page * PAGE_TOKENS > first_token(c) ? head_of(c, page - 1, kv_head) : (page_head){0};
         matrix tokens = submatrix(&given, c->first_arrival + next.first - c->length, 0);
         job->table->f32->read(&tokens, next.count, axis_size(a, -1), next.rows, job->pitch);
-        (are_keys ? c->codec->store_keys : c->codec->store_values)(&next);
+        if (!are_keys) {
+            c->codec->store_values(&next);
+        } else if (!c->codec->store_keys(&next)) {
+            *job->out_of_memory = true;
+            return;
+        }
     }
 }
 
@@ -43,11 +53,15 @@ ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *
                          const ps_array *v) {
     size_t heads = axis_size(k, -3), key_dim = axis_size(k, -1), value_dim = axis_size(v, -1),
            tokens = 0;
-    append_job job = {current_kernels(), caches, k, v,
-                      padded_pitch(max_size(key_dim, value_dim) + MAX_LANES)};
+    atomic_bool out_of_memory = false;
+    append_job job = {
+        current_kernels(), caches, k, v, padded_pitch(max_size(key_dim, value_dim) + MAX_LANES),
+        &out_of_memory};
     for (size_t i = 0; i < count; i++)
         tokens += caches[i]->arriving;
     double nanoseconds = 0.8 * (double)tokens * (double)heads * (double)(key_dim + value_dim + 32);
-    return parallel_for(write_items, &job, 2 * heads * count, nanoseconds,
-                        size_product(job.pitch, (GROUP + FRAME_SAMPLES) * sizeof(float)), FP_FLUSH);
+    ps_status status =
+        parallel_for(write_items, &job, 2 * heads * count, nanoseconds,
+                     size_product(job.pitch, (GROUP + FRAME_SAMPLES) * sizeof(float)), FP_FLUSH);
+    return out_of_memory ? PS_NO_MEMORY : status;
 }

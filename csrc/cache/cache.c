@@ -11,10 +11,6 @@ static void release(const ps_cache *c, char *page) {
         page_release(page);
 }
 
-static size_t entries_for(const ps_cache *c, size_t length) {
-    return ceil_div(length, PAGE_TOKENS) - c->gap.count;
-}
-
 static void keep_entries(ps_cache *c, size_t count) {
     while (c->page_count > count)
         release(c, c->pages[--c->page_count]);
@@ -153,10 +149,20 @@ page_format first_page_format(const ps_cache *c, size_t least_tokens) {
     return c->codec->lay_out(c->precision, c->formats->key_dim, c->formats->value_dim, room, true);
 }
 
-void copy_page(const ps_cache *c, size_t page, char *to, const page_format *format) {
-    for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++)
-        c->codec->copy(head_in(to, format, kv_head), head_of(c, page, kv_head),
-                       tokens_in(page, c->length));
+char *clone_page(const ps_cache *c, size_t page, char *from, const page_format *format) {
+    size_t tokens = tokens_in(page, c->length);
+    char *clone = page_new(c->kv_heads, format->head_bytes);
+    for (size_t kv_head = 0; clone && kv_head < c->kv_heads; kv_head++) {
+        page_head head = head_in(from, &c->formats[page > 0], kv_head);
+        size_t bytes = annex_bytes_of(c, head, tokens);
+        char *annex = page_annex(clone, kv_head, bytes);
+        if (bytes && !annex) {
+            page_release(clone);
+            return NULL;
+        }
+        c->codec->copy(head_in(clone, format, kv_head), annex, head, tokens);
+    }
+    return clone;
 }
 
 /* Replaces the last page by a copy if others hold it too, or if it is a first page that is too
@@ -170,14 +176,20 @@ static bool own_last_page(ps_cache *c, size_t new_length) {
         return true;
     if (grows)
         format = first_page_format(c, new_length);
-    char *copy = page_new(size_product(c->kv_heads, format.head_bytes));
+    char *copy = clone_page(c, page, *last, &format);
     if (!copy)
         return false;
-    copy_page(c, page, copy, &format);
     release(c, *last);
     *last = copy;
     c->formats[page > 0] = format;
     return true;
+}
+
+char *add_page(ps_cache *c) {
+    char *page = page_new(c->kv_heads, c->formats[page_at_entry(c, c->page_count) > 0].head_bytes);
+    if (page)
+        c->pages[c->page_count++] = page;
+    return page;
 }
 
 ps_status cache_reserve(ps_cache *c) {
@@ -188,8 +200,8 @@ ps_status cache_reserve(ps_cache *c) {
         return PS_NO_MEMORY;
     if (!c->length)
         c->formats[0] = first_page_format(c, length);
-    for (; c->page_count < entries; c->page_count++)
-        if (!(c->pages[c->page_count] = page_new(page_bytes(c, page_at_entry(c, c->page_count)))))
+    while (c->page_count < entries)
+        if (!add_page(c))
             return PS_NO_MEMORY;
     return PS_OK;
 }

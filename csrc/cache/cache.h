@@ -51,6 +51,11 @@ static inline size_t page_at_entry(const ps_cache *c, size_t entry) {
     return entry < c->gap.first ? entry : entry + c->gap.count;
 }
 
+static inline size_t entries_for(const ps_cache *c, size_t length) {
+    return ceil_div(length, PAGE_TOKENS) - c->gap.count;
+}
+
+/* Without their annexes. */
 static inline size_t bytes_of_entries(const ps_cache *c, size_t entries) {
     return entries
                ? page_bytes(c, page_at_entry(c, 0)) + size_product(entries - 1, page_bytes(c, 1))
@@ -59,6 +64,10 @@ static inline size_t bytes_of_entries(const ps_cache *c, size_t entries) {
 
 static inline size_t tokens_in(size_t page, size_t length) {
     return min_size(length - page * PAGE_TOKENS, PAGE_TOKENS);
+}
+
+static inline size_t annex_bytes_of(const ps_cache *c, page_head head, size_t tokens) {
+    return c->codec->annex_bytes ? c->codec->annex_bytes(head, tokens) : 0;
 }
 
 /* It holds every token from this one on. */
@@ -79,13 +88,20 @@ static inline bool is_borrowed(const ps_cache *c, const char *page) {
 /* Gives a cache its shape, or checks the one that it has. */
 ps_status cache_shape(ps_cache *c, size_t kv_heads, size_t key_dim, size_t value_dim);
 page_format first_page_format(const ps_cache *c, size_t least_tokens);
-/* `format` is that of the copy. */
-void copy_page(const ps_cache *c, size_t page, char *to, const page_format *format);
+/* A copy, in `format`, of the cache's page that lies at `from`. This and the next give NULL if
+ * memory ran out. */
+char *clone_page(const ps_cache *c, size_t page, char *from, const page_format *format);
+/* A blank one, at the end of a table that has room for it. */
+char *add_page(ps_cache *c);
 bool grow_table(ps_cache *c, size_t entries);
 /* Makes the pages for the arriving tokens its own. Follow with one of the next two. */
 ps_status cache_reserve(ps_cache *c);
 void cache_commit(ps_cache *c, ps_cache_change *change);
 void cache_abandon(ps_cache *c);
+
+/* old_formats.c: fills a cache that has its shape and length, but no pages. */
+ps_status load_format_1(ps_cache *c, const char *records, size_t bytes);
+ps_status load_integers_of_format_2(ps_cache *c, const char *records, size_t bytes);
 
 /* append.c: writes the arriving tokens. */
 ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *k,

@@ -9,8 +9,10 @@
 typedef struct {
     const kernel_table *table;
     page_head head, page_before; /* The second has no data if the cache holds no such page. */
-    size_t first, count;         /* Tokens count from the cache's start. */
-    float *rows, *spare;         /* There are FRAME_SAMPLES spare rows. */
+    char *page;                  /* that `head` is part of */
+    size_t kv_head;
+    size_t first, count; /* Tokens count from the cache's start. */
+    float *rows, *spare; /* There are FRAME_SAMPLES spare rows. */
     size_t pitch;
 } arrival;
 
@@ -19,29 +21,22 @@ typedef struct {
     size_t least_room;
     page_format (*lay_out)(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
                            bool is_first_page);
-    /* A head's keys arrive in order. */
-    void (*store_keys)(const arrival *a);
+    /* A head's keys arrive in order. False if memory for an annex ran out. */
+    bool (*store_keys)(const arrival *a);
     void (*store_values)(const arrival *a);
     /* Each row has room for a whole vector more. */
     void (*read)(const kernel_table *table, page_head head, size_t slot, float *key, float *value);
-    /* Copies a page's first tokens to a page of any room. It writes no byte that they don't need.
-     */
-    void (*copy)(page_head to, page_head from, size_t tokens);
-    /* Whether it is safe to read what this head says about itself, in a page of that format. */
-    bool (*suits)(page_head head, const page_format *format);
-    /* The bytes of one head of one token in format 1. Loading takes them in order. */
-    size_t (*old_token_bytes)(const page_format *format);
-    void (*load_old_token)(page_head head, size_t slot, const char *bytes);
+    /* What a head's first tokens have in its annex. Null if pages of this kind have none. */
+    size_t (*annex_bytes)(page_head head, size_t tokens);
+    /* Copies those tokens to a page of any room. It writes no byte that they don't need. */
+    void (*copy)(page_head to, char *annex, page_head from, size_t tokens);
     /* The path that attends to its pages. Null if they are floats, which any float path takes. */
     const attention_path *path;
 } page_codec;
 
-/* An infinite key might only hide its token, or be capped, and so go unnoticed. NaN does not. */
-static inline void copy_key(float *to, size_t step, const float *key, size_t dim) {
-    for (size_t i = 0; i < dim; i++)
-        to[i * step] = fabsf(key[i]) < INFINITY ? key[i] : NAN;
-}
-
 extern const page_codec float_codec, integer_codec;
+
+/* integer_codec.c. False if memory ran out. */
+bool hold_as_misfit(char *page, size_t kv_head, page_head head, size_t slot, const float *key);
 
 #endif

@@ -1,5 +1,6 @@
 /* The sizes of caches, and the memory that they hold together. */
 #include "cache/cache.h"
+#include "cache/page.h"
 
 ps_cache_counts ps_cache_count(ps_cache *c) {
     guard_one(c);
@@ -22,6 +23,10 @@ static int by_address(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
+static size_t bytes_at_entry(const ps_cache *c, size_t entry) {
+    return page_bytes(c, page_at_entry(c, entry)) + page_annex_bytes(c->pages[entry]);
+}
+
 /* Borrowed bytes are held as a whole, whichever of their pages are still in use. */
 static size_t list_pages(const ps_cache *c, held_page *list) {
     size_t listed = 0;
@@ -29,8 +34,7 @@ static size_t list_pages(const ps_cache *c, held_page *list) {
         list[listed++] = (held_page){c->borrowed, c->borrowed_bytes};
     for (size_t i = 0; i < c->page_count; i++)
         if (!is_borrowed(c, c->pages[i]))
-            list[listed++] =
-                (held_page){(uintptr_t)c->pages[i], page_bytes(c, page_at_entry(c, i))};
+            list[listed++] = (held_page){(uintptr_t)c->pages[i], bytes_at_entry(c, i)};
     return listed;
 }
 
@@ -43,7 +47,8 @@ static int64_t distinct_bytes(ps_cache *const *caches, size_t count) {
         return PS_NO_MEMORY;
     for (size_t i = 0; i < count; i++)
         listed += list_pages(caches[i], list + listed);
-    qsort(list, listed, sizeof *list, by_address);
+    if (count > 1)
+        qsort(list, listed, sizeof *list, by_address);
     for (size_t i = 0; i < listed; i++)
         bytes += i && list[i].address == list[i - 1].address ? 0 : list[i].bytes;
     free(list);
@@ -52,9 +57,7 @@ static int64_t distinct_bytes(ps_cache *const *caches, size_t count) {
 
 int64_t ps_cache_bytes(ps_cache *const *caches, size_t count) {
     guard_all(caches, count);
-    bool needs_no_list = count == 1 && !caches[0]->borrowed_bytes;
-    int64_t bytes = needs_no_list ? (int64_t)bytes_of_entries(caches[0], caches[0]->page_count)
-                                  : distinct_bytes(caches, count);
+    int64_t bytes = distinct_bytes(caches, count);
     unguard_all(caches, count);
     return bytes;
 }

@@ -22,10 +22,11 @@ static float *value_at(page_head head, size_t slot) {
     return floats_at(head, head.format->values) + slot * head.format->value_dim;
 }
 
-static void store_keys(const arrival *a) {
+static bool store_keys(const arrival *a) {
     for (size_t i = 0; i < a->count; i++)
         copy_key(key_at(a->head, a->first % PAGE_TOKENS + i), 1, a->rows + i * a->pitch,
                  a->head.format->key_dim);
+    return true;
 }
 
 static void store_values(const arrival *a) {
@@ -41,26 +42,10 @@ static void read_token(const kernel_table *table, page_head head, size_t slot, f
     memcpy(value, value_at(head, slot), head.format->value_dim * sizeof(float));
 }
 
-static void copy(page_head to, page_head from, size_t tokens) {
+static void copy(page_head to, char *annex, page_head from, size_t tokens) {
+    (void)annex;
     memcpy(key_at(to, 0), key_at(from, 0), tokens * to.format->key_dim * sizeof(float));
     memcpy(value_at(to, 0), value_at(from, 0), tokens * to.format->value_dim * sizeof(float));
-}
-
-static bool suits(page_head head, const page_format *format) {
-    (void)head;
-    (void)format;
-    return true;
-}
-
-/* In format 1, a token was its key and then its value. */
-static size_t old_token_bytes(const page_format *f) {
-    return (f->key_dim + f->value_dim) * sizeof(float);
-}
-
-static void load_old_token(page_head head, size_t slot, const char *bytes) {
-    size_t key_bytes = head.format->key_dim * sizeof(float);
-    memcpy(key_at(head, slot), bytes, key_bytes);
-    memcpy(value_at(head, slot), bytes + key_bytes, head.format->value_dim * sizeof(float));
 }
 
 const page_codec float_codec = {.least_room = 4,
@@ -68,7 +53,4 @@ const page_codec float_codec = {.least_room = 4,
                                 .store_keys = store_keys,
                                 .store_values = store_values,
                                 .read = read_token,
-                                .copy = copy,
-                                .suits = suits,
-                                .old_token_bytes = old_token_bytes,
-                                .load_old_token = load_old_token};
+                                .copy = copy};

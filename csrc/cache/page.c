@@ -6,11 +6,16 @@
 #include "runtime/os.h"
 #include "tuning.h"
 
-/* It lies just before the page. */
 typedef struct {
-    atomic_size_t holders;
+    char *data;
     size_t bytes;
-    void *allocation;
+} annex;
+
+/* It lies just before the page. The allocation starts with an annex for each head. */
+typedef struct {
+    atomic_size_t holders, annex_bytes;
+    size_t heads, bytes;
+    annex *annexes;
 } page_header;
 
 static page_header *header_of(char *page) { return (page_header *)page - 1; }
@@ -19,20 +24,42 @@ static page_header *header_of(char *page) { return (page_header *)page - 1; }
  * much it has been left. */
 static atomic_size_t idle_bytes;
 
-char *page_new(size_t bytes) {
-    page_header *allocation =
-        bytes < TOO_LARGE ? malloc(sizeof *allocation + CACHE_LINE + bytes) : NULL;
-    if (!allocation)
+char *page_new(size_t heads, size_t head_bytes) {
+    size_t bytes = size_product(heads, head_bytes),
+           before = heads * sizeof(annex) + sizeof(page_header);
+    annex *annexes = bytes < TOO_LARGE ? malloc(before + CACHE_LINE + bytes) : NULL;
+    if (!annexes)
         return NULL;
     size_t idle = idle_bytes;
     while (!atomic_compare_exchange_weak(&idle_bytes, &idle, idle - min_size(idle, bytes)))
         continue;
-    char *page = align_to_line(allocation + 1);
-    atomic_init(&header_of(page)->holders, 1);
-    header_of(page)->bytes = bytes;
-    header_of(page)->allocation = allocation;
+    char *page = align_to_line((char *)annexes + before);
+    page_header *header = header_of(page);
+    atomic_init(&header->holders, 1);
+    atomic_init(&header->annex_bytes, 0);
+    header->heads = heads;
+    header->bytes = bytes;
+    header->annexes = memset(annexes, 0, heads * sizeof(annex));
     return page;
 }
+
+char *page_annex(char *page, size_t head, size_t bytes) {
+    annex *old = &header_of(page)->annexes[head];
+    if (bytes <= old->bytes)
+        return old->data;
+    bytes = max_size(bytes, old->bytes + old->bytes / 4);
+    char *data = malloc(bytes);
+    if (!data)
+        return NULL;
+    if (old->data)
+        memcpy(data, old->data, old->bytes);
+    free(old->data);
+    header_of(page)->annex_bytes += bytes - old->bytes;
+    *old = (annex){data, bytes};
+    return data;
+}
+
+size_t page_annex_bytes(char *page) { return header_of(page)->annex_bytes; }
 
 void page_hold(char *page) { header_of(page)->holders++; }
 
@@ -44,7 +71,9 @@ void page_release(char *page) {
         idle_bytes += header->bytes;
     else
         os_discard(page, header->bytes);
-    free(header->allocation);
+    for (size_t head = 0; header->annex_bytes && head < header->heads; head++)
+        free(header->annexes[head].data);
+    free(header->annexes);
 }
 
 bool page_is_shared(char *page) { return header_of(page)->holders > 1; }

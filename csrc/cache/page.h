@@ -1,11 +1,16 @@
-/* The memory of pages. Each counts its holders, and the last one frees it. */
+/* The memory of pages. Each counts its holders, and the last one frees it. Each of its heads may
+ * have an annex, for what does not fit the page, which lives as long as the page does. */
 #ifndef PS_CACHE_PAGE_H
 #define PS_CACHE_PAGE_H
 
 #include "runtime/base.h"
 
 /* Aligned to a cache line, with one holder. NULL if memory ran out. */
-char *page_new(size_t bytes);
+char *page_new(size_t heads, size_t head_bytes);
+/* Grows a head's annex to at least this size, keeping what it holds. NULL if memory ran out. Only a
+ * page's single holder may call it, but for different heads at once. */
+char *page_annex(char *page, size_t head, size_t bytes);
+size_t page_annex_bytes(char *page);
 void page_hold(char *page);
 void page_release(char *page);
 bool page_is_shared(char *page);

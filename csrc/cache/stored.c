@@ -1,71 +1,63 @@
 /* Saves and loads a cache's tokens. All is little-endian, as every supported CPU is.
  *
- * Format 2 is the pages that the cache holds, in order and as they lie in memory, with zeros where
- * no token is. So a loaded cache can read them in place. Format 1 had the tokens in order, and
- * within each the heads. */
+ * Format 3 is the pages that the cache holds, in order and as they lie in memory, with zeros where
+ * no token is, and then their annexes. So a loaded cache can read them in place. The first page has
+ * the least room that will do. */
 #include "cache/cache.h"
-#include "cache/page.h"
-
-/* A first page is stored with the least room that will do. */
-static page_format stored_format(const ps_cache *c, size_t page) {
-    if (page > 0)
-        return c->formats[1];
-    page_format least = first_page_format(c, c->length);
-    for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++)
-        if (!c->codec->suits(head_of(c, 0, kv_head), &least))
-            return c->formats[0];
-    return least;
-}
 
 size_t ps_cache_save(const ps_cache *c, char *records) {
-    size_t used = 0;
+    if (!c->page_count)
+        return 0;
+    const page_format formats[2] = {first_page_format(c, c->length), c->formats[1]};
+    size_t used = 0, end = c->kv_heads * formats[page_at_entry(c, 0) > 0].head_bytes +
+                           (c->page_count - 1) * page_bytes(c, 1);
     for (size_t entry = 0; entry < c->page_count; entry++) {
-        page_format format = stored_format(c, page_at_entry(c, entry));
-        size_t bytes = c->kv_heads * format.head_bytes;
-        if (records)
-            copy_page(c, page_at_entry(c, entry), memset(records + used, 0, bytes), &format);
-        used += bytes;
+        size_t page = page_at_entry(c, entry), tokens = tokens_in(page, c->length);
+        const page_format *format = &formats[page > 0];
+        for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++, used += format->head_bytes) {
+            page_head head = head_of(c, page, kv_head);
+            if (records)
+                c->codec->copy((page_head){format, memset(records + used, 0, format->head_bytes)},
+                               records + end, head, tokens);
+            end += annex_bytes_of(c, head, tokens);
+        }
     }
-    return used;
+    return end;
 }
 
-static ps_status load_format_1(ps_cache *c, const char *records, size_t bytes) {
-    size_t head_bytes = c->codec->old_token_bytes(c->formats), held = c->length - first_token(c);
-    if (c->keep_first || bytes != size_product(held, size_product(c->kv_heads, head_bytes)))
-        return PS_BAD_COUNT;
-    if (!grow_table(c, ceil_div(held, PAGE_TOKENS)))
-        return PS_NO_MEMORY;
-    for (size_t token = first_token(c); token < c->length; token++) {
-        size_t page = token / PAGE_TOKENS, slot = token % PAGE_TOKENS;
-        if (slot == 0 && !(c->pages[c->page_count] = page_new(page_bytes(c, page))))
-            return PS_NO_MEMORY;
-        c->page_count += slot == 0;
-        for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++, records += head_bytes)
-            c->codec->load_old_token(head_of(c, page, kv_head), slot, records);
+/* Whether the records are the pages and then their annexes, each where its head says. */
+static bool is_whole(const ps_cache *c, char *records, size_t bytes) {
+    size_t entries = entries_for(c, c->length), end = bytes_of_entries(c, entries);
+    for (size_t entry = 0; end <= bytes && entry < entries; entry++) {
+        size_t page = page_at_entry(c, entry);
+        for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++) {
+            page_head head =
+                head_in(records + bytes_of_entries(c, entry), &c->formats[page > 0], kv_head);
+            size_t annex = annex_bytes_of(c, head, tokens_in(page, c->length));
+            if (annex && (uintptr_t)misfit_at(head, 0) != (uintptr_t)records + end)
+                return false;
+            end += annex;
+        }
     }
-    return PS_OK;
+    return end == bytes;
 }
 
-static ps_status load_format_2(ps_cache *c, const char *records, size_t bytes, bool borrows) {
-    size_t entries = ceil_div(c->length, PAGE_TOKENS) - c->gap.count;
-    if (bytes != bytes_of_entries(c, entries))
-        c->formats[0] = first_page_format(c, c->length);
-    if (bytes != bytes_of_entries(c, entries))
+static ps_status load_pages(ps_cache *c, char *records, size_t bytes, bool borrows) {
+    size_t entries = entries_for(c, c->length);
+    c->formats[0] = first_page_format(c, c->length);
+    if (!is_whole(c, records, bytes))
         return PS_BAD_COUNT;
     if (!grow_table(c, entries))
         return PS_NO_MEMORY;
     c->borrowed = (uintptr_t)records;
     c->borrowed_bytes = borrows ? bytes : 0;
-    while (c->page_count < entries) {
-        size_t page = page_at_entry(c, c->page_count), size = page_bytes(c, page);
-        char *own = borrows ? (char *)records : page_new(size);
-        if (!own)
+    for (; c->page_count < entries; c->page_count++) {
+        size_t page = page_at_entry(c, c->page_count);
+        char *stored = records + bytes_of_entries(c, c->page_count);
+        c->pages[c->page_count] =
+            borrows ? stored : clone_page(c, page, stored, &c->formats[page > 0]);
+        if (!c->pages[c->page_count])
             return PS_NO_MEMORY;
-        c->pages[c->page_count++] = borrows ? own : memcpy(own, records, size);
-        records += size;
-        for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++)
-            if (!c->codec->suits(head_of(c, page, kv_head), &c->formats[page > 0]))
-                return PS_BAD_COUNT;
     }
     return PS_OK;
 }
@@ -74,7 +66,8 @@ int ps_cache_load(ps_cache *c, int format, const ps_cache_counts *n, const char 
                   size_t bytes, bool *borrows) {
     const int64_t most = (int64_t)TOO_LARGE / 8;
     size_t gap_end = (size_t)n->first / PAGE_TOKENS;
-    *borrows = format == 2 && bytes >= LEAST_BORROWED_BYTES;
+    bool is_current = format == 3 || (format == 2 && c->precision == PS_FLOAT32);
+    *borrows = is_current && bytes >= LEAST_BORROWED_BYTES;
     if (n->kv_heads < 0 || n->key_dim < 0 || n->value_dim < 0 || n->first < 0 ||
         n->first > n->length || (n->kv_heads | n->key_dim | n->value_dim | n->length) > most ||
         n->first % PAGE_TOKENS || (size_t)n->first > window_first(c, (size_t)n->length) ||
@@ -86,6 +79,7 @@ int ps_cache_load(ps_cache *c, int format, const ps_cache_counts *n, const char 
     c->newly_shaped = false;
     c->length = (size_t)n->length;
     c->gap.count = gap_end ? gap_end - c->gap.first : 0;
-    return format == 1 ? load_format_1(c, records, bytes)
-                       : load_format_2(c, records, bytes, *borrows);
+    return is_current    ? load_pages(c, (char *)records, bytes, *borrows)
+           : format == 2 ? load_integers_of_format_2(c, records, bytes)
+                         : load_format_1(c, records, bytes);
 }

@@ -16,22 +16,23 @@ DECLARE_KERNELS(neon);
 DECLARE_KERNELS(portable);
 extern const integer_kernels avx512_vnni_integer, avx2_vnni_integer, neon_dot_integer;
 
-/* Best first. Users see one name for each kind of vector, which gets its best row that can run. */
+/* Best first. Users see only the part of a name before any plus, and get its best row that can run.
+ * Tests choose among all. */
 static const struct {
     const char *name;
     unsigned needs;
     kernel_table kernels;
 } rows[] = {
 #if PS_X86
-    {"avx512", HAS_AVX512 | HAS_AVX512_VNNI, KERNEL_TABLE(avx512, avx512_vnni)},
+    {"avx512+vnni", HAS_AVX512 | HAS_AVX512_VNNI, KERNEL_TABLE(avx512, avx512_vnni)},
     {"avx512", HAS_AVX512, KERNEL_TABLE(avx512, avx512)},
 #if PS_KNOWS_AVX_VNNI
-    {"avx2", HAS_AVX2 | HAS_AVX_VNNI, KERNEL_TABLE(avx2, avx2_vnni)},
+    {"avx2+vnni", HAS_AVX2 | HAS_AVX_VNNI, KERNEL_TABLE(avx2, avx2_vnni)},
 #endif
     {"avx2", HAS_AVX2, KERNEL_TABLE(avx2, avx2)},
 #elif PS_ARM
 #if PS_KNOWS_NEON_DOT
-    {"neon", HAS_NEON | HAS_NEON_DOT, KERNEL_TABLE(neon, neon_dot)},
+    {"neon+dot", HAS_NEON | HAS_NEON_DOT, KERNEL_TABLE(neon, neon_dot)},
 #endif
     {"neon", HAS_NEON, KERNEL_TABLE(neon, neon)},
 #endif
@@ -40,17 +41,20 @@ static const struct {
 
 enum { ROWS = sizeof rows / sizeof *rows, NO_ROW = -1 };
 
-/* The row for the index-th name that this CPU can run. */
+/* Asked once, so that the rows keep their numbers: macOS may turn AVX-512 on later. */
+static unsigned features(void) {
+    enum { KNOWN = 1 << 30 };
+    static atomic_uint found;
+    if (!found)
+        atomic_compare_exchange_strong(&found, &(unsigned){0}, cpu_features() | KNOWN);
+    return found;
+}
+
+/* The index-th row that this CPU can run. */
 static int row_of(int index) {
-    unsigned features = cpu_features();
-    const real_kernels *last_kind = NULL;
-    for (int row = 0; row < ROWS; row++) {
-        if (rows[row].needs & ~features || rows[row].kernels.f32 == last_kind)
-            continue;
-        if (index-- == 0)
+    for (int row = 0; row < ROWS; row++)
+        if (!(rows[row].needs & ~features()) && index-- == 0)
             return row;
-        last_kind = rows[row].kernels.f32;
-    }
     return NO_ROW;
 }
 

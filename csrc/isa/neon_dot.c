@@ -1,4 +1,10 @@
 /* The integer kernels for NEON with sdot and udot. */
+
+/* gcc inlines only between functions for the same architecture, so this precedes every header. */
+#if defined(__aarch64__) && !defined(__clang__) && !defined(__ARM_FEATURE_DOTPROD)
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+
 #include "isa/features.h"
 #include "kernels/table.h"
 
@@ -7,8 +13,6 @@
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
-#elif defined(__GNUC__)
-#pragma GCC target("arch=armv8.2-a+dotprod")
 #endif
 
 #define PS_BYTE_DOT

@@ -87,24 +87,56 @@ static bool is_false(PyObject *new_reference) {
     return new_reference == Py_False;
 }
 
-/* The quick way to a PyTorch tensor's DLPack description, which shows neither its gradient nor a
- * negation that is still to be done. */
-static bool describe_tensor(PyObject *object, dl_tensor *tensor) {
-    PyObject *capsule =
-        PyObject_GetAttr((PyObject *)Py_TYPE(object), name.__dlpack_c_exchange_api__);
+static PyObject *call_method(PyObject *object, PyObject *method) {
+    return object && !PyErr_Occurred() ? PyObject_CallMethodObjArgs(object, method, NULL) : NULL;
+}
+
+static uintptr_t as_address(PyObject *new_reference) {
+    uintptr_t address = new_reference ? (uintptr_t)PyLong_AsVoidPtr(new_reference) : 0;
+    Py_XDECREF(new_reference);
+    return address;
+}
+
+/* A tensor may only stand for numbers that are elsewhere, or its storage may have shrunk. PyTorch
+ * describes it all the same. */
+static bool lies_in_its_storage(PyObject *tensor, const ps_array *a) {
+    PyObject *storage = call_method(tensor, name.untyped_storage);
+    uintptr_t start = as_address(call_method(storage, name.data_ptr));
+    uintptr_t bytes = as_address(call_method(storage, name.nbytes));
+    Py_XDECREF(storage);
+    extent e = extent_of(a);
+    return !PyErr_Occurred() &&
+           (!count_of(shape_of(a)) || (start && start <= e.first && e.end <= start + bytes));
+}
+
+static bool is_torchs_own(PyObject *type) {
+    static _Atomic(PyObject *) known;
+    if (!known) {
+        PyObject *torch = PyImport_GetModule(name.torch);
+        known = torch ? PyObject_GetAttr(torch, name.Tensor) : NULL;
+        Py_XDECREF(torch);
+    }
+    return type == known;
+}
+
+/* The quick way to a PyTorch tensor. Its DLPack description shows neither its gradient nor a
+ * negation that is still to be done. A subclass, which may mean anything, is left to Python. */
+static bool view_tensor(call *c, PyObject *object, ps_array *array) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    PyObject *capsule = PyObject_GetAttr(type, name.__dlpack_c_exchange_api__);
     const dl_exchange *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
-    if (api && api->major == 1 && api->describe &&
-        is_false(PyObject_GetAttr(object, name.requires_grad)) &&
-        is_false(PyObject_CallMethodObjArgs(object, name.is_neg, NULL)) &&
-        api->describe(object, tensor) == 0)
-        return true;
+    dl_tensor tensor;
+    bool viewed = api && api->major == 1 && api->describe && is_torchs_own(type) &&
+                  is_false(PyObject_GetAttr(object, name.requires_grad)) &&
+                  is_false(call_method(object, name.is_neg)) &&
+                  api->describe(object, &tensor) == 0 && view_dlpack(c, &tensor, array) &&
+                  lies_in_its_storage(object, array);
     PyErr_Clear();
-    return false;
+    return viewed;
 }
 
 bool view_array(call *c, PyObject *object, ps_array *array, bool *writeable) {
-    dl_tensor tensor;
     *writeable = false;
     if (c->failed)
         return false;
@@ -112,16 +144,21 @@ bool view_array(call *c, PyObject *object, ps_array *array, bool *writeable) {
         *writeable = ((const numpy_array *)object)->flags & NUMPY_WRITEABLE;
         return view_ndarray(c, (const numpy_array *)object, array);
     }
-    /* A capsule that is never marked as used keeps its tensor for as long as it is held. */
-    if (PyCapsule_IsValid(object, "dltensor"))
-        return view_dlpack(c, PyCapsule_GetPointer(object, "dltensor"), array);
-    if (PyCapsule_IsValid(object, "dltensor_versioned")) {
-        const dl_versioned *versioned = PyCapsule_GetPointer(object, "dltensor_versioned");
-        *writeable = !(versioned->flags & DL_READ_ONLY);
-        return versioned->major == 1 && view_dlpack(c, &versioned->tensor, array);
-    }
     *writeable = true;
-    return describe_tensor(object, &tensor) && view_dlpack(c, &tensor, array);
+    return view_tensor(c, object, array);
+}
+
+/* It keeps its tensor for as long as it is held, since it is never marked as used. Only a capsule
+ * from our own converters is read: they have seen that the tensor owns its memory. */
+bool view_converted(call *c, PyObject *object, ps_array *array, bool *writeable) {
+    *writeable = false;
+    if (!c->failed && PyCapsule_IsValid(object, "dltensor"))
+        return view_dlpack(c, PyCapsule_GetPointer(object, "dltensor"), array);
+    if (c->failed || !PyCapsule_IsValid(object, "dltensor_versioned"))
+        return view_array(c, object, array, writeable);
+    const dl_versioned *versioned = PyCapsule_GetPointer(object, "dltensor_versioned");
+    *writeable = !(versioned->flags & DL_READ_ONLY);
+    return versioned->major == 1 && view_dlpack(c, &versioned->tensor, array);
 }
 
 /* A Python number is an array with no axes. */
@@ -138,19 +175,22 @@ static bool view_number(call *c, PyObject *object, PyObject *keyword, ps_array *
     return true;
 }
 
-static bool view_as(call *c, PyObject *object, PyObject *keyword, array_kind kind,
-                    ps_array *array) {
+static bool view_after(call *c, const char *converter, PyObject *value, PyObject *keyword,
+                       array_kind kind, ps_array *array) {
     bool writeable;
-    return object != Py_None &&
-           (view_number(c, object, keyword, array) || view_array(c, object, array, &writeable)) &&
+    PyObject *converted = convert(c, converter, value, keyword);
+    return converted != Py_None && view_converted(c, converted, array, &writeable) &&
            kinds[kind].types & TYPE(array->dtype);
 }
 
 ps_array read_array_from(call *c, PyObject *value, PyObject *keyword, array_kind kind) {
     ps_array array;
-    if (!view_as(c, value, keyword, kind, &array) &&
-        !view_as(c, convert(c, "exported", value, keyword), keyword, kind, &array) &&
-        !view_as(c, convert(c, kinds[kind].converter, value, keyword), keyword, kind, &array))
+    bool writeable;
+    bool viewed =
+        view_number(c, value, keyword, &array) || view_array(c, value, &array, &writeable);
+    if (!(viewed && kinds[kind].types & TYPE(array.dtype)) &&
+        !view_after(c, "exported", value, keyword, kind, &array) &&
+        !view_after(c, kinds[kind].converter, value, keyword, kind, &array))
         fail(c, PyExc_TypeError, "%U can't be read as an array", keyword);
     if (c->failed)
         return (ps_array){0};
@@ -184,11 +224,13 @@ void check_parts(call *c, const ps_array *lengths, const char *keyword, size_t t
         left -= (size_t)integer_at(&row, i);
     if (c->failed || (i == row.length && left == 0))
         return;
-    result copy = new_result(c, PS_I64, shape_of(lengths), false);
-    for (i = 0; !c->failed && i < row.length; i++)
-        ((int64_t *)copy.array.data)[i] = integer_at(&row, i);
+    PyObject *listed = HOLD(c, PyList_New((Py_ssize_t)row.length));
+    for (i = 0; !c->failed && i < row.length; i++) {
+        PyObject *length = PyLong_FromLongLong(integer_at(&row, i));
+        c->failed = !length || PyList_SetItem(listed, (Py_ssize_t)i, length) != 0;
+    }
     fail(c, PyExc_ValueError, "%s must be 0 or more and add up to %s, %zu, but %S", keyword, whole,
-         total, convert(c, "with_sum", copy.object, Py_None));
+         total, convert(c, "with_sum", listed, Py_None));
 }
 
 ps_array broadcast_to(call *c, const ps_array *a, shape s) {

@@ -1,15 +1,16 @@
-/* Arrays on their way into C and out of it. */
+/* Arrays on their way into C. */
 #ifndef PS_PYTHON_ARRAYS_H
 #define PS_PYTHON_ARRAYS_H
 
-#include "python/call.h"
+#include "python/shapes.h"
 
 /* What an argument may hold. Each kind has a function in `converters`. */
 typedef enum { FLOATS, INTEGERS, BOOLEANS, BOOLEANS_OR_FLOATS, BOOLEANS_OR_BITS } array_kind;
 
-/* arrays.c */
-/* False unless it is an ndarray, a tensor or a DLPack capsule that C reads as it is. */
+/* False unless it is an ndarray or a tensor that C reads as it is. The second also takes a DLPack
+ * capsule. */
 bool view_array(call *c, PyObject *object, ps_array *array, bool *writeable);
+bool view_converted(call *c, PyObject *object, ps_array *array, bool *writeable);
 /* Any array-like. */
 ps_array read_array_from(call *c, PyObject *value, PyObject *keyword, array_kind kind);
 ps_array read_array(call *c, PyObject *keyword, array_kind kind);
@@ -28,26 +29,5 @@ static inline int64_t integer_in(const ps_array *a, size_t flat_index) {
     batch_shape all = batch_of(a, 0);
     return read_integer(a->dtype, batch_item(&all, flat_index, a, 0));
 }
-
-/* results.c */
-typedef struct {
-    PyObject *object;
-    ps_array array;
-} result;
-
-#define NO_RESULT ((result){Py_None, {0}})
-
-/* NumPy has no bfloat16 of its own, so that gives float32 unless the first input brought one. */
-result new_result(call *c, ps_dtype dtype, shape s, bool fortran);
-/* The call's `out`, or else a new result. Call it after all inputs have been read. The work may be
- * in place on `x`, which may be null. */
-result open_output(call *c, ps_dtype dtype, shape s, bool fortran, const ps_array *x);
-/* Call once the work is done. */
-PyObject *close_output(call *c, const result *r);
-/* A new result with no axes becomes a NumPy scalar, or a Python one. */
-PyObject *as_scalar(call *c, PyObject *array);
-PyObject *as_python_scalar(call *c, const result *r);
-/* Both as a tuple, or the first alone if the second is None. */
-PyObject *with_extra(call *c, PyObject *first, PyObject *second);
 
 #endif

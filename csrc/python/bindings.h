@@ -3,7 +3,7 @@
 #ifndef PS_PYTHON_BINDINGS_H
 #define PS_PYTHON_BINDINGS_H
 
-#include "python/arrays.h"
+#include "python/results.h"
 
 /* clang-format off */
 #define BINDINGS(X)                                                                                \

@@ -69,17 +69,6 @@ void fail(call *c, PyObject *type, const char *format, ...) {
     c->failed = true;
 }
 
-void fail_shapes(call *c, const char *format, ...) {
-    va_list values;
-    va_start(values, format);
-    PyObject *text = HOLD(c, PyUnicode_FromFormatV(format, values));
-    va_end(values);
-    for (int i = 0; i < c->input_count; i++)
-        text = HOLD(c, PyUnicode_FromFormat("%U%s %U is %R", text, i ? "," : ":", c->inputs[i].name,
-                                            shown(c, shape_of(&c->inputs[i].array))));
-    fail(c, PyExc_ValueError, "%U", text);
-}
-
 int64_t read_integer_from(call *c, PyObject *value, PyObject *keyword) {
     if (!PyLong_CheckExact(value))
         value = convert(c, "integer", value, keyword);

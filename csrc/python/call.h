@@ -23,7 +23,7 @@
     X(sampler) X(samplers) X(numbers) X(order) X(bias_ids) X(biases) X(breakers) X(stop_ids)       \
     X(banned_sequences) X(shared) X(lent) X(tokens) X(mus) X(draft) X(changes) X(change)           \
     X(_core) X(random) X(bit_generator) X(state) X(requires_grad) X(is_neg)                        \
-    X(__dlpack_c_exchange_api__)
+    X(torch) X(Tensor) X(untyped_storage) X(data_ptr) X(nbytes) X(__dlpack_c_exchange_api__)
 /* clang-format on */
 
 #define DECLARE_NAME(word) PyObject *word;
@@ -36,11 +36,6 @@ extern struct names {
 extern PyObject *converters;
 
 enum { MAX_AXES = 64, MOST_ARGUMENTS = 24, MOST_HELD = 96 };
-
-typedef struct {
-    int ndim;
-    const intptr_t *sizes;
-} shape;
 
 typedef struct {
     PyObject *name;
@@ -84,8 +79,6 @@ PyObject *convert(call *c, const char *function, PyObject *value, PyObject *keyw
 
 /* Formats are those of PyUnicode_FromFormat. */
 void fail(call *c, PyObject *type, const char *format, ...);
-/* A ValueError that ends with the shape of every array read so far. */
-void fail_shapes(call *c, const char *format, ...);
 
 int64_t read_integer_from(call *c, PyObject *value, PyObject *keyword);
 /* Not negative. One beyond any array's size is cut down. */
@@ -101,33 +94,5 @@ bool start_work(call *c, size_t elements);
 /* Takes the GIL back and reports a lack of memory. Returns any other status, for the binding to
  * explain. */
 ps_status finish_work(call *c, int status);
-
-static inline shape shape_of(const ps_array *a) { return (shape){a->ndim, a->shape}; }
-static inline shape all_but_last(shape s, int axes) {
-    return (shape){s.ndim > axes ? s.ndim - axes : 0, s.sizes};
-}
-static inline size_t count_of(shape s) {
-    return batch_of(&(ps_array){.ndim = s.ndim, .shape = s.sizes}, 0).count;
-}
-static inline shape last_axes(shape s, int axes) {
-    return s.ndim > axes ? (shape){axes, s.sizes + s.ndim - axes} : s;
-}
-
-/* A shape from its sizes, which lasts until the end of the block. */
-#define SHAPE(...)                                                                                 \
-    ((shape){(int)(sizeof((size_t[]){__VA_ARGS__}) / sizeof(size_t)),                              \
-             (const intptr_t *)(size_t[]){__VA_ARGS__}})
-#define SCALAR ((shape){0, NULL})
-
-/* shapes.c */
-bool same_shape(shape a, shape b);
-shape joined(call *c, shape first, shape second);
-/* False if the two don't broadcast. */
-bool broadcast(call *c, shape a, shape b, shape *both);
-/* `meaning` says in words what `to` is. An absent array passes. */
-void check_broadcasts(call *c, const ps_array *a, PyObject *keyword, shape to, const char *meaning);
-/* Held tuples, for messages. */
-PyObject *shown(call *c, shape s);
-PyObject *shown_index(call *c, shape s, size_t flat_index);
 
 #endif

@@ -246,7 +246,7 @@ PyObject *py_sample(call *c) {
 PyObject *py_sampling_probs(call *c) {
     ps_array logits = read_logits(c), none = {0};
     ps_sampling_options options = read_settings(c, &logits);
-    result probs = new_result(c, PS_F32, shape_of(&logits), false);
+    result probs = new_result(c, at_least_float32(logits.dtype), shape_of(&logits), false);
     if (!count_of(shape_of(&logits)))
         return probs.object;
     result statuses = new_result(c, PS_I64, all_but_last(shape_of(&logits), 1), false);

@@ -1,7 +1,8 @@
 /* Where results go: a new ndarray, or the caller's `out`. If C can't safely write to that, it
  * writes to a stand-in, which is then copied. */
+#include "python/results.h"
+
 #include "python/abi.h"
-#include "python/arrays.h"
 
 static const struct {
     int number;
@@ -37,18 +38,6 @@ static PyObject *as_ndarray(call *c, const ps_array *a) {
     return HOLD(c,
                 numpy.new_array(numpy.array_type, numpy.dtype_from_number(types[a->dtype].number),
                                 a->ndim, a->shape, a->strides, a->data, NUMPY_WRITEABLE, NULL));
-}
-
-typedef struct {
-    uintptr_t first, end;
-} extent;
-
-static extent extent_of(const ps_array *a) {
-    extent e = {(uintptr_t)a->data, (uintptr_t)a->data + (uintptr_t)dtype_size(a->dtype)};
-    for (int axis = 0; axis < a->ndim; axis++)
-        *(a->strides[axis] < 0 ? &e.first : &e.end) +=
-            (uintptr_t)(a->shape[axis] - 1) * (uintptr_t)a->strides[axis];
-    return e;
 }
 
 static bool same_elements(const ps_array *a, const ps_array *b) {
@@ -103,11 +92,10 @@ result open_output(call *c, ps_dtype dtype, shape s, bool fortran, const ps_arra
         return new_result(c, dtype, s, fortran);
 
     bool writeable;
-    PyObject *memory = r.object, *swapped = NULL;
-    if (!view_array(c, memory, &r.array, &writeable))
-        memory = convert(c, "own_memory", r.object, name.out);
-    if (memory != r.object || !r.array.dtype) {
-        if (!view_array(c, memory, &r.array, &writeable)) /* Its bytes may be in the other order. */
+    PyObject *swapped = NULL;
+    if (!view_array(c, r.object, &r.array, &writeable)) {
+        PyObject *memory = convert(c, "own_memory", r.object, name.out);
+        if (!view_converted(c, memory, &r.array, &writeable)) /* Its bytes may be swapped. */
             memory = convert(c, "in_native_order", swapped = memory, name.out);
         if (swapped && !view_array(c, memory, &r.array, &writeable))
             fail(c, PyExc_TypeError, "out has type %S; it must be %s",
@@ -129,6 +117,8 @@ result open_output(call *c, ps_dtype dtype, shape s, bool fortran, const ps_arra
 PyObject *close_output(call *c, const result *r) {
     if (c->stand_in && !c->failed)
         c->failed = PyObject_SetItem(c->out, Py_Ellipsis, c->stand_in) != 0;
+    if (is_given(c, name.out) && Py_TYPE(r->object) != numpy.array_type)
+        convert(c, "mark_written", r->object, name.out);
     return is_given(c, name.out) ? r->object : as_scalar(c, r->object);
 }
 

@@ -206,7 +206,7 @@ static ps_array read_one_row(call *c) {
 PyObject *py_sampler_probs(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     ps_array logits = read_one_row(c), allowed = read_allowed(c, &logits);
-    result probs = new_result(c, PS_F32, shape_of(&logits), false);
+    result probs = new_result(c, at_least_float32(logits.dtype), shape_of(&logits), false);
     if (!start_work(c, ANY_WORK))
         return NULL;
     ps_status status =

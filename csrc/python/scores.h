@@ -2,7 +2,7 @@
 #ifndef PS_PYTHON_SCORES_H
 #define PS_PYTHON_SCORES_H
 
-#include "python/arrays.h"
+#include "python/results.h"
 
 enum { NO_LIMIT = -1 };
 /* Far above any model's. Empty and broadcast arrays can be of any size without using memory. */

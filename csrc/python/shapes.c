@@ -1,5 +1,4 @@
-/* NumPy's rules for shapes. */
-#include "python/call.h"
+#include "python/shapes.h"
 
 /* An axis counts from the end, and one that is missing has size 1. */
 static intptr_t size_at(shape s, int axis) {
@@ -59,4 +58,15 @@ PyObject *shown_index(call *c, shape s, size_t flat_index) {
     for (int axis = s.ndim - 1; axis >= 0; flat_index /= (size_t)s.sizes[axis--])
         index[axis] = (intptr_t)(flat_index % (size_t)s.sizes[axis]);
     return shown(c, (shape){s.ndim, index});
+}
+
+void fail_shapes(call *c, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *text = HOLD(c, PyUnicode_FromFormatV(format, values));
+    va_end(values);
+    for (int i = 0; i < c->input_count; i++)
+        text = HOLD(c, PyUnicode_FromFormat("%U%s %U is %R", text, i ? "," : ":", c->inputs[i].name,
+                                            shown(c, shape_of(&c->inputs[i].array))));
+    fail(c, PyExc_ValueError, "%U", text);
 }

@@ -1,8 +1,6 @@
 /* The softmax family. */
 #include "python/bindings.h"
 
-static ps_dtype at_least_float32(ps_dtype dtype) { return dtype == PS_F64 ? PS_F64 : PS_F32; }
-
 static uint64_t axis_bit(call *c, PyObject *value, int ndim) {
     int64_t axis = read_integer_from(c, value, name.axis);
     if (axis >= -ndim && axis < ndim)

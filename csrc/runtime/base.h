@@ -19,6 +19,10 @@
 
 #include "pysoftmax.h"
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(_M_FP_FAST)
+#error "pysoftmax needs IEEE arithmetic: build it without fast-math flags."
+#endif
+
 #if defined(__x86_64__) || defined(_M_X64)
 #define PS_X86 1
 #elif defined(__aarch64__) || defined(_M_ARM64)
@@ -65,8 +69,14 @@
 #else
 #define NOINLINE __declspec(noinline)
 #define THREAD_LOCAL __declspec(thread)
-#define PREFETCH(address) ((void)(address))
-#define PREFETCH_TO_L2(address) ((void)(address))
+#include <intrin.h>
+#if PS_X86
+#define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
+#define PREFETCH_TO_L2(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
+#else
+#define PREFETCH(address) __prefetch((const void *)(address))
+#define PREFETCH_TO_L2 PREFETCH
+#endif
 #endif
 
 enum { CACHE_LINE = 64, MEMORY_PAGE = 4096, MAX_LANES = 16 };
@@ -75,6 +85,13 @@ static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
+
+static inline size_t count_bits(uint64_t bits) {
+    bits -= bits >> 1 & 0x5555555555555555;
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
+    return (size_t)(((bits + (bits >> 4)) & 0x0f0f0f0f0f0f0f0f) * 0x0101010101010101 >> 56);
+}
+static inline size_t lowest_bit(uint64_t bits) { return count_bits(~bits & (bits - 1)); }
 
 static inline char *align_to_line(void *address) {
     return (char *)address + (0 - (uintptr_t)address) % CACHE_LINE;

@@ -36,6 +36,19 @@ static inline ptrdiff_t axis_stride(const ps_array *a, int axis) {
     return axis_size(a, axis) == 1 ? 0 : a->strides[a->ndim + axis];
 }
 
+/* The addresses that an array with some elements spans. */
+typedef struct {
+    uintptr_t first, end;
+} extent;
+
+static inline extent extent_of(const ps_array *a) {
+    extent e = {(uintptr_t)a->data, (uintptr_t)a->data + (uintptr_t)dtype_size(a->dtype)};
+    for (int axis = 0; axis < a->ndim; axis++)
+        *(a->strides[axis] < 0 ? &e.first : &e.end) +=
+            (uintptr_t)(a->shape[axis] - 1) * (uintptr_t)a->strides[axis];
+    return e;
+}
+
 /* The leading axes of an array. */
 typedef struct {
     int ndim;

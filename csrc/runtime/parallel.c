@@ -88,7 +88,7 @@ void team_for(const team *t, loop_body *body, const void *job, size_t items, dou
         loop l = {t, body, job, items,
                   1 + (size_t)(TASK_NANOSECONDS / nanoseconds * (double)items)};
         size_t tasks = ceil_div(items, l.per_task);
-        run_tasks(run_task, &l, tasks, min_size(t->workers, tasks));
+        run_tasks(run_task, &l, tasks, min_size(t->workers, tasks), t->callers_mode);
     } else if (items) {
         body(job, 0, items, team_scratch(t, 0));
     }

@@ -53,12 +53,15 @@ static void work_for_openmp(void *data) {
     fp_mode_set(hosts_mode);
 }
 
-void run_tasks(task_function *function, const void *job, size_t tasks, size_t workers) {
+void run_tasks(task_function *function, const void *job, size_t tasks, size_t workers,
+               uint64_t callers_mode) {
     if (workers < 2 || !borrowed.parallel) {
         pool_run(function, job, tasks, workers);
         return;
     }
     /* It takes the whole team, since OpenMP ends the threads that a smaller one leaves out. */
     openmp_job j = {function, job, tasks, workers, fp_mode_get(), 0, 0};
+    fp_mode_set(callers_mode); /* A thread that OpenMP starts now inherits it for good. */
     borrowed.parallel(work_for_openmp, &j, (unsigned)borrowed.count, 0);
+    fp_mode_set(j.fp_mode);
 }

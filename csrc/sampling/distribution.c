@@ -73,7 +73,23 @@ void distribution_add(const distribution *d, double share, float *probs) {
     }
 }
 
-void distribution_write(const distribution *d, size_t vocabulary, float *probs) {
-    memset(probs, 0, vocabulary * sizeof(float));
-    distribution_add(d, 1, probs);
+/* Users hand these to NumPy's multinomial, which wants a sum within 1e-12 of 1. */
+static void write_doubles(const distribution *d, double *probs) {
+    double total = 0;
+    for (size_t chunk = 0; chunk < count_chunks(d->count); chunk++) {
+        double sum = 0;
+        for (size_t i = 0; i < length_of_chunk(d->count, chunk); i++)
+            sum += d->weights[chunk * WEIGHT_CHUNK + i];
+        total += sum;
+    }
+    for (size_t i = 0; i < d->count; i++)
+        probs[id_at(d, i)] = d->weights[i] / total;
+}
+
+void distribution_write(const distribution *d, row_view probs) {
+    memset(probs.data, 0, probs.length * (size_t)dtype_size(probs.dtype));
+    if (probs.dtype == PS_F64)
+        write_doubles(d, (double *)probs.data);
+    else
+        distribution_add(d, 1, (float *)probs.data);
 }

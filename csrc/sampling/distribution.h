@@ -44,6 +44,6 @@ void distribution_keep(distribution *d, const kernel_table *table, double probab
 size_t distribution_cdf(const distribution *d, const real_kernels *f64, double *cdf);
 /* Adds share * probability to each token's place in an array over the vocabulary. */
 void distribution_add(const distribution *d, double share, float *probs);
-void distribution_write(const distribution *d, size_t vocabulary, float *probs);
+void distribution_write(const distribution *d, row_view probs); /* adjacent floats or doubles */
 
 #endif

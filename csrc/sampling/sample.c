@@ -14,7 +14,7 @@ typedef struct {
     const double *u;
     int64_t *ids;
     double *logprobs;
-    float *probs;
+    ps_array probs;
 } sample_job;
 
 typedef struct {
@@ -74,11 +74,10 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
         distribution d;
         if ((job->ids[row * job->draws] = run_pipeline(&w.candidates, &r, &source, &d)) != PS_OK)
             continue;
-        if (!job->probs && w.candidates.vocabulary <= SHORT_ROW)
+        if (!job->probs.dtype && w.candidates.vocabulary <= SHORT_ROW)
             sum_in_order(&d);
-        if (job->probs)
-            distribution_write(&d, w.candidates.vocabulary,
-                               job->probs + row * w.candidates.vocabulary);
+        if (job->probs.dtype)
+            distribution_write(&d, batch_row(&job->batch, row, &job->probs));
         else
             draw(job, &d, row * job->draws, &w);
     }
@@ -169,7 +168,7 @@ int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, p
                       .u = u.data,
                       .ids = ids.data,
                       .logprobs = logprobs.data,
-                      .probs = probs.data};
+                      .probs = probs};
     size_t results = batch_of(&ids, 0).count, rows = job.batch.count, n = axis_size(&logits, -1);
     if (results == 0)
         return PS_OK;

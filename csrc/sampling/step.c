@@ -11,7 +11,7 @@ typedef struct {
     batch_shape batch;
     const double *u;
     int64_t *ids;
-    float *probs; /* Only find these. */
+    row_view probs; /* Only find these. */
     size_t longest_history;
 } step_job;
 
@@ -65,8 +65,8 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
         return status;
     if (has_mirostat(s))
         distribution_keep(&d, job->table, exp2(-current_mu(s)), (int32_t *)w->candidates.spare);
-    if (job->probs) {
-        distribution_write(&d, vocabulary, job->probs);
+    if (job->probs.dtype) {
+        distribution_write(&d, job->probs);
         return PS_OK;
     }
     double u = isnan(job->u[row]) ? next_number(s) : job->u[row];
@@ -111,7 +111,7 @@ int ps_sampler_probs(ps_sampler *s, ps_array logits, ps_array allowed, ps_array 
     int64_t row_status;
     step_job job = make_job(&s, logits, allowed);
     job.ids = &row_status;
-    job.probs = probs.data;
+    job.probs = only_row(&probs);
     guard_one(s);
     ps_status status = run(&job);
     unguard_one(s);

@@ -20,6 +20,16 @@ _CPU, _PINNED, _METAL = 1, 3, 8
 _PLAIN_ITEMS = {float, int, bool, np.ndarray}
 
 
+def _lies_in_its_storage(tensor: Any) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr() and last * tensor.element_size() < storage.nbytes())
+    except RuntimeError:
+        return False
+
+
 def _check_tensor(value: Any, name: str) -> Any:
     """Refuse a tensor that is not on the CPU, or that is more than its numbers."""
     # Whoever holds a tensor has imported its module already.
@@ -32,6 +42,11 @@ def _check_tensor(value: Any, name: str) -> Any:
         if wraps or value.layout != torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(
                 f"{name} is a sparse, nested, quantised or wrapped tensor, not a plain one"
+            )
+        if value.numel() and not _lies_in_its_storage(value):
+            raise TypeError(
+                f"{name} is a tensor without memory of its own, as under vmap or functionalize, "
+                "or its storage has been freed"
             )
         return value.resolve_neg().resolve_conj()
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
@@ -178,8 +193,8 @@ def refuse_axis(axis: Any, ndim: int) -> NoReturn:
     raise np.exceptions.AxisError(operator.index(axis), ndim)
 
 
-def with_sum(lengths: Array, _: None) -> str:
-    return f"{np.array2string(lengths, separator=', ')} add up to {sum(lengths.tolist())}"
+def with_sum(lengths: list[int], _: None) -> str:
+    return f"{np.array2string(np.array(lengths), separator=', ')} add up to {sum(lengths)}"
 
 
 # A caller's `out`
@@ -189,15 +204,18 @@ def own_memory(out: Any, name: str) -> Any:
     """Return an ndarray or a capsule that is `out` itself, and no copy of it."""
     if not hasattr(out, "__dlpack__") and not hasattr(out, "__dlpack_device__"):
         raise TypeError(f"{name} must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    try:
-        view = as_array(out, name)
-    except (TypeError, ValueError):  # as for bfloat16
-        if (capsule := exported(out, name)) is None:
-            raise
+    if "bfloat16" in str(getattr(out, "dtype", "")) and (capsule := exported(out, name)):
         return capsule
+    view = as_array(out, name)
     if view.size and not np.may_share_memory(view, as_array(out, name)):
         raise ValueError(f"{name} is a {type(out).__name__} that gives only copies of its memory")
     return view
+
+
+def mark_written(out: Any, _: str) -> None:
+    """Autograd may have saved the tensor, and must then refuse to go back through it."""
+    if (torch := sys.modules.get("torch")) and isinstance(out, torch.Tensor):
+        torch.autograd.graph.increment_version(out)
 
 
 def in_native_order(out: Any, name: str) -> Any:

@@ -19,7 +19,7 @@ def _with_parents(path: str) -> list[str]:
 
 
 def _cpu_quotas(root: str) -> list[int]:
-    """The quota, in CPUs, of each Linux control group that holds this process."""
+    """The quota, in CPUs and rounded up, of each Linux control group that holds this process."""
     quotas = []
     for line in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -32,7 +32,7 @@ def _cpu_quotas(root: str) -> list[int]:
             files = (f"{root}/sys/fs/cgroup/{mount}/{folder}/{name}" for name in names)
             fields = " ".join(map(_read, files)).split()
             if len(fields) == 2 and fields[0].isdecimal():
-                quotas.append(max(1, int(fields[0]) // int(fields[1])))
+                quotas.append(-(-int(fields[0]) // int(fields[1])))
     return quotas
 
 

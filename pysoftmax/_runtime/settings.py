@@ -9,10 +9,12 @@ from pysoftmax._runtime.cpus import usable_cpus
 from pysoftmax._types import Integer, Isa
 
 MAX_THREADS = 1024
-_ISAS: tuple[Isa, ...] = tuple(
+# The rows of the dispatch table, such as "avx2+vnni" and "avx2", and the instruction set of each.
+KERNEL_ROWS = tuple(
     ffi.string(name).decode()
     for name in itertools.takewhile(bool, map(lib.ps_isa_name, itertools.count()))
 )
+_ISAS: tuple[Isa, ...] = tuple(row.partition("+")[0] for row in KERNEL_ROWS)
 
 
 def available_isas() -> list[Isa]:
@@ -23,7 +25,7 @@ def available_isas() -> list[Isa]:
     >>> ps.available_isas()[-1]
     'portable'
     """
-    return list(_ISAS)
+    return list(dict.fromkeys(_ISAS))
 
 
 def get_isa() -> Isa:
@@ -56,9 +58,9 @@ def set_isa(name: Isa) -> None:
 
 def _set_isa(name: str, source: str) -> None:
     if not isinstance(name, str):
-        raise TypeError(f"{source} must be a name, one of {list(_ISAS)}, not {name!r}")
+        raise TypeError(f"{source} must be a name, one of {available_isas()}, not {name!r}")
     if name not in _ISAS:
-        raise ValueError(f"{source} must be one of {list(_ISAS)} on this CPU, not {name!r}")
+        raise ValueError(f"{source} must be one of {available_isas()} on this CPU, not {name!r}")
     lib.ps_set_isa(_ISAS.index(name))
 
 

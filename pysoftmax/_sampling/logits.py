@@ -132,12 +132,13 @@ def sampling_probs(
 
     Returns
     -------
-    ndarray of float32, shape (..., V)
+    ndarray, shape (..., V)
+        It is float64 for float64 logits, integers and lists, and else float32.
 
     Examples
     --------
     >>> ps.sampling_probs([1, 4, 4, 4], top_k=2)
-    array([0. , 0.5, 0.5, 0. ], dtype=float32)
+    array([0. , 0.5, 0.5, 0. ])
     """
     return native.sampling_probs(
         logits=logits,

@@ -293,13 +293,13 @@ class Sampler(Settings, Stored):
 
         Returns
         -------
-        ndarray of float32
-            Of the shape of `logits`.
+        ndarray
+            Of the shape of `logits`, and of the type that `sampling_probs` gives.
 
         Examples
         --------
         >>> ps.Sampler(logit_bias={0: -np.inf}).probs([1, 1, 1])
-        array([0. , 0.5, 0.5], dtype=float32)
+        array([0. , 0.5, 0.5])
         """
         return native.sampler_probs(
             sampler=self, logits=logits, allowed=allowed, check_allowed=check_allowed

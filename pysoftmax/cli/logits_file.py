@@ -1,7 +1,8 @@
 """Reads the file of `pysoftmax bench --logits`."""
 
+import csv
 import json
-import warnings
+import re
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -10,7 +11,8 @@ import numpy as np
 
 from pysoftmax._types import Array
 
-_SEPARATORS = {".csv": (",", "commas"), ".tsv": ("\t", "tabs"), ".txt": (None, "spaces")}
+_TABLES = (".csv", ".tsv", ".txt")
+_LIKE_A_NUMBER = re.compile(r"\W*(\d|(inf|infinity|nan|n/?a)$)", re.IGNORECASE)
 
 
 def _only_array(stored: Any, path: Path) -> Any:
@@ -22,34 +24,48 @@ def _only_array(stored: Any, path: Path) -> Any:
     return next(iter(stored.values()))
 
 
-def _read_table(path: Path) -> Array:
-    separator, name = _SEPARATORS[path.suffix.lower()]
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of an empty file, which is refused later
-            # A comment would hide a row that begins with a spreadsheet's #N/A.
-            table = np.loadtxt(
-                path,
-                delimiter=separator,
-                comments=None,
-                quotechar='"',
-                encoding="utf-8-sig",
-                ndmin=1,
-            )
-    except ValueError as error:
-        cause = str(error).partition("; use `usecols`")[0]
-        raise ValueError(
-            f"{path} must be UTF-8 rows of numbers with {name} between them, "
-            f"and no header or labels: {cause}"
-        ) from None
-    edges = {"row": table[0], "column": table[:, 0]} if table.ndim == 2 else {}
-    for edge, values in edges.items():
-        if len(values) > 2 and np.array_equal(values, range(len(values))):  # as pandas writes
+def _counts(cells: list[str]) -> bool:
+    return any(cells == list(map(str, range(n, n + len(cells)))) for n in (0, 1))
+
+
+def _without_header(rows: list[list[str]], edge: str, path: Path) -> list[list[str]]:
+    """Drop the rows at the top that are labels: words, or a count such as 0, 1, 2."""
+    while len(rows) > 1:
+        labels = [cell for cell in rows[0] if cell]
+        counts = bool(labels) and _counts(labels)
+        if not counts and any(map(_LIKE_A_NUMBER.match, labels)):
+            break
+        if counts and not (len(labels) > 2 and "." in "".join(rows[-1])):
             raise ValueError(
-                f"the first {edge} of {path} counts 0, 1, 2, as labels do; "
-                "remove it, or save the logits as .npy"
+                f"the first {edge} of {path} may be labels or logits; remove it, or write 1 as 1.0"
             )
-    return table
+        rows = rows[1:]
+    return rows
+
+
+def _read_table(path: Path) -> Array:
+    lines = path.read_text("utf-8-sig").splitlines()
+    lines = [line.strip(" ") for line in lines if line.strip(" \t,;") and line[:2] != "# "]
+    separator = next((each for each in "\t;," if each in "".join(lines[-2:])), " ")
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row[: None if row[-1] else -1]] for row in reader]
+    # pandas and R leave the corner above their row names empty.
+    corner, *top = rows[0] if len(rows) > 1 else ["none"]
+    has_names = not corner and (_counts(top) or not any(map(_LIKE_A_NUMBER.match, top)))
+    rows = [row[1:] for row in rows[1:]] if has_names else _without_header(rows, "row", path)
+    if len(set(map(len, rows))) > 1:
+        raise ValueError(f"the rows of {path} differ in length")
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    if len(rows) > 1 and not has_names:
+        columns = _without_header(columns, "column", path)
+    if separator == "," and len(columns) > 1 and not any("." in "".join(row) for row in rows):
+        raise ValueError(f"{path} may have decimal commas; write numbers with points, as 1.0")
+    try:
+        return np.array(columns, float).T.copy()
+    except ValueError as error:
+        raise ValueError(
+            f"{path} must be a table of numbers with decimal points: {error}"
+        ) from None
 
 
 def _read_json(path: Path) -> Array:
@@ -59,9 +75,11 @@ def _read_json(path: Path) -> Array:
         raise ValueError(f"{path} is not one JSON value: {error}") from None
     rows = _only_array(stored, path)
     try:
-        return np.array(rows)
+        logits = np.array(rows)
     except ValueError:
         raise ValueError(f"the rows of {path} differ in length") from None
+    # NumPy would take true for 1 among numbers.
+    return logits.astype(str) if bool in map(type, np.array(rows, object).flat) else logits
 
 
 def _read_numpy(path: Path) -> Array:
@@ -72,14 +90,14 @@ def _read_numpy(path: Path) -> Array:
         except (ValueError, EOFError, BadZipFile):  # NumPy's message would advise unpickling
             raise ValueError(
                 f"{path} is not a .npy file of numbers, or an .npz; "
-                f"text needs the suffix {', '.join(_SEPARATORS)} or .json"
+                f"text needs the suffix {', '.join(_TABLES)} or .json"
             ) from None
     return np.asarray(_only_array(stored, path))
 
 
 def _read(path: Path) -> tuple[Array, Any]:
     """Return the numbers, and the type to time them in. Text has none, and gets the usual one."""
-    if path.suffix.lower() in _SEPARATORS:
+    if path.suffix.lower() in _TABLES:
         return _read_table(path), np.float32
     if path.suffix.lower() == ".json":
         return _read_json(path), np.float32

@@ -14,6 +14,6 @@ def test_speed(benchmark, name):
     ps.set_num_threads(1)
     race = CASES[name]()
     call, result = race.entries[OURS]()
-    assert race.error(result) < (race.tolerance if "KVCache int" in name else 1e-5)
+    assert race.error(result) < (race.tolerance if " int" in name else 1e-5)
     benchmark.group = name.split()[0]
     benchmark(call)

@@ -57,39 +57,30 @@ static NOINLINE void score_exact_keys(const integer_block *b, page_head head, si
         score_first_keys(EXACT_KEYS, b, head);
 }
 
-/* Each query's dot product with one of the page's directions. */
-TEMPLATE void dot_direction(const integer_block *b, page_head head, int which, per_row *dots) {
-    const float *direction = floats_at(head, head.format->directions[which]);
+TEMPLATE void dot_each_query(const integer_block *b, page_head head, const float *x,
+                             per_row *dots) {
     for (size_t row = 0; row < b->rows; row += 4) {
         vec sums[4] = {vzero(), vzero(), vzero(), vzero()};
         for (size_t dim = 0; dim < head.format->key_dim; dim += LANES)
             EACH(i, 4) /* Past the last row, it repeats that. */
                 sums[i] =
                     vfma(vload(b->queries + min_size(row + i, b->rows - 1) * b->query_pitch + dim),
-                         vload(direction + dim), sums[i]);
+                         vload(x + dim), sums[i]);
         vsum_four(dots->of + row, sums);
     }
 }
 
-static NOINLINE void add_second_direction(const integer_block *b, page_head head, size_t first,
-                                          size_t end) {
-    const float *coefficients = floats_at(head, head.format->coefficients[1]);
-    per_row dots;
-    dot_direction(b, head, 1, &dots);
-    for (size_t row = 0; row < b->rows; row++) {
-        float *scores = b->scores + row * PAGE_TOKENS;
-        for (size_t key = first; key < end; key += LANES)
-            vstore(scores + key,
-                   vfma(vload(coefficients + key), vsplat(dots.of[row]), vload(scores + key)));
+static NOINLINE void score_misfits(const integer_block *b, page_head head, size_t end) {
+    key_frame frame = *frame_of(head);
+    forget_from(&frame, end);
+    for (size_t word = 0, index = 0; word < PAGE_TOKENS / 64; word++) {
+        for (uint64_t bits = frame.misfits[word]; bits; bits &= bits - 1) {
+            per_row dots;
+            dot_each_query(b, head, misfit_at(head, index++), &dots);
+            for (size_t row = 0, slot = 64 * word + lowest_bit(bits); row < b->rows; row++)
+                b->scores[row * PAGE_TOKENS + slot] = dots.of[row];
+        }
     }
-}
-
-/* The scales of the keys whose own have this sign, and 0 for the others. */
-static const float *scales_with_sign(float sign, const float *all, size_t first, size_t end,
-                                     float *chosen) {
-    for (size_t key = first; key < end; key += LANES)
-        vstore(chosen + key, vmax(vzero(), vmul(vload(all + key), vsplat(sign))));
-    return chosen;
 }
 
 static void score_rounded_keys(const integer_block *block, const integer_tile *tile, size_t first) {
@@ -97,38 +88,31 @@ static void score_rounded_keys(const integer_block *block, const integer_tile *t
     size_t bytes = f->number_bytes;
     /* The first product adds to the part along the direction, and each later one to that. */
     per_row factors;
-    dot_direction(block, tile->head, 0, &factors);
-    product p = {.group_bytes = key_group_bytes(f),
-                 .base = floats_at(tile->head, f->coefficients[0]),
+    dot_each_query(block, tile->head, floats_at(tile->head, f->direction), &factors);
+    product p = {.rows = block->rounded_queries,
+                 .columns = tile->head.data + f->keys,
+                 .group_bytes = key_group_bytes(f),
+                 .base = floats_at(tile->head, f->coefficients),
                  .base_factors = factors.of,
                  .out = block->scores,
                  .out_pitch = PAGE_TOKENS,
                  .ahead = (uintptr_t)tile->head.data + f->values,
                  .ahead_step = prefetch_step(block, tile)};
-    bool has_plain = frame_of(tile->head)->plain < tile->end;
-    float chosen[PAGE_TOKENS];
-    for (int plain = 0; plain <= has_plain; plain++) {
-        p.rows = plain ? block->plain_queries : block->rounded_queries;
-        p.columns = tile->head.data + f->keys;
-        for (size_t run = 0; run < runs_in(f->key_dim); run++) {
-            p.words = words_in(run_length(f->key_dim, run), bytes);
-            p.column_scales = key_scales(tile->head, run);
-            if (has_plain)
-                p.column_scales =
-                    scales_with_sign(plain ? -1 : 1, p.column_scales, first, tile->end, chosen);
-            multiply_keys(bytes, &p, block->rows, first, tile->end);
-            p.rows.numbers += p.words * row_bytes_per_word(bytes);
-            p.rows.scales += p.rows.run_pitch;
-            p.rows.offsets += p.rows.run_pitch;
-            p.columns += p.words * CACHE_LINE;
-            p.base = p.out;
-            p.base_pitch = p.out_pitch;
-            EACH(i, INTEGER_BLOCK_ROWS / LANES)
-                vstore(factors.of + i * LANES, vsplat(1));
-        }
+    for (size_t run = 0; run < runs_in(f->key_dim); run++) {
+        p.words = words_in(run_length(f->key_dim, run), bytes);
+        p.column_scales = key_scales(tile->head, run);
+        multiply_keys(bytes, &p, block->rows, first, tile->end);
+        p.rows.numbers += p.words * row_bytes_per_word(bytes);
+        p.rows.scales += p.rows.run_pitch;
+        p.rows.offsets += p.rows.run_pitch;
+        p.columns += p.words * CACHE_LINE;
+        p.base = p.out;
+        p.base_pitch = p.out_pitch;
+        EACH(i, INTEGER_BLOCK_ROWS / LANES)
+            vstore(factors.of + i * LANES, vsplat(1));
     }
-    if (frame_of(tile->head)->second < tile->end)
-        add_second_direction(block, tile->head, first, tile->end);
+    if (has_misfits(tile->head))
+        score_misfits(block, tile->head, tile->end);
 }
 
 /* Weights */
@@ -294,6 +278,7 @@ TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *blo
                  .columns = tile->head.data + f->values + first_word * CACHE_LINE,
                  .group_bytes = value_group_bytes(f),
                  .words = words_in(tile->end, bytes) - first_word,
+                 .column_scales = block->value_units,
                  .base = block->accumulator,
                  .base_factors = w.carry.of,
                  .out = block->accumulator,
@@ -322,18 +307,19 @@ static void fetch_next_page(page_head next) {
     for (size_t i = 0; i < next.format->keys; i += CACHE_LINE)
         PREFETCH_TO_L2(next.data + i);
     /* The CPU finds the addresses of many memory pages at once, but only if it is asked to. */
-    for (size_t i = next.format->keys; i < next.format->directions[1]; i += MEMORY_PAGE)
+    for (size_t i = next.format->keys; i < next.format->channel_factors; i += MEMORY_PAGE)
         PREFETCH_TO_L2(next.data + i);
 }
 
-/* By now the next page's frame has arrived, and says whether its last parts are needed. */
+/* By now the next page's frame has arrived, and says whether its factors or its annex are needed.
+ */
 static void fetch_rare_parts(page_head head, page_head next) {
     const page_format *f = next.format;
-    size_t first = frame_of(next)->second == NO_SLOT ? f->channel_factors : f->directions[1];
-    size_t end =
-        frame_of(next)->epoch == frame_of(head)->epoch ? f->channel_factors : f->head_bytes;
-    for (size_t i = first; i < end; i += CACHE_LINE)
+    for (size_t i = f->channel_factors;
+         frame_of(next)->epoch != frame_of(head)->epoch && i < f->fadings; i += CACHE_LINE)
         PREFETCH_TO_L2(next.data + i);
+    for (size_t i = 0; has_misfits(next) && i < misfit_bytes(f); i += CACHE_LINE)
+        PREFETCH_TO_L2((uintptr_t)misfit_at(next, 0) + i);
 }
 
 static void integer_attend_tile(const integer_block *block, const integer_tile *tile,
@@ -341,7 +327,7 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
     assert(block->rows <= INTEGER_BLOCK_ROWS && tile->first < tile->end &&
            tile->end <= PAGE_TOKENS);
     assert(block->accumulator_pitch >= round_up(tile->head.format->value_dim, LANES));
-    size_t first = tile->first / LANES * LANES, exact = frame_of(tile->head)->exact;
+    size_t first = tile->first / LANES * LANES, exact = tile->head.format->exact;
     if (tile->next.data)
         fetch_next_page(tile->next);
     if (first < exact)
@@ -366,6 +352,8 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
 
 const integer_kernels ISA(integer) = {.has_dot_products = BYTE_PRODUCTS,
                                       .fit_frame = fit_frame,
+                                      .fit_value_units = fit_value_units,
+                                      .find_misfits = find_misfits,
                                       .store_keys = store_keys,
                                       .store_values = store_values,
                                       .read_key = read_key,

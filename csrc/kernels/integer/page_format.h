@@ -3,27 +3,26 @@
  * A page of floats is K [token][dim] and then V [token][dim]. A page of integers has these parts:
  *
  *     the frame            a key_frame
- *     first direction      float [dim]
+ *     direction            float [dim]
  *     its coefficients     float [token]
  *     key scales           float [run][token]
  *     value scales         float [run][token]
  *     exact keys           float [EXACT_KEYS / 16][dim][16 tokens], only in a cache's first page.
  *                          K then starts further back, so that their slots in it take no space.
  *     K and V              words, which quantise.h draws
- *     second direction     float [dim]      \
- *     its coefficients     float [token]     > Attention seldom reads these, so they come last.
- *     channel factors      float [dim]      /
+ *     channel factors      float [dim]        \ Attention seldom reads these,
+ *     fading channels      fading [token]     / so they come last.
+ *     value units          float [dim], only in a page that is rounded from arrays
  *
  * Real keys have channels with a large offset or gain, which would use up the integers' range. So a
  * key is held as
  *
- *     coefficient * direction (for each direction)  +  scale * integers / channel factor
+ *     coefficient * direction  +  scale * integers / channel factor
  *
- * The first direction is that of the recent keys' mean, and the factors even out the channels'
- * spread. The first key that these don't fit, as after padding, gives the second direction. A key
- * that the factors would ruin, as when a quiet channel wakes or a loud one dies down, is held
- * without them, which a negative scale marks. All of it follows from earlier tokens, so appending
- * never changes a token that is already there. */
+ * The direction is that of the recent keys' mean, and the factors even out the channels' spread.
+ * A key that is unlike those recent ones, as after padding, is a misfit. It stays in float32, in an
+ * annex outside the page, and the next page learns its frame from it. All of this follows from
+ * earlier tokens, so appending never changes a token that is already there. */
 #ifndef PS_KERNELS_INTEGER_PAGE_FORMAT_H
 #define PS_KERNELS_INTEGER_PAGE_FORMAT_H
 
@@ -39,29 +38,35 @@ enum {
     /* A cache keeps its first keys as floats, since there is nothing yet to learn a frame from. */
     EXACT_KEYS = 32,
     FRAME_SAMPLES = 27,
-    KEY_ZERO_POINT = 128, /* what is added to an int8 key, to make it unsigned */
-    NO_SLOT = PAGE_TOKENS
+    KEY_ZERO_POINT = 128 /* what is added to an int8 key, to make it unsigned */
 };
 
+/* The channel that has most clearly gone quiet as of one key, times 256, plus the evidence. */
+typedef uint32_t fading;
+
 typedef struct {
-    uint32_t exact;  /* how many of the page's first keys are floats: EXACT_KEYS or 0 */
-    uint32_t second; /* the slot whose key gave the second direction, or NO_SLOT */
-    uint32_t plain;  /* the first slot whose key is held without the factors, or NO_SLOT */
-    uint32_t epoch;  /* Pages of one head with the same epoch have the same channel factors. */
-    /* A key fits within these squared lengths: of what the first direction leaves, and of it all.
-     */
-    float most_left, least_whole;
-    float mean_square, mean_inverse_square; /* of the channel factors */
+    uint64_t misfits[PAGE_TOKENS / 64]; /* a bit for each slot */
+    int64_t annex;  /* from the frame to the misfits, which are float [misfit][misfit_pitch] */
+    uint32_t epoch; /* Pages of one head with the same epoch have the same channel factors. */
+    fading fading_before; /* as of the key before the page's first rounded one */
+    /* Squared lengths within which a key fits: in the frame, of what the direction leaves of it;
+     * and of the key as it came. */
+    float longest_residual, shortest_key;
+    float deviation; /* of a typical channel, in the frame */
+    uint32_t unused;
 } key_frame;
 
 typedef struct {
     size_t number_bytes, key_dim, value_dim;
-    size_t room; /* for tokens: PAGE_TOKENS, or less in the first page of a short cache */
-    bool has_exact_keys;
-    /* Offsets in bytes. */
-    size_t exact_keys, directions[2], coefficients[2], key_scales, value_scales, keys, values;
-    size_t channel_factors, head_bytes;
+    size_t room;  /* for tokens: PAGE_TOKENS, or less in the first page of a short cache */
+    size_t exact; /* how many of its first keys are floats: EXACT_KEYS or 0 */
+    /* Offsets in bytes. That of the value units is 0 if there are none. */
+    size_t exact_keys, direction, coefficients, key_scales, value_scales, keys, values;
+    size_t channel_factors, fadings, value_units, head_bytes;
 } page_format;
+
+static_assert(sizeof(key_frame) == 48 && sizeof(key_frame) <= CACHE_LINE, "it is stored as it is");
+static_assert(GROUP * WORD_BYTES == CACHE_LINE && EXACT_KEYS % GROUP == 0, "a group fills lines");
 
 /* One head's part of a page. */
 typedef struct {
@@ -86,10 +91,48 @@ static inline size_t value_group_bytes(const page_format *f) {
 }
 
 static inline key_frame *frame_of(page_head head) { return (key_frame *)head.data; }
-/* Forgets what rewound keys, from this slot on, have left in a frame. */
+static inline fading *fadings_of(page_head head) {
+    return (fading *)(head.data + head.format->fadings);
+}
+
+static inline bool has_misfits(page_head head) {
+    return frame_of(head)->misfits[0] | frame_of(head)->misfits[1];
+}
+static inline bool is_misfit(page_head head, size_t slot) {
+    return frame_of(head)->misfits[slot / 64] >> slot % 64 & 1;
+}
+/* Forgets the misfits among rewound keys, from this slot on. */
 static inline void forget_from(key_frame *frame, size_t slot) {
-    frame->second = frame->second < slot ? frame->second : NO_SLOT;
-    frame->plain = frame->plain < slot ? frame->plain : NO_SLOT;
+    for (size_t word = slot / 64; word < PAGE_TOKENS / 64; word++)
+        frame->misfits[word] &= word == slot / 64 ? ((uint64_t)1 << slot % 64) - 1 : 0;
+}
+static inline size_t misfits_before(page_head head, size_t slot) {
+    key_frame frame = *frame_of(head);
+    forget_from(&frame, slot);
+    return count_bits(frame.misfits[0]) + count_bits(frame.misfits[1]);
+}
+
+static inline size_t misfit_pitch(const page_format *f) { return round_up(f->key_dim, GROUP); }
+static inline size_t misfit_bytes(const page_format *f) { return misfit_pitch(f) * sizeof(float); }
+static inline void set_annex(page_head head, const char *annex) {
+    frame_of(head)->annex = (int64_t)((uintptr_t)annex - (uintptr_t)head.data);
+}
+static inline float *misfit_at(page_head head, size_t index) {
+    return (float *)((uintptr_t)head.data + (uintptr_t)frame_of(head)->annex) +
+           index * misfit_pitch(head.format);
+}
+
+/* An infinite key might only hide its token, or be capped, and so go unnoticed. NaN does not. */
+static inline void copy_key(float *to, size_t step, const float *key, size_t dim) {
+    for (size_t i = 0; i < dim; i++)
+        to[i * step] = fabsf(key[i]) < INFINITY ? key[i] : NAN;
+}
+
+/* Misfits must come in order, and the annex must have room. */
+static inline void add_misfit(page_head head, size_t slot, const float *key) {
+    float *to = misfit_at(head, misfits_before(head, slot));
+    copy_key(memset(to, 0, misfit_bytes(head.format)), 1, key, head.format->key_dim);
+    frame_of(head)->misfits[slot / 64] |= (uint64_t)1 << slot % 64;
 }
 
 static inline float *floats_at(page_head head, size_t offset) {
@@ -125,31 +168,38 @@ static inline size_t take_part(arena *a, size_t count, size_t item_size) {
     return offset;
 }
 
-static inline page_format integer_format(ps_precision precision, size_t key_dim, size_t value_dim,
-                                         size_t room, bool has_exact_keys) {
-    page_format f = {.number_bytes = precision == PS_INT8 ? 1 : 2,
+typedef enum { FIRST_PAGE, LATER_PAGE, PAGE_OF_ARRAYS } page_role;
+
+static inline page_format integer_format(size_t number_bytes, size_t key_dim, size_t value_dim,
+                                         size_t room, page_role role) {
+    page_format f = {.number_bytes = number_bytes,
                      .key_dim = key_dim,
                      .value_dim = value_dim,
                      .room = room,
-                     .has_exact_keys = has_exact_keys};
+                     .exact = role == FIRST_PAGE ? EXACT_KEYS : 0};
     /* With room only for exact keys, the parts for rounded ones are empty. */
-    size_t exact = has_exact_keys ? min_size(room, EXACT_KEYS) : 0;
+    size_t exact = min_size(room, f.exact);
     size_t channels = room > exact ? key_dim : 0, slots = room > exact ? room : 0;
     arena a = {0};
     take_part(&a, 1, sizeof(key_frame));
-    f.directions[0] = take_part(&a, channels, sizeof(float));
-    f.coefficients[0] = take_part(&a, slots, sizeof(float));
+    f.direction = take_part(&a, channels, sizeof(float));
+    f.coefficients = take_part(&a, slots, sizeof(float));
     f.key_scales = take_part(&a, runs_in(key_dim), slots * sizeof(float));
     f.value_scales = take_part(&a, runs_in(value_dim), room * sizeof(float));
     f.exact_keys = take_part(&a, key_dim, exact * sizeof(float));
     f.keys = take_part(&a, (room - exact) / GROUP, key_group_bytes(&f)) -
              exact / GROUP * key_group_bytes(&f);
     f.values = take_part(&a, ceil_div(value_dim, GROUP), value_group_bytes(&f));
-    f.directions[1] = take_part(&a, channels, sizeof(float));
-    f.coefficients[1] = take_part(&a, slots, sizeof(float));
     f.channel_factors = take_part(&a, channels, sizeof(float));
+    f.fadings = take_part(&a, slots, sizeof(fading));
+    f.value_units = role == PAGE_OF_ARRAYS ? take_part(&a, value_dim, sizeof(float)) : 0;
     f.head_bytes = a.used;
     return f;
+}
+
+/* A cache can't know its values' channels in advance, so with int8 it mixes them instead. */
+static inline bool rotates_values(const page_format *f) {
+    return f->number_bytes == 1 && !f->value_units;
 }
 
 #endif

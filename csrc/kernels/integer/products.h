@@ -8,7 +8,7 @@
 enum { INTEGER_ROWS = 4, MOST_VECTORS = 4 };
 
 /* out[row][column] = base[row][column] * base_factors[row] + scale * (rows[row] . columns[column]),
- * where the scale is the row's, and for keys also the column's. */
+ * where the scale is the row's times the column's. */
 typedef struct {
     rounded_rows rows;
     const char *columns; /* in groups of 16, as K and V are */
@@ -92,7 +92,7 @@ TEMPLATE void integer_microkernel(size_t bytes, bool of_keys, bool fetches, int 
     p->ahead = ahead;
 
     /* Copies, which the stores can't change. */
-    const float *column_scales = of_keys ? p->column_scales + column : NULL;
+    const float *column_scales = p->column_scales + column;
     const float *row_scales = p->rows.scales + row, *base_factors = p->base_factors + row;
     size_t base_pitch = p->base_pitch, out_pitch = p->out_pitch;
     const float *base = p->base + row * base_pitch + column;
@@ -100,7 +100,7 @@ TEMPLATE void integer_microkernel(size_t bytes, bool of_keys, bool fetches, int 
     EACH(i, rows) {
         vec row_scale = vsplat(row_scales[i]), base_factor = vsplat(base_factors[i]);
         EACH(j, vectors) {
-            vec scale = of_keys ? vmul(row_scale, vload(column_scales + j * LANES)) : row_scale;
+            vec scale = vmul(row_scale, vload(column_scales + j * LANES));
             vec earlier = vmul(vload(base + i * base_pitch + j * LANES), base_factor);
             vstore(out + i * out_pitch + j * LANES, vfma(ito_real(sums[i][j]), scale, earlier));
         }

@@ -17,8 +17,9 @@
 #ifndef PS_KERNELS_INTEGER_QUANTISE_H
 #define PS_KERNELS_INTEGER_QUANTISE_H
 
-#include "kernels/integer/key_frame.h"
+#include "kernels/integer/misfits.h"
 #include "kernels/integer/rotate.h"
+#include "kernels/integer/value_units.h"
 
 /* No int32 sum can overflow. By Cauchy and Schwarz, a run's dot product is at most the product of
  * two 2-norms, to each of which rounding adds under 6. A sum of values is at most the largest of
@@ -104,7 +105,7 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
     const page_format *f = head.format;
     size_t dim = are_keys ? f->key_dim : f->value_dim;
     float most = bytes == 1 ? LARGEST_INT8 : are_keys ? LARGEST_INT16 : LARGEST_VALUE;
-    for (size_t i = 0; bytes == 1 && i < count; i++)
+    for (size_t i = 0; (are_keys ? bytes == 1 : rotates_values(f)) && i < count; i++)
         rotate(rows + i * pitch, dim);
     for (size_t first = 0; first < count; first += 4) {
         for (size_t run = 0; run < runs_in(dim); run++) {
@@ -129,20 +130,18 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
 }
 
 static void store_keys(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
-    assert(slot >= frame_of(head)->exact && slot + count <= head.format->room);
-    assert(count <= GROUP);
-    uint32_t plain = enter_frame(head, slot, count, keys, pitch);
+    for (size_t i = 0; i < count; i++)
+        enter_frame(head, slot + i, keys + i * pitch);
     if (head.format->number_bytes == 1)
         store_rows(1, true, head, slot, count, keys, pitch);
     else
         store_rows(2, true, head, slot, count, keys, pitch);
-    for (; plain; plain >>= 1, slot++)
-        for (size_t run = 0; plain & 1 && run < runs_in(head.format->key_dim); run++)
-            key_scales(head, run)[slot] *= -1;
 }
 
 static void store_values(page_head head, size_t slot, size_t count, float *values, size_t pitch) {
     assert(slot + count <= head.format->room && (uintptr_t)head.data % CACHE_LINE == 0);
+    if (head.format->value_units)
+        divide_by_units(head, count, values, pitch);
     if (head.format->number_bytes == 1)
         store_rows(1, false, head, slot, count, values, pitch);
     else
@@ -162,7 +161,7 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
         size_t n = run_length(dim, run);
         for (size_t word = 0; word < words_in(n, bytes); word++, words += CACHE_LINE)
             memcpy((char *)&numbers + word * WORD_BYTES, words, WORD_BYTES);
-        float scale = fabsf(key_scales(head, run)[slot]);
+        float scale = key_scales(head, run)[slot];
         for (size_t i = 0; i < n; i++)
             key[run * SCALE_RUN + i] =
                 scale * (float)(bytes == 1 ? numbers.shifted[i] - KEY_ZERO_POINT : numbers.wide[i]);
@@ -172,7 +171,11 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
 static void read_key(page_head head, size_t slot, float *key) {
     size_t dim = head.format->key_dim;
     vstore(key + dim / LANES * LANES, vzero());
-    if (slot < frame_of(head)->exact) {
+    if (is_misfit(head, slot)) {
+        memcpy(key, misfit_at(head, misfits_before(head, slot)), dim * sizeof(float));
+        return;
+    }
+    if (slot < head.format->exact) {
         for (size_t i = 0; i < dim; i++)
             key[i] = exact_key(head, slot)[i * GROUP];
         return;
@@ -187,7 +190,7 @@ static void read_key(page_head head, size_t slot, float *key) {
 }
 
 static void restore_values(const page_format *f, float *sum) {
-    if (f->number_bytes == 1)
+    if (rotates_values(f))
         unrotate(sum, f->value_dim);
 }
 
@@ -222,14 +225,14 @@ TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, ch
     return FLIPS_BYTES ? 0 : -KEY_ZERO_POINT * sum;
 }
 
-TEMPLATE void round_queries_as(size_t bytes, page_head head, bool plain, const float *queries,
-                               size_t count, size_t pitch, float *work, rounded_rows to) {
+TEMPLATE void round_queries_as(size_t bytes, page_head head, const float *queries, size_t count,
+                               size_t pitch, float *work, rounded_rows to) {
     size_t dim = head.format->key_dim;
     const float *factors = floats_at(head, head.format->channel_factors);
     for (size_t first = 0; first < count; first += 4) {
         size_t together = min_size(count - first, 4);
         for (size_t j = 0; j < dim; j += LANES) {
-            vec undo = plain ? vsplat(1) : vdiv(vsplat(1), vload(factors + j));
+            vec undo = vdiv(vsplat(1), vload(factors + j));
             for (size_t i = 0; i < together; i++)
                 vstore(work + i * pitch + j, vmul(vload(queries + (first + i) * pitch + j), undo));
         }
@@ -252,13 +255,13 @@ TEMPLATE void round_queries_as(size_t bytes, page_head head, bool plain, const f
     }
 }
 
-static void round_queries(page_head head, bool plain, const float *queries, size_t count,
-                          size_t pitch, float *work, rounded_rows to) {
+static void round_queries(page_head head, const float *queries, size_t count, size_t pitch,
+                          float *work, rounded_rows to) {
     assert(to.row_bytes >= 2 * round_up(head.format->key_dim, LANES));
     if (head.format->number_bytes == 1)
-        round_queries_as(1, head, plain, queries, count, pitch, work, to);
+        round_queries_as(1, head, queries, count, pitch, work, to);
     else
-        round_queries_as(2, head, plain, queries, count, pitch, work, to);
+        round_queries_as(2, head, queries, count, pitch, work, to);
 }
 
 #endif
