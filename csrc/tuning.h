@@ -123,7 +123,9 @@ enum {
 /* Or once a channel's evidence of fading has added up to the first figure. That takes two keys if
  * it is 1,000 times quieter and four if 100 times, and chance does it for one normal key in 1,000.
  */
-enum { EVIDENCE_OF_FADING = 12, USUAL_HALVINGS = 3, MOST_HALVINGS = 11 };
+enum { EVIDENCE_OF_FADING = 12, USUAL_HALVINGS = 3, MOST_HALVINGS = 11, LEAST_FRESH_EVIDENCE = 3 };
+/* The test starts this many keys before a page. */
+enum { KEYS_RETRIED = 3 };
 /* A channel of values is loud if it is this many times the typical one in every run of tokens. */
 #define LOUD_VALUES 2.0f
 enum { VALUE_RUN = 8 };

@@ -109,6 +109,7 @@ def test_halves_are_computed_in_float32(isa, x, name, dtype):
 def test_float64_stays_float64_except_in_attention(x):
     types = {name: call(x.astype(np.float64)).dtype for name, call in CALLS.items()}
     assert {name for name in types if types[name] == np.float32} == {
+        "attention", "attention_weights", "merge_attention",
     }  # fmt: skip
     assert set(types.values()) == set(map(np.dtype, ["f4", "f8", "i8"]))
 

@@ -21,8 +21,14 @@ static void learn_frame(const arrival *a, page_head from, size_t end, size_t spa
     }
     kernels->fit_frame(a->head, earlier, (uint32_t)(a->first / PAGE_TOKENS + 1),
                        from.data ? a->spare : NULL, a->pitch, rounded > FRAME_SAMPLES / 2);
-    if (earlier.data)
-        frame_of(a->head)->fading_before = fadings_of(earlier)[PAGE_TOKENS - 1];
+    if (!from.data)
+        return;
+    /* The latest keys may already show a channel fading in the new frame. */
+    size_t first = a->head.format->exact;
+    for (size_t i = 0; i < KEYS_RETRIED; i++)
+        kernels->read_key(from, end - KEYS_RETRIED + i, a->spare + i * a->pitch);
+    kernels->find_misfits(a->head, first, KEYS_RETRIED, a->spare, a->pitch);
+    frame_of(a->head)->fading_before = fadings_of(a->head)[first + KEYS_RETRIED - 1];
 }
 
 static size_t annex_bytes(page_head head, size_t tokens) {

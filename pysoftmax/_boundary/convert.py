@@ -204,9 +204,15 @@ def own_memory(out: Any, name: str) -> Any:
     """Return an ndarray or a capsule that is `out` itself, and no copy of it."""
     if not hasattr(out, "__dlpack__") and not hasattr(out, "__dlpack_device__"):
         raise TypeError(f"{name} must be a NumPy array or a CPU tensor, not {type(out).__name__}")
-    if "bfloat16" in str(getattr(out, "dtype", "")) and (capsule := exported(out, name)):
-        return capsule
-    view = as_array(out, name)
+    try:
+        is_bfloat16 = str(getattr(out, "dtype", "")) == "torch.bfloat16"
+        view = None if is_bfloat16 else as_array(out, name)
+    except (TypeError, ValueError):
+        if exported(out, name) is None:
+            raise
+        view = None
+    if view is None:  # NumPy lacks its type.
+        return exported(out, name)
     if view.size and not np.may_share_memory(view, as_array(out, name)):
         raise ValueError(f"{name} is a {type(out).__name__} that gives only copies of its memory")
     return view

@@ -16,56 +16,48 @@
 /* What a channel of this size says for its having faded: the powers of two by which it lies below
  * a usual one, beyond those that chance explains. An exact zero says nothing. */
 TEMPLATE int evidence_in(float size, const key_frame *frame) {
-    int halvings = (int)(bits_of_float(frame->deviation / size) >> 23 & 0xff) - 127;
-    return size > 0 ? (int)clamp(halvings, 0, MOST_HALVINGS) - USUAL_HALVINGS : -USUAL_HALVINGS;
+    int64_t halvings = ((int64_t)bits_of_float(frame->deviation) - bits_of_float(size)) / (1 << 23);
+    return (size > 0 ? (int)clamp(halvings, 0, MOST_HALVINGS) : 0) - USUAL_HALVINGS;
 }
 
-/* Page's cumulative sum test, kept for one channel only: the one that has led so far, unless this
- * key's smallest is already further. */
-TEMPLATE fading follow_fading(page_head head, fading before, const float *key, vec smallest,
-                              vec its_channel) {
-    const float *factors = floats_at(head, head.format->channel_factors);
-    uint32_t channel = before >> 8;
-    int evidence = 0;
-    if (channel < head.format->key_dim)
-        evidence = (int)(before & 0xff) +
-                   evidence_in(fabsf(key[channel] * factors[channel]), frame_of(head));
-    float least = -vmax_across(vsub(vzero(), smallest));
-    if (evidence_in(least, frame_of(head)) > evidence) {
-        evidence = evidence_in(least, frame_of(head));
-        channel = (uint32_t)vmax_across(vkeep_where(vequal(smallest, vsplat(least)), its_channel));
-    }
-    return channel << 8 | (uint32_t)clamp(evidence, 0, 2 * EVIDENCE_OF_FADING);
+/* The sizes of a key's channels in the frame, from i on, with infinity for a zero. */
+TEMPLATE vec sizes_at(page_head head, const float *key, size_t i) {
+    vec x = vmul(vload(key + i), vload(floats_at(head, head.format->channel_factors) + i));
+    return vselect(vequal(x, vzero()), vsplat(INFINITY), vabs(x));
 }
 
-typedef struct {
-    float squared_length, channels_near_zero;
-} key_measures;
+static NOINLINE uint32_t channel_of_size(page_head head, const float *key, float size) {
+    vec channel = vlane_numbers(), found = vzero();
+    for (size_t i = 0; i < head.format->key_dim; i += LANES, channel = vadd(channel, vsplat(LANES)))
+        found = vmax(found, vkeep_where(vequal(sizes_at(head, key, i), vsplat(size)), channel));
+    return (uint32_t)vmax_across(found);
+}
 
-/* Also sets the key's coefficient and fading. */
-TEMPLATE key_measures measure_key(page_head head, size_t slot, const float *key) {
+static NOINLINE bool several_are_near_zero(page_head head, const float *key) {
+    size_t dim = head.format->key_dim;
+    vec little = vsplat(frame_of(head)->deviation * NEAR_ZERO), count = vzero();
+    for (size_t i = 0; i < dim; i += LANES)
+        count = vadd(count, vkeep_where(vless(sizes_at(head, key, i), little), vsplat(1)));
+    return vsum_across(count) >= FEW_NEAR_ZERO + 4 * NEAR_ZERO * (float)dim;
+}
+
+/* A cumulative sum test, kept for one channel only: the one that has led so far, unless this key's
+ * smallest is already further. Returns whether the evidence is enough. */
+TEMPLATE bool follow_fading(page_head head, size_t slot, const float *key, float smallest) {
     const page_format *f = head.format;
-    const float *factors = floats_at(head, f->channel_factors);
-    vec along = vzero(), length = vzero(), smallest = vsplat(INFINITY), its_channel = vzero();
-    vec channel = vlane_numbers(), near_zero = vzero();
-    vec little = vsplat(frame_of(head)->deviation * NEAR_ZERO);
-    for (size_t i = 0; i < f->key_dim; i += LANES, channel = vadd(channel, vsplat(LANES))) {
-        vec x = vload(key + i), in_frame = vmul(x, vload(factors + i));
-        vec direction = vmul(vload(floats_at(head, f->direction) + i), vload(factors + i));
-        along = vfma(in_frame, direction, along);
-        length = vfma(x, x, length);
-        vec size = vselect(vequal(x, vzero()), vsplat(INFINITY), vabs(in_frame));
-        near_zero = vadd(near_zero, vkeep_where(vless(size, little), vsplat(1)));
-        vmask smaller = vless(size, smallest);
-        smallest = vselect(smaller, size, smallest);
-        its_channel = vselect(smaller, channel, its_channel);
+    const key_frame *frame = frame_of(head);
+    fading before = slot > f->exact ? fadings_of(head)[slot - 1] : frame->fading_before;
+    uint32_t channel = before >> 8;
+    int evidence = (int)(before & 0xff), fresh = evidence_in(smallest, frame);
+    if (evidence && channel < f->key_dim)
+        evidence +=
+            evidence_in(fabsf(key[channel] * floats_at(head, f->channel_factors)[channel]), frame);
+    if (fresh > evidence && fresh >= LEAST_FRESH_EVIDENCE) {
+        evidence = fresh;
+        channel = channel_of_size(head, key, smallest);
     }
-    float sums[4];
-    vsum_four(sums, (vec[4]){along, length, near_zero, vzero()});
-    floats_at(head, f->coefficients)[slot] = sums[0];
-    fading before = slot > f->exact ? fadings_of(head)[slot - 1] : frame_of(head)->fading_before;
-    fadings_of(head)[slot] = follow_fading(head, before, key, smallest, its_channel);
-    return (key_measures){sums[1], sums[2]};
+    fadings_of(head)[slot] = channel << 8 | (uint32_t)clamp(evidence, 0, 2 * EVIDENCE_OF_FADING);
+    return evidence >= EVIDENCE_OF_FADING;
 }
 
 /* What the direction leaves of a key, in the frame, from channel i on. */
@@ -76,29 +68,61 @@ TEMPLATE vec residual_at(page_head head, size_t slot, const float *key, size_t i
     return vmul(residual, vload(floats_at(head, f->channel_factors) + i));
 }
 
-/* Each step takes all the keys, so that their sums across lanes overlap. */
+/* Up to four keys share each step across lanes. Sets their coefficients. */
+TEMPLATE void measure_keys(page_head head, size_t slot, size_t count, const float *keys,
+                           size_t pitch, float lengths[4], float smallest[4], float residuals[4]) {
+    const page_format *f = head.format;
+    vec along[4] = {vzero(), vzero(), vzero(), vzero()},
+        squares[4] = {vzero(), vzero(), vzero(), vzero()},
+        negated[4] = {vzero(), vzero(), vzero(), vzero()};
+    for (size_t row = 0; row < count; row++) {
+        const float *key = keys + row * pitch;
+        vec dot = vzero(), length = vzero(), least = vsplat(INFINITY);
+        for (size_t i = 0; i < f->key_dim; i += LANES) {
+            vec x = vload(key + i), factor = vload(floats_at(head, f->channel_factors) + i);
+            dot =
+                vfma(vmul(x, factor), vmul(vload(floats_at(head, f->direction) + i), factor), dot);
+            length = vfma(x, x, length);
+            least = vmin(least, sizes_at(head, key, i));
+        }
+        along[row] = dot;
+        squares[row] = length;
+        negated[row] = vsub(vzero(), least);
+    }
+    float coefficients[4];
+    vsum_four(coefficients, along);
+    vsum_four(lengths, squares);
+    vmax_four(smallest, negated);
+    for (size_t row = 0; row < count; row++) {
+        floats_at(head, f->coefficients)[slot + row] = coefficients[row];
+        smallest[row] = -smallest[row];
+        vec sum = vzero();
+        for (size_t i = 0; i < f->key_dim; i += LANES) {
+            vec residual = residual_at(head, slot + row, keys + row * pitch, i);
+            sum = vfma(residual, residual, sum);
+        }
+        squares[row] = sum;
+    }
+    vsum_four(residuals, squares);
+}
+
 static uint32_t find_misfits(page_head head, size_t slot, size_t count, const float *keys,
                              size_t pitch) {
     assert(slot >= head.format->exact && slot + count <= head.format->room && count <= GROUP);
     key_frame *frame = frame_of(head);
     forget_from(frame, slot);
-    key_measures measures[GROUP];
-    for (size_t i = 0; i < count; i++)
-        measures[i] = measure_key(head, slot + i, keys + i * pitch);
+    float lengths[GROUP], smallest[GROUP], residuals[GROUP]; /* Lengths are squared. */
+    for (size_t i = 0; i < count; i += 4)
+        measure_keys(head, slot + i, min_size(count - i, 4), keys + i * pitch, pitch, lengths + i,
+                     smallest + i, residuals + i);
     uint32_t misfits = 0;
-    for (size_t i = 0; i < count; i++) {
-        vec squares = vzero();
-        for (size_t j = 0; j < head.format->key_dim; j += LANES) {
-            vec residual = residual_at(head, slot + i, keys + i * pitch, j);
-            squares = vfma(residual, residual, squares);
-        }
-        bool fits = vsum_across(squares) <= frame->longest_residual &&
-                    measures[i].squared_length >= frame->shortest_key &&
-                    measures[i].channels_near_zero <
-                        FEW_NEAR_ZERO + NEAR_ZERO * 4 * (float)head.format->key_dim &&
-                    (fadings_of(head)[slot + i] & 0xff) < EVIDENCE_OF_FADING;
+    for (size_t i = 0; i < count; i++, keys += pitch) {
+        bool fits =
+            !follow_fading(head, slot + i, keys, smallest[i]) &&
+            residuals[i] <= frame->longest_residual && lengths[i] >= frame->shortest_key &&
+            !(smallest[i] < frame->deviation * NEAR_ZERO && several_are_near_zero(head, keys));
         /* Integers hold a key of zeros exactly, and one with a NaN is lost either way. */
-        misfits |= (uint32_t)(!fits && measures[i].squared_length > 0) << i;
+        misfits |= (uint32_t)(!fits && lengths[i] > 0) << i;
     }
     return misfits;
 }
