@@ -20,6 +20,7 @@ from cffi import FFI  # noqa: E402
 from setuptools import Extension, setup  # noqa: E402
 from setuptools.command.bdist_wheel import bdist_wheel  # noqa: E402
 from setuptools.command.build_ext import build_ext  # noqa: E402
+from setuptools.errors import CompileError  # noqa: E402
 
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 # These come after the user's CFLAGS, and undo any -ffast-math or -Ofast. The linker needs them too,
@@ -32,7 +33,7 @@ GCC_FLAGS += " -fvisibility=hidden"
 # MSVC has no pragma to unroll a loop or to choose an instruction set. /O2 unrolls those of constant
 # length once /Ob3 has inlined them, and each file of kernels gets its own /arch.
 MSVC_FLAGS = "/std:c11 /O2 /Ob3 /fp:precise /experimental:c11atomics"
-MSVC_ARCHES = {"avx2": "/arch:AVX2", "avx512": "/arch:AVX512"}
+MSVC_ARCHES = {"avx2": "/arch:AVX2", "avx512": "/arch:AVX512", "amx": "/arch:AVX512"}
 
 
 def make_bindings() -> FFI:
@@ -70,10 +71,21 @@ class BuildCore(build_ext):
             ext.extra_compile_args = [*GCC_FLAGS.split(), "-g" if debugging else "-g0"]
             if os.name == "nt":  # mingw's gcc spills vectors to a stack that it does not align
                 ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
+            if not self.assembles("tilezero %tmm0; {vex} vpdpbusd %ymm0, %ymm0, %ymm0"):
+                ext.define_macros.append(("PS_OLD_ASSEMBLER", None))
             ext.extra_link_args = IEEE_FLAGS.split()
             ext.libraries = [] if os.name == "nt" else ["m", "pthread"]
         self.compile_in_parallel()
         super().build_extension(ext)
+
+    def assembles(self, x86_code: str) -> bool:
+        probe = Path(self.build_temp, "probe.c")
+        probe.write_text(f'#ifdef __x86_64__\n__asm__("{x86_code}");\n#endif\n')
+        try:
+            self.compiler.compile([str(probe)], output_dir=self.build_temp)
+        except CompileError:
+            return False
+        return True
 
     def compile_in_parallel(self) -> None:
         """setuptools would compile an extension's files one after the other."""

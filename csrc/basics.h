@@ -19,3 +19,5 @@ void ps_after_fork(void);
 
 /* For benchmarks: does nothing but multiply and add, on one thread. Returns the operation count. */
 double ps_peak_flops(int64_t steps);
+/* The same on AMX, or 0 without it. */
+double ps_peak_amx_flops(int64_t steps);

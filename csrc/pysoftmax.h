@@ -71,7 +71,7 @@ int ps_top_logprobs(ps_array logits, double temperature, ps_array where, ps_arra
 
 /* Attention */
 
-typedef enum { PS_FLOAT32, PS_INT16, PS_INT8, PS_PRECISIONS } ps_precision;
+typedef enum { PS_FLOAT32, PS_INT16, PS_INT8, PS_BFLOAT16, PS_FLOAT16, PS_PRECISIONS } ps_precision;
 
 /* Each array may be absent. */
 typedef struct {

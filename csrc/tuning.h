@@ -68,6 +68,16 @@ enum {
 /* Threads end together if tasks longer than this come first. */
 #define LONG_TASK_NANOSECONDS 100e3
 
+/* Attention on AMX. Both are rounding too. */
+enum {
+    /* Within 5% of the best on an Emerald Rapids. */
+    AMX_PANEL_ROWS = 128,
+    /* Packing pays from this many rows and keys, times one more than the parts. With three parts it
+     * won at that size, which was the least tried. The others follow from counts of instructions.
+     */
+    AMX_ROWS_PER_PART = 16,
+};
+
 /* Integer attention. Those of the frame are rounding too. */
 
 enum {

@@ -47,9 +47,10 @@ Axis: TypeAlias = Integer | Sequence[Integer] | None
 Size: TypeAlias = Integer | Sequence[Integer]
 Window: TypeAlias = Sequence[Integer | None] | Array
 Precision: TypeAlias = (
-    Literal["int16", "int8", "float32"] | DType | type[np.int16] | type[np.int8] | type[np.float32]
+    Literal["int16", "int8", "float32", "bfloat16"] | DType | type[np.int16 | np.int8 | np.float32]
 )
-Isa: TypeAlias = Literal["avx512", "avx2", "neon", "portable"]
+CacheType: TypeAlias = Precision | Literal["float16"] | type[np.float16]
+Isa: TypeAlias = Literal["amx", "avx512", "avx2", "neon", "portable"]
 
 
 # To name numpy.random's classes would be to import it, which takes longer than all of pysoftmax.

@@ -8,6 +8,8 @@ import pysoftmax as ps
 from pysoftmax._core import lib
 from pysoftmax._runtime.settings import KERNEL_ROWS
 
+FIRST_ROW, TWIN = lib.ps_get_isa(), "portable+twin"
+
 hypothesis.settings.register_profile(
     "quick",
     max_examples=150,
@@ -26,6 +28,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--twin", action="store_true", help="act as a CPU with AMX, through its twin")
     parser.addoption("--models", action="store_true", help="run tests that download models")
     parser.addoption("--architectures", action="store_true", help="try all of transformers' models")
 
@@ -43,17 +46,27 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --models"))
 
 
+def pytest_generate_tests(metafunc):
+    """Tests run on each row of the dispatch table, also those that a better one hides from users.
+
+    The row with AMX's twin differs only in attention, so only the modules marked `amx` get it.
+    """
+    if "isa" in metafunc.fixturenames:
+        attends = metafunc.definition.get_closest_marker("amx")
+        rows = [row for row in KERNEL_ROWS if attends or row not in ("amx", TWIN)]
+        metafunc.parametrize("isa", rows, indirect=True, ids=lambda row: row.replace(TWIN, "twin"))
+
+
 @pytest.fixture(autouse=True)
-def restore_runtime():
-    row, threads = lib.ps_get_isa(), ps.get_num_threads()
+def restore_runtime(pytestconfig):
+    threads = ps.get_num_threads()
+    lib.ps_set_isa(KERNEL_ROWS.index(TWIN) if pytestconfig.getoption("--twin") else FIRST_ROW)
     yield
-    lib.ps_set_isa(row)
     ps.set_num_threads(threads)
 
 
-@pytest.fixture(params=KERNEL_ROWS)
+@pytest.fixture
 def isa(request):
-    """Each row of the dispatch table, also those that a better one hides from users."""
     lib.ps_set_isa(KERNEL_ROWS.index(request.param))
     return ps.get_isa()
 

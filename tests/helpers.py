@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 
 # The most relative error of attention on unit normals, for each precision.
-BOUNDS = {"int16": 3e-4, "int8": 2.5e-2, "float32": 1e-6}
+BOUNDS = {"int16": 3e-4, "int8": 2.5e-2, "float32": 1e-6, "bfloat16": 5e-3, "float16": 6e-4}
 seeded_rngs = st.integers(0, 2**32).map(np.random.default_rng)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's interfaces")
 native_only = pytest.mark.skipif(

@@ -18,10 +18,10 @@ from helpers import (
     seeded_rngs,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.amx]
 f32 = np.float32
-# One count for the path for few queries, and one for the path for many.
-both_paths = pytest.mark.parametrize("queries", [1, 50])
+# Counts for the path for few queries, the path for many, and AMX's.
+each_path = pytest.mark.parametrize("queries", [1, 50, 100])
 
 
 def mean_of_visible(values, queries=1, **options):
@@ -174,7 +174,7 @@ def test_a_bad_key_spoils_only_the_queries_that_see_it(rng, queries, bad):
         assert np.isfinite(result[:-2]).all()
 
 
-@both_paths
+@each_path
 def test_extreme_scores_and_settings(rng, queries):
     q, k, v = normal(rng, 1, queries, 16), normal(rng, 1, 150, 16), normal(rng, 1, 150, 16)
     lowest = np.where(rng.random(150) < 0.8, np.finfo(f32).min, f32(0))
@@ -195,7 +195,7 @@ def test_extreme_scores_and_settings(rng, queries):
     assert not ps.attention(q, k, v, causal=True, q_offset=-(2**70)).any()
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_16_bit_results_are_rounded_once(rng, queries, dtype):
     q, k, v = (normal(rng, 2, n, 40).astype(dtype) for n in (queries, 70, 70))
@@ -213,12 +213,13 @@ def test_batches_broadcast(rng):
     assert ps.attention(q[0, 0], k[0, 0], v[0]).shape == (4, 5, 3)
 
 
-@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("queries", [1, 40, 70])
 def test_rounding_does_not_pile_up_over_repeated_keys(rng, queries):
     q, k = normal(rng, 50, queries, 36) * 4, normal(rng, 50, 16, 36)
     v = rng.uniform(-2, 2, k.shape).astype(np.float32)
     repeated = ps.attention(q, np.tile(k, (116, 1)), np.tile(v, (116, 1)))
-    assert_allclose(repeated, ps.attention(q, k, v), rtol=0, atol=3e-6)
+    once = (np.tile(x, (4 if queries == 70 else 1, 1)) for x in (k, v))  # on the same path
+    assert_allclose(repeated, ps.attention(q, *once), rtol=0, atol=3e-6)
 
 
 @pytest.mark.parametrize("empty", range(6))
@@ -231,7 +232,7 @@ def test_empty_sizes(empty):
     assert ps.attention_weights(q, k).shape == (batch, heads, queries, keys)
 
 
-@both_paths
+@each_path
 def test_merged_parts_equal_the_whole(rng, queries):
     q, k, v = normal(rng, 2, 4, queries, 16), normal(rng, 2, 2, 60, 16), normal(rng, 2, 2, 60, 9)
     offset = np.array([10, -1])
@@ -270,7 +271,7 @@ def test_each_sequence_is_split_by_its_own_length(rng):
     assert_allclose(ps.attention(q, k, v, kv_lengths=[2100, 4096, 5]), expected, atol=3e-6)
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("hidden", [-inf, -1e9])
 def test_alibi_is_precise_across_a_masked_hole(rng, queries, hidden):
     q, (k, v) = normal(rng, 1, queries, 16), normal(rng, 2, 1, 4400, 16)
@@ -297,7 +298,7 @@ def test_a_mask_is_not_read_past_its_end(rng, dtype):
         assert_same_bits(ps.attention(q, k, k, mask=mask), ps.attention(q, k, k))
 
 
-@both_paths
+@each_path
 def test_the_soft_cap_is_precise_on_both_sides_of_its_switch(queries):
     scores = np.linspace(-3, 3, 50 * 40, dtype=f32).reshape(-1, queries, 1)
     _, lse = ps.attention(scores, [[[1]]], [[[1]]], softcap=1, return_lse=True)

@@ -19,7 +19,7 @@ from helpers import (
     seeded_rngs,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.amx]
 f32 = np.float32
 OPTIONS = ["causal", "mask", "q_offset", "window", "softcap", "alibi_slopes", "sinks", "scale"]
 

@@ -25,6 +25,7 @@ from helpers import (
     seeded_rngs,
 )
 
+pytestmark = pytest.mark.amx
 all_types = pytest.mark.parametrize("dtype", BOUNDS)
 integer_types = pytest.mark.parametrize("dtype", ["int16", "int8"])
 
@@ -64,7 +65,7 @@ class Modelled:
         # The bounds are for a mean over many numbers, so a few may stray further.
         stray = BOUNDS[self.dtype] * (np.linalg.norm(expected) + 4 * abs(self.v).max())
         assert np.linalg.norm(output - expected) < stray
-        if self.dtype != "float32":
+        if self.dtype.startswith("int"):
             fresh, longer = self.new_cache(), np.tile(q, (1, 3, 1))
             whole = fresh.attend(longer, self.k, self.v, **options)
             assert_same_bits(output, whole[:, -q.shape[1] :])
@@ -92,7 +93,7 @@ class Caches(stateful.RuleBasedStateMachine):
     def start(self, rng, dims, heads, features, kinds):
         def new(n):
             q, k, v = tokens(rng, n, *dims, *heads)
-            k[..., 0] += rng.choice([0, 0, 3, -6])  # Such jumps give pages a second direction.
+            k[..., 0] += rng.choice([0, 0, 3, -6])  # Such jumps make misfits.
             q[..., 0] /= 6
             return q, k, v
 
@@ -188,10 +189,15 @@ def test_any_mix_of_calls_follows_the_model(isa):
 def test_the_error_bounds_at_any_size_and_magnitude(isa, rng, dtype, dim):
     q, k, v = tokens(rng, 300, dim, heads=2)
     expected = reference.attention(q[:, -200:], k, v)[0]
-    for unit in (1, 1e-15, 1e15):
+    for unit in (1, 1e-3, 1e3) if dtype == "float16" else (1, 1e-15, 1e15):
         options = {"causal": False, "scale": dim**-0.5 / unit**2}
-        output = ps.KVCache(dtype).attend(q[:, -200:] * unit, k * unit, v * unit, **options)
-        assert relative_error(output / np.float64(unit), expected) < BOUNDS[dtype]
+        cache = ps.KVCache(dtype)
+        output = cache.attend(q[:, -200:] * unit, k * unit, v * unit, **options)
+        if dtype.endswith("float16"):  # Their bounds are on what they hold.
+            held = (x / np.float64(unit) for x in cache.read())
+            expected = reference.attention(q[:, -200:], *held)[0]
+        bound = BOUNDS["int16" if dtype == "float16" else dtype]
+        assert relative_error(output / np.float64(unit), expected) < bound
 
 
 @integer_types
@@ -270,7 +276,7 @@ X = np.ones((2, 3, 8))
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda c: ps.KVCache("float16"), ValueError, "dtype"),
+        (lambda c: ps.KVCache("float64"), ValueError, "dtype"),
         (lambda c: ps.KVCache(None), TypeError, "dtype"),
         (lambda c: ps.KVCache(window=-1), ValueError, "window"),
         (lambda c: ps.KVCache(keep_first=4), ValueError, "keep_first needs a window"),

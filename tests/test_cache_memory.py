@@ -17,7 +17,9 @@ def megabytes():
 """
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("int16", 2), ("int8", 1), ("float32", 4)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("int16", 2), ("int8", 1), ("float32", 4), ("bfloat16", 2), ("float16", 2)]
+)
 def test_bytes_for_each_number(rng, dtype, size):
     k, v = normal(rng, 2, 2, 1024, 128)
     cache, windowed = ps.KVCache(dtype), ps.KVCache(dtype, window=200)

@@ -34,9 +34,14 @@ def test_version_1_pickles_still_load(isa):
 
 
 @pytest.mark.parametrize(
-    "name", ["kvcache_v1_whole.pickle", "kvcache_v2.pickle", "kvcache_v3.pickle"]
+    ("name", "dtype"),
+    [("kvcache_v3.pickle", dtype) for dtype in BOUNDS]
+    + [
+        (f"kvcache_{old}.pickle", t)
+        for old in ("v1_whole", "v2")
+        for t in ("int16", "int8", "float32")
+    ],
 )
-@pytest.mark.parametrize("dtype", BOUNDS)
 def test_a_stored_cache_keeps_its_numbers_and_can_go_on(isa, rng, name, dtype):
     cache, *as_read_then = stored(name)[dtype]
     k, v = (np.frombuffer(x, "<f4").reshape(1, 150, -1) for x in as_read_then)

@@ -2,8 +2,15 @@
 #ifndef PS_ATTENTION_CUTS_H
 #define PS_ATTENTION_CUTS_H
 
-#include "attention/source.h"
+#include "attention/panel.h"
 #include "runtime/threads.h"
+
+/* The most keys that one query can see. */
+static inline size_t keys_in_window(const attention_job *job, const sequence_plan *plan) {
+    int64_t left = plan->left, right = job->options->right;
+    bool narrower = left >= 0 && right >= 0 && (uint64_t)left + (uint64_t)right < plan->keys;
+    return narrower ? (size_t)(left + right + 1) : plan->keys;
+}
 
 /* Cuts the rows into equal panels of whole blocks. */
 static inline void cut_panels(const attention_job *job, sequence_plan *plan, size_t block_rows) {
@@ -29,7 +36,7 @@ static inline size_t split_keys(const sequence_plan *plan) {
     size_t splits = min_size(plan->keys / least, MOST_SPLITS);
     if (plan->rows > plan->panel_rows || splits < 2)
         return SIZE_MAX;
-    return round_up(ceil_div(plan->keys, splits), KEY_TILE);
+    return round_up(ceil_div(plan->keys, splits), plan->path->tile_keys);
 }
 
 #endif

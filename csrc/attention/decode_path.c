@@ -100,11 +100,17 @@ static void decode_attend(panel *panels, size_t count, size_t origin, size_t fir
 
 const attention_path decode_path = {.tile_keys = KEY_TILE,
                                     .fold_keys = FOLD_TILES * KEY_TILE,
+                                    .key_step = MAX_LANES,
                                     .cut = decode_cut,
                                     .load_queries = decode_load,
                                     .attend_tile = decode_attend,
                                     .bound_keys = bound_float_keys,
                                     .rows_for_bound = ROWS_FOR_BOUND};
+
+static bool wants_weights(const attention_job *job, const sequence_plan *plan) {
+    (void)plan;
+    return job->weights_only;
+}
 
 static void weights_cut(const attention_job *job, sequence_plan *plan) {
     (void)job;
@@ -135,6 +141,8 @@ static void weights_attend(panel *p, size_t count, size_t origin, size_t first, 
 /* It leaves the scores in the weights buffer, for write_weights. */
 const attention_path weights_path = {.tile_keys = KEY_TILE,
                                      .fold_keys = SIZE_MAX,
+                                     .key_step = MAX_LANES,
+                                     .is_best = wants_weights,
                                      .cut = weights_cut,
                                      .load_queries = weights_load,
                                      .attend_tile = weights_attend,

@@ -28,6 +28,9 @@ void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *ti
 /* Copies a tile's rows to a buffer as floats, padded_pitch(dim + TILE_OVERSHOOT) apart. */
 matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
                  size_t dim, float *buffer);
+/* Copies up to a page's worth of rows of K or V as floats, wherever they lie. */
+void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
+                 float *to, size_t pitch);
 
 /* non_finite.c. A hidden key has weight 0, but 0 * NaN is NaN. So where a tile hides keys, values
  * that are not finite are cleared from the packed copy, and later added to only the rows that see

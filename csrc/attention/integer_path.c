@@ -34,11 +34,26 @@ static void cut_for_cache(const attention_job *job, sequence_plan *plan) {
     plan->first_split = reach_of_sequence(job, plan).first / plan->split_keys;
 }
 
+/* Rounding a query or a key takes as long as many of its products, so it must have enough. */
+static bool rounding_pays(const attention_job *job, const sequence_plan *plan) {
+    if (!traits_of(plan->precision)->integer_bytes || plan->kept_keys)
+        return false;
+    double keys = (double)keys_in_window(job, plan), queries = (double)plan->queries;
+    bool is_triangle = job->options->right >= 0 && keys == (double)plan->keys;
+    double keys_of_a_row = is_triangle ? keys - fmin(queries, keys) / 2 : keys;
+    double rows_of_a_key =
+        (double)plan->rows * keys_of_a_row / fmin((double)plan->keys, keys + queries);
+    double dim = (double)(job->source->key_dim + job->source->value_dim) / 2;
+    double query_cost = (QUERY_ROUNDING + NARROW_QUERY_ROUNDING / dim) /
+                        (job->table->integer->has_dot_products ? DOT_PRODUCT_GAIN : 1);
+    return query_cost / keys_of_a_row + KEY_ROUNDING * query_cost / rows_of_a_key < 1;
+}
+
 /* Each task rounds its head's keys, so a head is shared out only as far as the threads need. */
 static void cut_for_arrays(const attention_job *job, sequence_plan *plan) {
     cut_panels(job, plan, INTEGER_BLOCK_ROWS);
     plan->split_keys = SIZE_MAX;
-    plan->own_pages = pages_to_round(job, plan);
+    plan->own_pages = pages_in_reach(job, plan);
     plan->panel_tasks =
         shares_for_threads(job->source->kv_heads * job->batch.count, TASKS_PER_THREAD);
 }
@@ -52,7 +67,7 @@ static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena
     return queries;
 }
 
-static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
+static void *lay_out_for_cache(const attention_job *job, const sequence_plan *largest, arena *a) {
     integer_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
     own.queries = lay_out_queries(job, largest->panel_rows, a);
     own.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
@@ -62,10 +77,16 @@ static void *lay_out(const attention_job *job, const sequence_plan *largest, are
     own.ones = arena_take(a, job->value_pitch, sizeof(float));
     for (size_t i = 0; own.ones && i < job->value_pitch; i++)
         own.ones[i] = 1;
-    if (job->options->precision != PS_FLOAT32)
-        own.arrays = lay_out_rounded_arrays(job, largest->own_pages, a);
     if (s)
         *s = own;
+    return s;
+}
+
+static void *lay_out_for_arrays(const attention_job *job, const sequence_plan *largest, arena *a) {
+    integer_scratch *s = lay_out_for_cache(job, largest, a);
+    rounded_arrays *arrays = lay_out_rounded_arrays(job, largest, a);
+    if (s)
+        s->arrays = arrays;
     return s;
 }
 
@@ -196,15 +217,12 @@ static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
     return fmaxf(exact, in_frame / least_factor);
 }
 
-#define INTEGER_PATH(how_to_cut)                                                                   \
-    {.tile_keys = PAGE_TOKENS,                                                                     \
-     .fold_keys = FOLD_KEYS,                                                                       \
-     .cut = how_to_cut,                                                                            \
-     .lay_out = lay_out,                                                                           \
-     .load_queries = load_queries,                                                                 \
-     .attend_tile = attend_tile,                                                                   \
-     .restore = restore,                                                                           \
-     .bound_keys = bound_keys}
+#define INTEGER_PATH                                                                               \
+    .tile_keys = PAGE_TOKENS, .fold_keys = FOLD_KEYS, .key_step = MAX_LANES,                       \
+    .load_queries = load_queries, .attend_tile = attend_tile, .restore = restore,                  \
+    .bound_keys = bound_keys
 
-const attention_path integer_cache_path = INTEGER_PATH(cut_for_cache);
-const attention_path integer_array_path = INTEGER_PATH(cut_for_arrays);
+const attention_path integer_cache_path = {INTEGER_PATH, .cut = cut_for_cache,
+                                           .lay_out = lay_out_for_cache};
+const attention_path integer_array_path = {INTEGER_PATH, .is_best = rounding_pays,
+                                           .cut = cut_for_arrays, .lay_out = lay_out_for_arrays};

@@ -7,6 +7,7 @@
 #ifndef PS_ATTENTION_JOB_H
 #define PS_ATTENTION_JOB_H
 
+#include "attention/precision.h"
 #include "kernels/table.h"
 
 typedef struct attention_path attention_path;
@@ -28,6 +29,7 @@ typedef struct sequence_plan {
     size_t sequence, queries, keys;
     size_t first_query, first_key; /* where it starts, if sequences lie end to end */
     int64_t left;                  /* the options', or a cache's window */
+    ps_precision precision;        /* the options', or a cache's type */
     size_t kept_keys;              /* the first ones, which stay visible beyond the window */
     char *const *pages; /* a cache's, if its rows may be stacked with those of its forks */
     const attention_path *path;
@@ -35,7 +37,7 @@ typedef struct sequence_plan {
     size_t splits, split_keys, first_split;
     size_t heads_together; /* KV heads to a task */
     size_t panel_tasks;    /* among which a head's panels are dealt out; by default one for each */
-    size_t own_pages;      /* that a task rounds from arrays */
+    size_t own_pages;      /* that a task packs from floats, in its path's own form */
     /* The first fork of a family has the tasks of all. Their rows take the shared keys together. */
     const struct sequence_plan *next_fork;
     size_t shared_keys, family_rows;

@@ -104,13 +104,22 @@ struct attention_path {
     /* Sums restart at each multiple of this and are then folded, which bounds their rounding. */
     size_t fold_keys;
     bool rows_in_lanes; /* a block's scores are [key][row], and its accumulator [dim][row] */
+    size_t
+        key_step; /* Its kernel takes keys by this power of two, so the rule must hide the rest. */
+    /* Whether it can take a sequence of floats, and faster than the paths after it in plan.c. */
+    bool (*is_best)(const attention_job *job, const sequence_plan *plan);
     /* Sets panel_rows, block_rows and split_keys. */
     void (*cut)(const attention_job *job, sequence_plan *plan);
-    /* Takes scratch of its own, given the most that any sequence needs. May be null. */
+    /* Takes scratch of its own, given the most that any of its sequences needs. May be null. */
     void *(*lay_out)(const attention_job *job, const sequence_plan *largest, arena *a);
+    /* Called with that scratch around each stretch of a worker's tasks. May be null. */
+    void (*enter)(const attention_job *job, void *own),
+        (*leave)(const attention_job *job, void *own);
     void (*load_queries)(panel *p);
     /* Folds in keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
     void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
+    /* Brings the state up to date at the end of a fold, and starts the next. May be null. */
+    void (*close_fold)(panel *p);
     /* Takes a row of the final accumulator to the caller's axes. May be null. */
     void (*restore)(const panel *p, float *row);
     /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are

@@ -4,7 +4,9 @@
 
 #include "attention/panel.h"
 
-extern const attention_path prefill_path, decode_path, weights_path, integer_cache_path,
+extern const attention_path prefill_path, decode_path, weights_path, amx_path, integer_cache_path,
     integer_array_path;
+
+enum { PATHS = 6 };
 
 #endif

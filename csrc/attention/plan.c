@@ -1,55 +1,15 @@
 #include "attention/plan.h"
 
+#include "attention/cuts.h"
 #include "attention/paths.h"
-#include "runtime/threads.h"
-
-/* The most keys that one query can see. */
-static size_t keys_in_window(const attention_job *job, const sequence_plan *plan) {
-    int64_t left = plan->left, right = job->options->right;
-    bool narrower = left >= 0 && right >= 0 && (uint64_t)left + (uint64_t)right < plan->keys;
-    return narrower ? (size_t)(left + right + 1) : plan->keys;
-}
-
-/* Compares the two float paths' times for one head, counted in multiplications of one lane.
- *
- * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it packs
- * each tile. Decode works on whole vectors along the head, and adds up the lanes of each score and,
- * for each tile, those of each row's softmax. */
-static bool prefill_is_faster(const attention_job *job, const sequence_plan *plan) {
-    size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
-    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
-    size_t paid = round_up(plan->rows, block), keys = keys_in_window(job, plan);
-    paid -= paid - plan->rows >= block / 2 ? block / 3 : 0;
-    double dims = (double)(key_dim + value_dim), vector = (double)lanes;
-    double whole_dims = (double)(round_up(key_dim, lanes) + round_up(value_dim, lanes));
-    double prefill = (double)keys * ((double)paid * (dims + EXP_COST) + PACKING_ROWS * dims) +
-                     PREFILL_SETUP * vector;
-    double decode_row =
-        (double)keys * (DECODE_SLOWDOWN * whole_dims + EXP_COST + LANE_SUM_COST * vector) +
-        (double)ceil_div(keys, KEY_TILE) * DECODE_TILE_COST * vector;
-    return prefill < (double)plan->rows * decode_row;
-}
-
-/* Rounding a query or a key takes as long as many of its products, so it must have enough. */
-static bool rounding_pays(const attention_job *job, const sequence_plan *plan) {
-    double keys = (double)keys_in_window(job, plan), queries = (double)plan->queries;
-    bool is_triangle = job->options->right >= 0 && keys == (double)plan->keys;
-    double keys_of_a_row = is_triangle ? keys - fmin(queries, keys) / 2 : keys;
-    double rows_of_a_key =
-        (double)plan->rows * keys_of_a_row / fmin((double)plan->keys, keys + queries);
-    double dim = (double)(job->source->key_dim + job->source->value_dim) / 2;
-    double query_cost = (QUERY_ROUNDING + NARROW_QUERY_ROUNDING / dim) /
-                        (job->table->integer->has_dot_products ? DOT_PRODUCT_GAIN : 1);
-    return query_cost / keys_of_a_row + KEY_ROUNDING * query_cost / rows_of_a_key < 1;
-}
 
 static const attention_path *choose_path(const attention_job *job, const sequence_plan *plan) {
-    if (job->weights_only)
-        return &weights_path;
-    if (job->options->precision != PS_FLOAT32 && rounding_pays(job, plan))
-        return &integer_array_path;
-    return plan->rows > MAX_BLOCK_ROWS || prefill_is_faster(job, plan) ? &prefill_path
-                                                                       : &decode_path;
+    static const attention_path *const paths[] = {&weights_path, &amx_path, &integer_array_path,
+                                                  &prefill_path};
+    for (size_t i = 0; i < sizeof paths / sizeof *paths; i++)
+        if (paths[i]->is_best(job, plan))
+            return paths[i];
+    return &decode_path;
 }
 
 /* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */
@@ -95,8 +55,10 @@ ps_status plan_sequences(const attention_job *job, sequence_plan *plans) {
     const sequence_plan none = {0}, *before = &none;
     for (size_t i = 0; i < job->batch.count; before = &plans[i++]) {
         sequence_plan *plan = &plans[i];
-        *plan = (sequence_plan){
-            .sequence = i, .queries = axis_size(&job->q, -2), .left = job->options->left};
+        *plan = (sequence_plan){.sequence = i,
+                                .queries = axis_size(&job->q, -2),
+                                .left = job->options->left,
+                                .precision = job->options->precision};
         if (q_lengths->dtype) {
             int64_t queries = per_sequence(job, q_lengths, i);
             plan->first_query = before->first_query + before->queries;

@@ -4,6 +4,26 @@
 #include "attention/paths.h"
 #include "attention/visibility.h"
 
+/* Compares the two float paths' times for one head, counted in multiplications of one lane.
+ *
+ * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it packs
+ * each tile. Decode works on whole vectors along the head, and adds up the lanes of each score and,
+ * for each tile, those of each row's softmax. */
+static bool prefill_is_faster(const attention_job *job, const sequence_plan *plan) {
+    size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
+    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
+    size_t paid = round_up(plan->rows, block), keys = keys_in_window(job, plan);
+    paid -= paid - plan->rows >= block / 2 ? block / 3 : 0;
+    double dims = (double)(key_dim + value_dim), vector = (double)lanes;
+    double whole_dims = (double)(round_up(key_dim, lanes) + round_up(value_dim, lanes));
+    double prefill = (double)keys * ((double)paid * (dims + EXP_COST) + PACKING_ROWS * dims) +
+                     PREFILL_SETUP * vector;
+    double decode_row =
+        (double)keys * (DECODE_SLOWDOWN * whole_dims + EXP_COST + LANE_SUM_COST * vector) +
+        (double)ceil_div(keys, KEY_TILE) * DECODE_TILE_COST * vector;
+    return plan->rows > MAX_BLOCK_ROWS || prefill < (double)plan->rows * decode_row;
+}
+
 static void prefill_cut(const attention_job *job, sequence_plan *plan) {
     cut_panels(job, plan, job->table->attention->prefill_rows);
     plan->split_keys = split_keys(plan);
@@ -79,6 +99,8 @@ static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, 
 const attention_path prefill_path = {.tile_keys = KEY_TILE,
                                      .fold_keys = FOLD_TILES * KEY_TILE,
                                      .rows_in_lanes = true,
+                                     .key_step = 1,
+                                     .is_best = prefill_is_faster,
                                      .cut = prefill_cut,
                                      .load_queries = prefill_load,
                                      .attend_tile = prefill_attend,

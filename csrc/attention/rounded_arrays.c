@@ -1,20 +1,17 @@
 #include "attention/rounded_arrays.h"
 
+#include "attention/float_tiles.h"
 #include "attention/mask.h"
 #include "attention/visibility.h"
 
 /* A page's samples may come from this far beyond it, in case it has few keys that count. */
 enum { MARGIN = 32, LEAST_SAMPLES = 16 };
 
-size_t pages_to_round(const attention_job *job, const sequence_plan *plan) {
-    key_span reach = reach_of_sequence(job, plan);
-    return reach.first < reach.end ? ceil_div(reach.end, PAGE_TOKENS) - reach.first / PAGE_TOKENS
-                                   : 0;
-}
-
-rounded_arrays *lay_out_rounded_arrays(const attention_job *job, size_t pages, arena *a) {
+rounded_arrays *lay_out_rounded_arrays(const attention_job *job, const sequence_plan *largest,
+                                       arena *a) {
     rounded_arrays *r = arena_take(a, 1, sizeof *r), own = {0};
-    own.format = integer_format(job->options->precision == PS_INT8 ? 1 : 2, job->source->key_dim,
+    size_t pages = largest->own_pages;
+    own.format = integer_format(traits_of(largest->precision)->integer_bytes, job->source->key_dim,
                                 job->source->value_dim, PAGE_TOKENS, PAGE_OF_ARRAYS);
     own.filled = arena_take(a, pages, sizeof(bool));
     own.pages = arena_take(a, pages, own.format.head_bytes);
@@ -86,17 +83,6 @@ static void fit_next_frame(rounded_arrays *r, const panel *p) {
     r->filled[index] = false;
 }
 
-static void read_tokens(const rounded_arrays *r, const panel *p, const kv_rows *source,
-                        size_t first, size_t count, size_t dim, size_t pitch) {
-    ptrdiff_t offsets[PAGE_TOKENS];
-    matrix rows = source->rows;
-    if (source->pages.dtype)
-        find_offsets(source, first, first + count, 0, offsets);
-    rows.row_offsets = source->pages.dtype ? offsets : NULL;
-    rows = submatrix(&rows, source->pages.dtype ? 0 : first, 0);
-    p->job->table->f32->read(&rows, count, dim, r->rows, pitch);
-}
-
 /* These two take keys [first, end) of the page at `origin`. */
 static void round_keys(const rounded_arrays *r, const panel *p, page_head page, size_t origin,
                        size_t first, size_t end) {
@@ -106,7 +92,7 @@ static void round_keys(const rounded_arrays *r, const panel *p, page_head page, 
         fadings_of(page)[first - origin - 1] = 0;
     for (size_t count; first < end; first += count) {
         count = min_size(end - first, GROUP);
-        read_tokens(r, p, &p->k, first, count, r->format.key_dim, pitch);
+        read_tokens(p, &p->k, first, count, r->format.key_dim, r->rows, pitch);
         for (uint32_t bits = kernels->find_misfits(page, first - origin, count, r->rows, pitch);
              bits; bits &= bits - 1)
             add_misfit(page, first - origin + lowest_bit(bits), r->rows + lowest_bit(bits) * pitch);
@@ -121,7 +107,7 @@ static void round_values(const rounded_arrays *r, const panel *p, page_head page
            real = list_real_keys(p, first, end, rows);
     for (size_t i = 0; i < real; i++)
         rows[i] -= first;
-    read_tokens(r, p, &p->v, first, end - first, r->format.value_dim, pitch);
+    read_tokens(p, &p->v, first, end - first, r->format.value_dim, r->rows, pitch);
     kernels->fit_value_units(page, r->rows, pitch, rows, real, r->rows + PAGE_TOKENS * pitch);
     for (size_t row = 0; row < end - first; row += GROUP)
         kernels->store_values(page, first - origin + row, min_size(end - first - row, GROUP),

@@ -16,8 +16,8 @@ typedef struct {
     float *rows;
 } rounded_arrays;
 
-size_t pages_to_round(const attention_job *job, const sequence_plan *plan);
-rounded_arrays *lay_out_rounded_arrays(const attention_job *job, size_t pages, arena *a);
+rounded_arrays *lay_out_rounded_arrays(const attention_job *job, const sequence_plan *largest,
+                                       arena *a);
 page_head rounded_page(rounded_arrays *r, const panel *p, size_t page);
 
 #endif

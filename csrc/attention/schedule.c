@@ -2,6 +2,7 @@
 
 #include "attention/finish.h"
 #include "attention/forks.h"
+#include "attention/paths.h"
 #include "attention/walk.h"
 #include "runtime/parallel.h"
 
@@ -14,8 +15,23 @@ typedef struct {
     /* The most that any sequence needs. */
     sequence_plan largest;
     size_t blocks, panels;
-    const attention_path *path_with_scratch; /* A job has no more than one such. */
+    /* The same for each path that has scratch of its own. */
+    sequence_plan *of_path;
+    size_t paths;
 } schedule;
+
+typedef struct {
+    panel *panels;
+    void *of_path[PATHS];
+} worker_scratch;
+
+/* Where a path is among those with scratch, or their number if it is not. */
+static size_t place_of_path(const schedule *s, const attention_path *path) {
+    size_t place = 0;
+    while (place < s->paths && s->of_path[place].path != path)
+        place++;
+    return place;
+}
 
 static online_softmax lay_out_state(const attention_job *job, size_t rows, arena *a) {
     online_softmax state;
@@ -63,17 +79,17 @@ static void lay_out_panel(const schedule *s, panel *p, arena *a) {
     p->buffers = lay_out_buffers(s, a);
 }
 
-static panel *lay_out(const schedule *s, arena *a) {
-    panel *panels = arena_take(a, s->panels, sizeof *panels), measured;
+static worker_scratch lay_out(const schedule *s, arena *a) {
+    worker_scratch w = {.panels = arena_take(a, s->panels, sizeof(panel))};
     head_tile *heads = arena_take(a, s->panels, sizeof *heads);
-    void *own = s->path_with_scratch ? s->path_with_scratch->lay_out(s->job, &s->largest, a) : NULL;
+    for (size_t i = 0; i < s->paths; i++)
+        w.of_path[i] = s->of_path[i].path->lay_out(s->job, &s->of_path[i], a);
     for (size_t i = 0; i < s->panels; i++) {
-        panel *p = panels ? &panels[i] : &measured;
+        panel measured, *p = w.panels ? &w.panels[i] : &measured;
         lay_out_panel(s, p, a);
-        p->own = own;
         p->head = heads ? &heads[i] : NULL;
     }
-    return panels;
+    return w;
 }
 
 static size_t state_bytes(const attention_job *job, const sequence_plan *plan) {
@@ -155,15 +171,23 @@ static void fold_splits(const schedule *s, const sequence_plan *plan, size_t tas
 typedef void task_step(const schedule *s, const sequence_plan *plan, size_t task, panel *panels);
 
 static void for_tasks(task_step *step, const schedule *s, size_t first, size_t end, arena scratch) {
-    panel *panels = lay_out(s, &scratch);
+    worker_scratch w = lay_out(s, &scratch);
+    for (size_t i = 0; i < s->paths; i++)
+        if (s->of_path[i].path->enter)
+            s->of_path[i].path->enter(s->job, w.of_path[i]);
     const sequence_plan *plan = s->plans;
     for (size_t left = s->job->batch.count; left > 1; left -= left / 2)
         plan += plan[left / 2].first_task <= first ? left / 2 : 0;
     for (size_t task = first; task < end; task++) {
         while (task >= plan->first_task + plan->tasks)
             plan++;
-        step(s, plan, task - plan->first_task, panels);
+        for (size_t i = 0; plan->path->lay_out && i < s->panels; i++)
+            w.panels[i].own = w.of_path[place_of_path(s, plan->path)];
+        step(s, plan, task - plan->first_task, w.panels);
     }
+    for (size_t i = 0; i < s->paths; i++)
+        if (s->of_path[i].path->leave)
+            s->of_path[i].path->leave(s->job, w.of_path[i]);
 }
 
 static void attend_tasks(const void *s, size_t first, size_t end, arena scratch) {
@@ -185,6 +209,15 @@ static void move_long_tasks_first(sequence_plan *plans, size_t count) {
     }
 }
 
+static void widen(sequence_plan *largest, const sequence_plan *plan) {
+    largest->panel_rows = max_size(largest->panel_rows, plan->panel_rows);
+    largest->block_rows = max_size(largest->block_rows, plan->block_rows);
+    largest->own_pages = max_size(largest->own_pages, plan->own_pages);
+    largest->keys = max_size(largest->keys, plan->keys);
+    if (traits_of(plan->precision)->parts > traits_of(largest->precision)->parts)
+        largest->precision = plan->precision;
+}
+
 static void add_plan(schedule *s, sequence_plan *plan) {
     plan->first_task = s->tasks;
     plan->first_partial = s->partial_bytes;
@@ -198,17 +231,20 @@ static void add_plan(schedule *s, sequence_plan *plan) {
         s->partial_bytes = min_size(s->partial_bytes + bytes, TOO_LARGE);
     }
     sequence_plan widest = plan->next_fork ? plan_for_stack(plan) : *plan;
-    s->largest.panel_rows = max_size(s->largest.panel_rows, widest.panel_rows);
-    s->largest.block_rows = max_size(s->largest.block_rows, widest.block_rows);
-    s->largest.own_pages = max_size(s->largest.own_pages, plan->own_pages);
-    s->path_with_scratch = plan->path->lay_out ? plan->path : s->path_with_scratch;
+    widen(&s->largest, &widest);
+    if (plan->path->lay_out) {
+        size_t place = place_of_path(s, plan->path);
+        if (place == s->paths)
+            s->of_path[s->paths++] = widest;
+        widen(&s->of_path[place], &widest);
+    }
     s->blocks = max_size(s->blocks, widest.panel_rows / widest.block_rows);
     s->panels = max_size(s->panels, plan->next_fork ? FAMILY_PANELS : plan->heads_together);
-    s->largest.keys = max_size(s->largest.keys, plan->keys);
 }
 
 ps_status run_plans(const attention_job *job, sequence_plan *plans) {
-    schedule s = {.job = job, .plans = plans};
+    sequence_plan of_path[PATHS];
+    schedule s = {.job = job, .plans = plans, .of_path = of_path};
     move_long_tasks_first(plans, job->batch.count);
     if (!find_families(job, plans))
         return PS_NO_MEMORY;

@@ -70,3 +70,15 @@ matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, c
     return (matrix){(char *)buffer, PS_F32, (ptrdiff_t)(pitch * sizeof(float)), sizeof(float),
                     NULL};
 }
+
+void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
+                 float *to, size_t pitch) {
+    assert(count <= PAGE_TOKENS);
+    ptrdiff_t offsets[PAGE_TOKENS];
+    matrix rows = source->rows;
+    if (source->pages.dtype)
+        find_offsets(source, first, first + count, 0, offsets);
+    rows.row_offsets = source->pages.dtype ? offsets : NULL;
+    rows = submatrix(&rows, source->pages.dtype ? 0 : first, 0);
+    p->job->table->f32->read(&rows, count, dim, to, pitch);
+}

@@ -52,6 +52,12 @@ key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan) 
     return reach_of(window_of(job, plan), first, first + (int64_t)plan->queries - 1);
 }
 
+size_t pages_in_reach(const attention_job *job, const sequence_plan *plan) {
+    key_span reach = reach_of_sequence(job, plan);
+    return reach.first < reach.end ? ceil_div(reach.end, PAGE_TOKENS) - reach.first / PAGE_TOKENS
+                                   : 0;
+}
+
 static key_span reach_in_stretch(const panel *p, window w, int64_t position) {
     key_span reach = reach_of(w, position, position);
     return p->stretch == WINDOW ? reach
@@ -183,9 +189,8 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
     rule->common_end = max_size(within(joint->common_end, origin, from, to), rule->common_first);
     if (rule->softcap != 0 || rule->alibi || rule->bias || rule->common_first == rule->common_end)
         rule->common_first = rule->common_end = from;
-    /* Where keys lie across the lanes, the rule also hides those that fill up a vector. */
-    bool whole_vectors = p->plan->path->rows_in_lanes || (from | to) % MAX_LANES == 0;
-    if (rule->common_first == from && rule->common_end == to && whole_vectors)
+    bool whole_steps = ((from | to) & (p->plan->path->key_step - 1)) == 0;
+    if (rule->common_first == from && rule->common_end == to && whole_steps)
         return true;
 
     if (rule->bias)

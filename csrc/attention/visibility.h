@@ -6,6 +6,7 @@
 
 /* What positions, the window and the length allow, which is the same for all heads. */
 key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan);
+size_t pages_in_reach(const attention_job *job, const sequence_plan *plan);
 void find_reach(panel *p, key_stretch stretch);
 /* Each is called after find_reach, but ALiBi's only for the window. */
 void start_viewing(panel *p);

@@ -108,6 +108,8 @@ void panel_start(panel *p) {
 static void close_fold(panel *p) {
     if (p->fold == NO_FOLD)
         return;
+    if (p->plan->path->close_fold)
+        p->plan->path->close_fold(p);
     if (p->has_earlier)
         fold_state(p, &p->earlier, &p->state);
     else
@@ -132,6 +134,8 @@ void panels_advance(panel *panels, size_t count, size_t first, size_t end) {
 }
 
 void panel_finish(panel *p) {
+    if (p->plan->path->close_fold)
+        p->plan->path->close_fold(p);
     if (!p->has_earlier)
         return;
     fold_state(p, &p->earlier, &p->state);

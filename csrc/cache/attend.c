@@ -13,6 +13,7 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     const ps_cache *c = ((const cache_source *)job->source)->caches[plan->sequence];
     plan->keys = c->length + c->arriving;
     plan->left = c->window;
+    plan->precision = c->precision;
     plan->kept_keys = min_size(c->keep_first, plan->keys);
     plan->path = plan->keys ? c->codec->path : NULL;
     plan->pages = c->codec->path && c->window < 0 ? c->pages : NULL;
@@ -25,9 +26,10 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
 
 /* Float paths read the pages as a pool with a block table. A codec's own path uses cached_page. */
 static kv_rows rows_at(const ps_cache *c, size_t kv_head, size_t offset, size_t dim) {
+    ptrdiff_t size = (ptrdiff_t)c->formats->number_bytes;
     ps_dtype address = sizeof *c->pages == 8 ? PS_I64 : PS_I32;
-    return (kv_rows){.rows = {c->pages[0] + kv_head * c->formats->head_bytes + offset, PS_F32,
-                              (ptrdiff_t)(dim * sizeof(float)), sizeof(float), NULL},
+    return (kv_rows){.rows = {c->pages[0] + kv_head * c->formats->head_bytes + offset,
+                              c->formats->element, (ptrdiff_t)dim * size, size, NULL},
                      .pages = {(char *)c->pages, address, sizeof *c->pages, c->page_count},
                      .page_size = PAGE_TOKENS,
                      .gap = c->gap,

@@ -3,9 +3,6 @@
 
 #include "cache/page.h"
 
-static const page_codec *const codecs[PS_PRECISIONS] = {
-    [PS_FLOAT32] = &float_codec, [PS_INT16] = &integer_codec, [PS_INT8] = &integer_codec};
-
 static void release(const ps_cache *c, char *page) {
     if (!is_borrowed(c, page))
         page_release(page);
@@ -39,7 +36,7 @@ ps_cache *ps_cache_new(ps_precision precision, int64_t window, size_t keep_first
         *c = (ps_cache){.window = window,
                         .keep_first = keep_first,
                         .precision = precision,
-                        .codec = codecs[precision],
+                        .codec = traits_of(precision)->element ? &float_codec : &integer_codec,
                         .gap.first = ceil_div(keep_first, PAGE_TOKENS)};
     return c;
 }

@@ -1,5 +1,5 @@
-/* A codec is all that the cache knows about one kind of page. To add a kind, write a codec, list it
- * in cache.c, and give it a name in ps_precision and in Python. */
+/* A codec is all that the cache knows about one kind of page. attention/precision.h says which
+ * kind each type of cache has. */
 #ifndef PS_CACHE_CODEC_H
 #define PS_CACHE_CODEC_H
 

@@ -1,51 +1,61 @@
-/* Pages of float32: K [token][dim], and then V [token][dim]. */
+/* Pages of float32, bfloat16 or float16: K [token][dim], and then V [token][dim]. */
 #include "cache/codec.h"
 
 static page_format lay_out(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
                            bool is_first_page) {
-    (void)precision;
     (void)is_first_page;
-    page_format f = {
-        .number_bytes = sizeof(float), .key_dim = key_dim, .value_dim = value_dim, .room = room};
+    page_format f = {.element = traits_of(precision)->element,
+                     .key_dim = key_dim,
+                     .value_dim = value_dim,
+                     .room = room};
+    f.number_bytes = (size_t)dtype_size(f.element);
     arena a = {0};
-    f.keys = take_part(&a, key_dim, room * sizeof(float));
-    f.values = take_part(&a, value_dim, room * sizeof(float));
+    f.keys = take_part(&a, key_dim, room * f.number_bytes);
+    f.values = take_part(&a, value_dim, room * f.number_bytes);
     f.head_bytes = a.used;
     return f;
 }
 
-static float *key_at(page_head head, size_t slot) {
-    return floats_at(head, head.format->keys) + slot * head.format->key_dim;
-}
-
-static float *value_at(page_head head, size_t slot) {
-    return floats_at(head, head.format->values) + slot * head.format->value_dim;
+static matrix rows_at(page_head head, size_t part, size_t dim, size_t slot) {
+    size_t size = head.format->number_bytes;
+    return (matrix){head.data + part + slot * dim * size, head.format->element,
+                    (ptrdiff_t)(dim * size), (ptrdiff_t)size, NULL};
 }
 
 static bool store_keys(const arrival *a) {
-    for (size_t i = 0; i < a->count; i++)
-        copy_key(key_at(a->head, a->first % PAGE_TOKENS + i), 1, a->rows + i * a->pitch,
-                 a->head.format->key_dim);
+    const page_format *f = a->head.format;
+    /* As in copy_key, but for all that would round to infinity. */
+    float too_large = f->element == PS_F16    ? 65520.0f
+                      : f->element == PS_BF16 ? 0x1.ffp127f
+                                              : INFINITY;
+    for (float *key = a->rows; key < a->rows + a->count * a->pitch; key += a->pitch)
+        for (size_t i = 0; i < f->key_dim; i++)
+            key[i] = fabsf(key[i]) < too_large ? key[i] : NAN;
+    matrix to = rows_at(a->head, f->keys, f->key_dim, a->first % PAGE_TOKENS);
+    a->table->f32->write(&to, a->count, f->key_dim, a->rows, a->pitch);
     return true;
 }
 
 static void store_values(const arrival *a) {
-    for (size_t i = 0; i < a->count; i++)
-        memcpy(value_at(a->head, a->first % PAGE_TOKENS + i), a->rows + i * a->pitch,
-               a->head.format->value_dim * sizeof(float));
+    const page_format *f = a->head.format;
+    matrix to = rows_at(a->head, f->values, f->value_dim, a->first % PAGE_TOKENS);
+    a->table->f32->write(&to, a->count, f->value_dim, a->rows, a->pitch);
 }
 
 static void read_token(const kernel_table *table, page_head head, size_t slot, float *key,
                        float *value) {
-    (void)table;
-    memcpy(key, key_at(head, slot), head.format->key_dim * sizeof(float));
-    memcpy(value, value_at(head, slot), head.format->value_dim * sizeof(float));
+    const page_format *f = head.format;
+    matrix k = rows_at(head, f->keys, f->key_dim, slot),
+           v = rows_at(head, f->values, f->value_dim, slot);
+    table->f32->read(&k, 1, f->key_dim, key, 0);
+    table->f32->read(&v, 1, f->value_dim, value, 0);
 }
 
 static void copy(page_head to, char *annex, page_head from, size_t tokens) {
     (void)annex;
-    memcpy(key_at(to, 0), key_at(from, 0), tokens * to.format->key_dim * sizeof(float));
-    memcpy(value_at(to, 0), value_at(from, 0), tokens * to.format->value_dim * sizeof(float));
+    const page_format *t = to.format, *f = from.format;
+    memcpy(to.data + t->keys, from.data + f->keys, tokens * f->key_dim * f->number_bytes);
+    memcpy(to.data + t->values, from.data + f->values, tokens * f->value_dim * f->number_bytes);
 }
 
 const page_codec float_codec = {.least_room = 4,

@@ -4,7 +4,7 @@
 
 static page_format lay_out(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
                            bool is_first_page) {
-    return integer_format(precision == PS_INT8 ? 1 : 2, key_dim, value_dim, room,
+    return integer_format(traits_of(precision)->integer_bytes, key_dim, value_dim, room,
                           is_first_page ? FIRST_PAGE : LATER_PAGE);
 }
 

@@ -71,7 +71,7 @@ int ps_cache_load(ps_cache *c, int format, const ps_cache_counts *n, const char 
     if (n->kv_heads < 0 || n->key_dim < 0 || n->value_dim < 0 || n->first < 0 ||
         n->first > n->length || (n->kv_heads | n->key_dim | n->value_dim | n->length) > most ||
         n->first % PAGE_TOKENS || (size_t)n->first > window_first(c, (size_t)n->length) ||
-        (gap_end && gap_end <= c->gap.first))
+        (gap_end && gap_end <= c->gap.first) || (format < 3 && c->precision > PS_INT8))
         return PS_BAD_COUNT;
     if (!n->kv_heads)
         return n->length || bytes ? PS_BAD_COUNT : PS_OK;

@@ -15,6 +15,7 @@ DECLARE_KERNELS(avx2);
 DECLARE_KERNELS(neon);
 DECLARE_KERNELS(portable);
 extern const integer_kernels avx512_vnni_integer, avx2_vnni_integer, neon_dot_integer;
+extern const amx_kernels avx512_amx, portable_amx;
 
 /* Best first. Users see only the part of a name before any plus, and get its best row that can run.
  * Tests choose among all. */
@@ -24,19 +25,23 @@ static const struct {
     kernel_table kernels;
 } rows[] = {
 #if PS_X86
-    {"avx512+vnni", HAS_AVX512 | HAS_AVX512_VNNI, KERNEL_TABLE(avx512, avx512_vnni)},
-    {"avx512", HAS_AVX512, KERNEL_TABLE(avx512, avx512)},
-#if PS_KNOWS_AVX_VNNI
-    {"avx2+vnni", HAS_AVX2 | HAS_AVX_VNNI, KERNEL_TABLE(avx2, avx2_vnni)},
+#if PS_KNOWS_AMX
+    {"amx", HAS_AVX512 | HAS_AVX512_VNNI | HAS_AMX, KERNEL_TABLE(avx512, avx512_vnni, &avx512_amx)},
 #endif
-    {"avx2", HAS_AVX2, KERNEL_TABLE(avx2, avx2)},
+    {"avx512+vnni", HAS_AVX512 | HAS_AVX512_VNNI, KERNEL_TABLE(avx512, avx512_vnni, NULL)},
+    {"avx512", HAS_AVX512, KERNEL_TABLE(avx512, avx512, NULL)},
+#if PS_KNOWS_AVX_VNNI
+    {"avx2+vnni", HAS_AVX2 | HAS_AVX_VNNI, KERNEL_TABLE(avx2, avx2_vnni, NULL)},
+#endif
+    {"avx2", HAS_AVX2, KERNEL_TABLE(avx2, avx2, NULL)},
 #elif PS_ARM
 #if PS_KNOWS_NEON_DOT
-    {"neon+dot", HAS_NEON | HAS_NEON_DOT, KERNEL_TABLE(neon, neon_dot)},
+    {"neon+dot", HAS_NEON | HAS_NEON_DOT, KERNEL_TABLE(neon, neon_dot, NULL)},
 #endif
-    {"neon", HAS_NEON, KERNEL_TABLE(neon, neon)},
+    {"neon", HAS_NEON, KERNEL_TABLE(neon, neon, NULL)},
 #endif
-    {"portable", 0, KERNEL_TABLE(portable, portable)},
+    {"portable", 0, KERNEL_TABLE(portable, portable, NULL)},
+    {"portable+twin", 0, KERNEL_TABLE(portable, portable, &portable_amx)},
 };
 
 enum { ROWS = sizeof rows / sizeof *rows, NO_ROW = -1 };
@@ -81,3 +86,8 @@ const kernel_table *current_kernels(void) {
 }
 
 double ps_peak_flops(int64_t steps) { return current_kernels()->attention->peak_flops(steps); }
+
+double ps_peak_amx_flops(int64_t steps) {
+    const amx_kernels *amx = current_kernels()->amx;
+    return amx && amx->is_allowed() ? amx->peak_flops(steps) : 0;
+}

@@ -8,7 +8,7 @@
 #include <cpuid.h>
 #endif
 
-enum { EAX, EBX, ECX };
+enum { EAX, EBX, ECX, EDX };
 
 static bool cpuid_has(unsigned leaf, unsigned subleaf, int reg, uint32_t bits) {
     unsigned regs[4] = {0};
@@ -36,15 +36,18 @@ static bool os_saves(uint32_t files) {
 
 unsigned cpu_features(void) {
     enum { FMA = 1 << 12, POPCNT = 1 << 23, OSXSAVE = 1 << 27, AVX = 1 << 28, F16C = 1 << 29 };
-    enum { AVX2 = 1 << 5, AVX512F = 1 << 16, AVX512BW = 1 << 30 };
-    enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4 };
-    enum { XMM_YMM = 0x06, MASKS_ZMM = 0xe0 };
+    enum { AVX2 = 1 << 5, AVX512F = 1 << 16, AVX512DQ = 1 << 17, AVX512BW = 1 << 30 };
+    enum { AVX512_VNNI = 1 << 11, AVX_VNNI = 1 << 4, AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24 };
+    enum { XMM_YMM = 0x06, MASKS_ZMM = 0xe0, MATRICES = 0x60000 };
     if (!cpuid_has(1, 0, ECX, FMA | POPCNT | OSXSAVE | AVX | F16C) || !cpuid_has(7, 0, EBX, AVX2) ||
         !os_saves(XMM_YMM))
         return 0;
     unsigned features = HAS_AVX2 | (cpuid_has(7, 1, EAX, AVX_VNNI) ? HAS_AVX_VNNI : 0);
     if (cpuid_has(7, 0, EBX, AVX512F | AVX512BW) && os_saves(MASKS_ZMM))
         features |= HAS_AVX512 | (cpuid_has(7, 0, ECX, AVX512_VNNI) ? HAS_AVX512_VNNI : 0);
+    if (cpuid_has(7, 0, EDX, AMX_BF16 | AMX_TILE) && cpuid_has(7, 0, EBX, AVX512DQ) &&
+        os_saves(MATRICES))
+        features |= HAS_AMX;
     return features;
 }
 

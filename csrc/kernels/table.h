@@ -2,6 +2,7 @@
 #ifndef PS_TABLE_H
 #define PS_TABLE_H
 
+#include "kernels/amx/types.h"
 #include "kernels/attention/types.h"
 #include "kernels/integer/types.h"
 #include "kernels/sampling/types.h"
@@ -12,11 +13,12 @@ typedef struct {
     const attention_kernels *attention;
     const integer_kernels *integer;
     const sampling_kernels *sampling;
+    const amx_kernels *amx; /* or null */
 } kernel_table;
 
 /* A CPU's extensions may give one kind of vector better integer kernels. */
-#define KERNEL_TABLE(isa, integer_isa)                                                             \
-    {&isa##_f32, &isa##_f64, &isa##_attention, &integer_isa##_integer, &isa##_sampling}
+#define KERNEL_TABLE(isa, integer_isa, amx)                                                        \
+    {&isa##_f32, &isa##_f64, &isa##_attention, &integer_isa##_integer, &isa##_sampling, amx}
 
 /* Call once per job: another thread may switch instruction sets at any time. */
 const kernel_table *current_kernels(void);

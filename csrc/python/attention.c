@@ -125,7 +125,7 @@ static PyObject *attend(call *c, bool weights_only) {
 
     /* How they are scored. */
     options.precision =
-        is_given(c, name.precision) ? read_precision(c, name.precision) : PS_FLOAT32;
+        is_given(c, name.precision) ? read_precision(c, name.precision, false) : PS_FLOAT32;
     read_window(c, &options);
     read_score_options(c, &q, batch, &options);
     options.mask =

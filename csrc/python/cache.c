@@ -28,7 +28,7 @@ static ps_cache_counts counts_of(call *c, const objects *caches, size_t index) {
 
 PyObject *py_cache_new(call *c) {
     PyObject *window = argument(c, name.window);
-    ps_precision precision = read_precision(c, name.dtype);
+    ps_precision precision = read_precision(c, name.dtype, true);
     int64_t left = window == Py_None ? NO_LIMIT : read_count_from(c, window, name.window);
     int64_t kept = read_count_from(c, argument(c, name.keep_first), name.keep_first);
     if (kept && window == Py_None)

@@ -1,5 +1,7 @@
 #include "python/scores.h"
 
+#include "attention/precision.h"
+
 void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most) {
     if (axis_size(a, -3) > most || axis_size(a, -1) > most || axis_size(a, -2) > MOST_TOKENS)
         fail(c, PyExc_ValueError,
@@ -7,23 +9,16 @@ void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most) {
              keyword, shown(c, shape_of(a)), most, MOST_TOKENS, most);
 }
 
-static int precision_named(PyObject *text) {
-    static const char *const names[PS_PRECISIONS] = {
-        [PS_FLOAT32] = "float32", [PS_INT16] = "int16", [PS_INT8] = "int8"};
-    int precision = 0;
-    while (precision < PS_PRECISIONS && PyUnicode_CompareWithASCIIString(text, names[precision]))
-        precision++;
-    return precision;
-}
-
-ps_precision read_precision(call *c, PyObject *keyword) {
+ps_precision read_precision(call *c, PyObject *keyword, bool of_cache) {
     PyObject *given = argument(c, keyword);
     PyObject *text = PyUnicode_Check(given) ? given : convert(c, "dtype_name", given, keyword);
-    int precision = c->failed ? 0 : precision_named(text);
-    if (precision == PS_PRECISIONS)
-        fail(c, PyExc_ValueError, "%U must be 'float32', 'int16' or 'int8', not %R", keyword,
-             given);
-    return c->failed ? PS_FLOAT32 : (ps_precision)precision;
+    for (ps_precision precision = 0; !c->failed && precision < PS_PRECISIONS; precision++)
+        if (!PyUnicode_CompareWithASCIIString(text, traits_of(precision)->name) &&
+            (of_cache || !traits_of(precision)->only_for_caches))
+            return precision;
+    fail(c, PyExc_ValueError, "%U must be 'float32', 'bfloat16', %s'int16' or 'int8', not %R",
+         keyword, of_cache ? "'float16', " : "", given);
+    return PS_FLOAT32;
 }
 
 static ps_array read_per_head(call *c, PyObject *keyword, shape batch, size_t heads) {

@@ -10,7 +10,7 @@ enum { NO_LIMIT = -1 };
 
 /* `most` is the limit on both the heads and their size. An absent array passes. */
 void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most);
-ps_precision read_precision(call *c, PyObject *keyword);
+ps_precision read_precision(call *c, PyObject *keyword, bool of_cache);
 /* Reads scale, softcap, causal, alibi_slopes and sinks. */
 void read_score_options(call *c, const ps_array *q, shape batch, ps_attention_options *options);
 /* `rows` is (..., H, L). Where sequences differ in length, a mask may cover more than `keys`. */

@@ -132,6 +132,24 @@ void os_leave_cpu(int cpu) { (void)cpu; }
 
 #endif
 
+#if defined(__linux__) && defined(__x86_64__)
+#include <sys/syscall.h>
+#include <unistd.h>
+
+bool os_allows_amx(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    enum { UNASKED, ALLOWED, REFUSED };
+    static atomic_int answer;
+    if (answer == UNASKED) /* The first answer stands, so that results keep their bits. */
+        atomic_compare_exchange_strong(
+            &answer, &(int){UNASKED},
+            syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) ? REFUSED : ALLOWED);
+    return answer == ALLOWED;
+}
+#else
+bool os_allows_amx(void) { return true; }
+#endif
+
 #ifdef _WIN32
 /* Its heap gives back large free blocks itself. */
 void os_discard(void *start, size_t bytes) {

@@ -21,6 +21,11 @@ int os_current_cpu(void);
 /* Moves this thread to any other CPU that it may use, and leaves its affinity as it was. */
 void os_leave_cpu(int cpu);
 
+/* Asks, the first time, whether this process may use AMX. Linux refuses while any thread has a
+ * small stack for signals, and refuses such stacks afterwards, so call it only when AMX is needed.
+ */
+bool os_allows_amx(void);
+
 /* Lets the OS take back the memory behind these bytes, whose contents are no longer needed. */
 void os_discard(void *start, size_t bytes);
 

@@ -155,6 +155,28 @@ TEMPLATE void vstore_i16(int16_t *to, vec a) {
     _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a)));
 }
 
+#ifdef PS_AMX
+TEMPLATE vec vtruncate_to_bf16(vec a) {
+    return _mm512_castsi512_ps(
+        _mm512_and_si512(_mm512_castps_si512(a), _mm512_set1_epi32(~0xffff)));
+}
+TEMPLATE vec vround_to_bf16(vec a) {
+    return vtruncate_to_bf16(
+        _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_set1_epi32(0x8000))));
+}
+/* One shuffle of bytes, where a conversion to bfloat16 would take several steps. */
+TEMPLATE vec vpair_bf16(vec low, vec high) {
+    const __mmask64 lower_halves = 0x3333333333333333;
+    __m512i upper_bytes = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
+    return _mm512_castsi512_ps(_mm512_mask_shuffle_epi8(_mm512_castps_si512(high), lower_halves,
+                                                        _mm512_castps_si512(low), upper_bytes));
+}
+TEMPLATE vec vfraction(vec x) {
+    return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+TEMPLATE vec vscale_by_floor(vec a, vec x) { return _mm512_scalef_ps(a, x); }
+#endif
+
 #define INTEGER_VECTORS(bytes) 4
 
 typedef __m512i iwords, isum;

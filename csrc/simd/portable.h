@@ -156,6 +156,31 @@ TEMPLATE void vstore_i16(int16_t *to, vec a) {
         to[i] = (int16_t)lrintf(a.lane[i]);
 }
 
+/* For the AMX kernel, which only this header and avx512.h serve. The first two keep a float's upper
+ * half, which is a bfloat16, and the third puts those of `low` and `high` in one word. */
+TEMPLATE vec vtruncate_to_bf16(vec a) { EACH_LANE(bits, a.bits[i] & 0xffff0000); }
+TEMPLATE vec vround_to_bf16(vec a) { EACH_LANE(bits, (a.bits[i] + 0x8000) & 0xffff0000); }
+TEMPLATE vec vpair_bf16(vec low, vec high) {
+    EACH_LANE(bits, low.bits[i] >> 16 | (high.bits[i] & 0xffff0000));
+}
+/* x - floor(x), which is 0 for an infinity; and a * 2^floor(x). */
+TEMPLATE float floor_of(float x) {
+    float whole = fabsf(x) < 0x1p23f ? (float)(int32_t)x : x;
+    return whole > x ? whole - 1 : whole;
+}
+TEMPLATE float power_of_two(float n) {
+    return n > 127     ? INFINITY
+           : n >= -126 ? float_of_bits((uint32_t)(n + 127) << 23)
+           : n < 0     ? 0
+                       : n;
+}
+TEMPLATE vec vfraction(vec x) {
+    EACH_LANE(lane, isinf(x.lane[i]) ? 0 : x.lane[i] - floor_of(x.lane[i]));
+}
+TEMPLATE vec vscale_by_floor(vec a, vec x) {
+    EACH_LANE(lane, a.lane[i] * power_of_two(floor_of(x.lane[i])));
+}
+
 /* The integer microkernel has 4 x INTEGER_VECTORS sums. In each lane an iwords has two int16 or
  * four bytes, and an isum one int32, which wraps. */
 #define INTEGER_VECTORS(bytes) 2

@@ -9,7 +9,7 @@ from pysoftmax._attention.arrays import ScoreOptions
 from pysoftmax._boundary import all_or_nothing, native
 from pysoftmax._boundary.convert import dtype_name, integer
 from pysoftmax._stored import ReadOnly, Stored
-from pysoftmax._types import Array, ArrayLike, Flag, Integer, Precision, Real, Tensor
+from pysoftmax._types import Array, ArrayLike, CacheType, Flag, Integer, Real, Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,8 +48,9 @@ class KVCache(Stored):
 
     Parameters
     ----------
-    dtype : {"int16", "int8", "float32"}
-        "int16" is more precise than float16, and "int8" has an error of 1 to 2%.
+    dtype : {"int16", "int8", "float32", "bfloat16", "float16"}
+        "int16" is about as precise as float16, and "int8" has an error of 1 to 2%. The last two
+        hold a 16-bit model's keys and values exactly.
     window : int, optional
         A query sees its own key and this many before it. Pages beyond that are freed.
     keep_first : int
@@ -69,7 +70,7 @@ class KVCache(Stored):
     _STATE_VERSION, _OWN_ATTRIBUTES = 3, ("_core", "_dtype", "_window", "_keep_first")
 
     def __init__(
-        self, dtype: Precision = "int16", *, window: Integer | None = None, keep_first: Integer = 0
+        self, dtype: CacheType = "int16", *, window: Integer | None = None, keep_first: Integer = 0
     ) -> None:
         self._core = native.cache_new(dtype=dtype, window=window, keep_first=keep_first)
         self._keep_first = integer(keep_first, "keep_first")

@@ -171,6 +171,8 @@ def flag(value: Any, name: str) -> bool:
 
 
 def dtype_name(value: Any, name: str) -> str:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
     if not isinstance(value, str | type | np.dtype):
         raise TypeError(f"{name} must be the name of a type, not {value!r}")
     return str(value) if isinstance(value, str) else np.dtype(value).name

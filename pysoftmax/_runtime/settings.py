@@ -29,7 +29,7 @@ def available_isas() -> list[Isa]:
 
 
 def get_isa() -> Isa:
-    """Return the instruction set in use: "avx512", "avx2", "neon" or "portable".
+    """Return the instruction set in use: "amx", "avx512", "avx2", "neon" or "portable".
 
     Examples
     --------

@@ -3,7 +3,7 @@
 #   gcc, clang   on each instruction set that this CPU has
 #   sanitize     the same under ASan and UBSan
 #   neon         cross-compiled, under qemu, with and without sdot
-#   avx512       through SIMDe, with and without VNNI
+#   avx512       through SIMDe, with and without VNNI, and with the twin of AMX
 #   avx_vnni     AVX2, with its two VNNI instructions emulated
 #   windows      only cross-compiles and links, with mingw
 #   wine         and runs that
@@ -66,7 +66,7 @@ $(foreach name,gcc clang sanitize neon windows fuzz,$(eval $(call VARIANT,$(name
 from_gcc_without = $(addprefix $(BUILD)/gcc/,$(filter-out $1,$(LIBRARY)) $(CASE_FILES) tests/c/check.o)
 
 $(BUILD)/avx512/check: $(call from_gcc_without,csrc/isa/%) \
-                       $(addprefix $(BUILD)/avx512/,PS_FLOAT.o PS_DOUBLE.o PS_BYTE_DOT.o)
+                       $(addprefix $(BUILD)/avx512/,PS_FLOAT.o PS_DOUBLE.o PS_BYTE_DOT.o PS_AMX.o)
 $(BUILD)/avx_vnni/check: $(call from_gcc_without,%/avx2_vnni.o %/features.o) \
                          $(BUILD)/gcc/tests/c/avx_vnni_emulated.o
 $(BUILD)/avx512/check $(BUILD)/avx_vnni/check:

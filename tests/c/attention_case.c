@@ -37,7 +37,7 @@ static void check_row(const problem *p, size_t row) {
     double weights[MAX_KEYS], sum = p->sinks.dtype ? exp(get(&p->sinks, head)) : 0;
     for (size_t key = 0; key < p->keys; key++)
         sum += weights[key] = exp(score(p, row, sequence, head, key));
-    double error = p->precision == PS_INT8 ? 0.08 : p->precision == PS_INT16 ? 1e-3 : 3e-6;
+    double error = tolerance_of(p->precision, false);
     CHECK(is_close(get(&p->lse, row), log(sum), 1e-6, error));
     for (size_t key = 0; key < p->keys; key++) {
         weights[key] /= sum ? sum : 1;
@@ -99,7 +99,7 @@ static void hide_stretches(const problem *p) {
 static void choose_options(problem *p) {
     p->scale = setting(1 / sqrt((double)p->dim));
     p->softcap = setting(ONE_OF(0, 0, 0, 1, 30));
-    p->precision = (ps_precision)pick(PS_PRECISIONS);
+    p->precision = (ps_precision)pick(PS_FLOAT16);
     p->left = any_side(p->keys);
     p->right = any_side(3);
     if (sometimes())

@@ -1,5 +1,6 @@
 /* The AVX-512 kernels on any CPU, through SIMDe. It replaces csrc/isa/ and the dispatcher, and is
- * compiled three times, as they are: as is, with PS_DOUBLE and with PS_BYTE_DOT. */
+ * compiled four times, as they are: as is, with PS_DOUBLE, with PS_BYTE_DOT and with PS_AMX, whose
+ * registers are the twin. */
 #define PS_NO_TEMPLATES
 #include "kernels/table.h"
 #include "vnni.h"
@@ -115,23 +116,32 @@ static inline __m512 floats_of_words(__m512i a) {
     return _mm512_loadu_ps(reals);
 }
 
-static inline __m256i truncated(__m512i a) {
-    uint32_t wide[16];
-    uint16_t narrow[16];
-    memcpy(wide, &a, sizeof a);
-    for (int i = 0; i < 16; i++)
-        narrow[i] = (uint16_t)wide[i];
-    return _mm256_loadu_si256((const void *)narrow);
-}
+#define NARROWER(name, vector, type)                                                               \
+    static inline vector name(__m512i a) {                                                         \
+        uint32_t wide[16];                                                                         \
+        type narrow[16];                                                                           \
+        vector result;                                                                             \
+        memcpy(wide, &a, sizeof a);                                                                \
+        for (int i = 0; i < 16; i++)                                                               \
+            narrow[i] = (type)wide[i];                                                             \
+        memcpy(&result, narrow, sizeof result);                                                    \
+        return result;                                                                             \
+    }
+NARROWER(truncated, __m256i, uint16_t)
+NARROWER(low_bytes, __m128i, uint8_t)
 
-static inline __m128i low_bytes(__m512i a) {
-    uint32_t wide[16];
-    uint8_t narrow[16];
-    memcpy(wide, &a, sizeof a);
-    for (int i = 0; i < 16; i++)
-        narrow[i] = (uint8_t)wide[i];
-    return _mm_loadu_si128((const void *)narrow);
+#ifdef PS_AMX
+typedef uint64_t __mmask64;
+
+static inline zmm above_floor(zmm a) {
+    opened v = {a};
+    for (int i = 0; i < COUNT; i++)
+        v.at[i] = isinf(v.at[i]) ? 0 : v.at[i] - floorf(v.at[i]);
+    return v.whole;
 }
+#undef _mm512_reduce_ps
+#define _mm512_reduce_ps(a, rounding) above_floor(a)
+#endif
 
 DOT_PRODUCT(dot_bytes, __m512i, uint8_t, int8_t)
 DOT_PRODUCT(dot_pairs, __m512i, int16_t, int16_t)
@@ -182,7 +192,18 @@ static inline __m512i shifted_with_sign(__m512i a, int bits) {
 
 #include "simd/avx512.h"
 
-#ifdef PS_BYTE_DOT
+#ifdef PS_AMX
+#include "simd/amx_twin.h"
+
+static bool always(void) { return true; }
+
+#define ISA(name) avx512_##name
+#define AMX_IS_ALLOWED always
+#include "kernels/amx/attend.h"
+
+/* Whether a job has left the calling thread's configuration as it found it. */
+bool amx_is_released(void) { return twin_configuration.palette == 0; }
+#elif defined(PS_BYTE_DOT)
 #define ISA(name) avx512_vnni_##name
 #include "kernels/integer/attend.h"
 #else
@@ -190,18 +211,29 @@ static inline __m512i shifted_with_sign(__m512i a, int bits) {
 #include "kernels/all.h"
 #endif
 
-#if !defined(PS_DOUBLE) && !defined(PS_BYTE_DOT)
+#ifdef PS_FLOAT
 extern const real_kernels avx512_f64;
 extern const integer_kernels avx512_vnni_integer;
-static const kernel_table tables[] = {KERNEL_TABLE(avx512, avx512_vnni),
-                                      KERNEL_TABLE(avx512, avx512)};
+extern const amx_kernels avx512_amx;
+bool amx_is_released(void);
+
+static bool never(void) { return false; }
+static const amx_kernels refused_amx = {.is_allowed = never};
+static const kernel_table tables[] = {KERNEL_TABLE(avx512, avx512, &avx512_amx),
+                                      KERNEL_TABLE(avx512, avx512_vnni, &refused_amx),
+                                      KERNEL_TABLE(avx512, avx512, NULL)};
 static int chosen;
 
 const char *ps_isa_name(int index) {
-    return index == 0 ? "avx512 with VNNI" : index == 1 ? "avx512" : NULL;
+    static const char *const names[] = {"amx", "avx512+vnni, with AMX refused", "avx512", NULL};
+    return names[index];
 }
 int ps_get_isa(void) { return chosen; }
 void ps_set_isa(int index) { chosen = index; }
-const kernel_table *current_kernels(void) { return &tables[chosen]; }
+const kernel_table *current_kernels(void) {
+    if (!amx_is_released())
+        abort();
+    return &tables[chosen];
+}
 double ps_peak_flops(int64_t steps) { return peak_flops(steps); }
 #endif

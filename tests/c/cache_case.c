@@ -14,10 +14,6 @@ typedef struct {
 static model models[CACHES];
 static size_t kv_heads, group, dim, value_dim;
 
-static double tolerance(const model *m) {
-    return m->precision == PS_INT8 ? 0.05 : m->precision == PS_INT16 ? 1e-3 : 3e-6;
-}
-
 /* `row` counts over the heads of q and out, and `position` in the cache. */
 static void check_row(const model *m, const ps_array *q, const ps_array *out, size_t row,
                       size_t kv_head, size_t position) {
@@ -39,7 +35,8 @@ static void check_row(const model *m, const ps_array *q, const ps_array *out, si
             totals[i] += weight * m->v[key][kv_head][i];
     }
     for (size_t i = 0; i < value_dim; i++)
-        CHECK(is_close(get(out, row * value_dim + i), totals[i] / sum, 0, tolerance(m)));
+        CHECK(is_close(get(out, row * value_dim + i), totals[i] / sum, 0,
+                       tolerance_of(m->precision, true)));
 }
 
 static void remember(model *m, const ps_array *k, const ps_array *v, size_t first, size_t count) {
@@ -148,10 +145,10 @@ static int store_and_read(model *m) {
     if (held && !wild && !status) {
         size_t head = pick(kv_heads), t = pick(held), token = t < kept ? t : m->length - held + t,
                i = pick(dim), j = pick(value_dim);
-        CHECK(
-            is_close(get(&k, (head * held + t) * dim + i), m->k[token][head][i], 0, tolerance(m)));
+        CHECK(is_close(get(&k, (head * held + t) * dim + i), m->k[token][head][i], 0,
+                       tolerance_of(m->precision, true)));
         CHECK(is_close(get(&v, (head * held + t) * value_dim + j), m->v[token][head][j], 0,
-                       tolerance(m)));
+                       tolerance_of(m->precision, true)));
     }
     return status;
 }

@@ -38,6 +38,16 @@ size_t any_size(size_t most);
 double setting(double tame);
 bool is_close(double actual, double expected, double relative, double absolute);
 
+/* The most that an element of attention's output may be off. */
+static inline double tolerance_of(ps_precision precision, bool in_cache) {
+    static const double all[PS_PRECISIONS] = {[PS_FLOAT32] = 3e-6,
+                                              [PS_INT16] = 1e-3,
+                                              [PS_INT8] = 0.08,
+                                              [PS_BFLOAT16] = 0.025,
+                                              [PS_FLOAT16] = 3e-3};
+    return precision == PS_INT8 && in_cache ? 0.05 : all[precision];
+}
+
 /* Each returns the status of its call, and compares only if that is PS_OK. */
 int softmax_case(void);
 int attention_case(void);

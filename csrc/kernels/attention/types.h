@@ -13,7 +13,7 @@ enum { TRANSPOSED_VECTORS = 3 };
 typedef struct {
     float softcap, inverse_softcap; /* 0 if off */
     bool alibi;
-    const float *bias; /* null, or laid out like the scores */
+    float *bias; /* null, or laid out like the scores */
     /* Keys in this range need none of the rule. */
     size_t common_first, common_end;
     /* For each row. It sees keys [first, end), and loses slope * max(left - key, key - right). */

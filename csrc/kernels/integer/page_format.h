@@ -57,6 +57,7 @@ typedef struct {
 } key_frame;
 
 typedef struct {
+    ps_dtype element; /* of a page of floats */
     size_t number_bytes, key_dim, value_dim;
     size_t room;  /* for tokens: PAGE_TOKENS, or less in the first page of a short cache */
     size_t exact; /* how many of its first keys are floats: EXACT_KEYS or 0 */
