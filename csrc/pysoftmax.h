@@ -257,7 +257,9 @@ int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus,
                       ps_sampler_change *change);
 int ps_sampler_rewind(ps_sampler *sampler, int64_t count, ps_sampler_change *change);
 /* One row of logits -> float32 or float64 probs. */
-int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, ps_array probs);
+/* With `as_logs` they are log-probabilities, which stay finite where a probability rounds to 0. */
+int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, int as_logs,
+                     ps_array probs);
 /* B distinct samplers, logits (B, V) -> ids. All accept their tokens, or none does. Where u is NaN,
  * the number comes from the sampler's stream. The last four have B entries. */
 int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, const double *u,

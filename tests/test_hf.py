@@ -118,19 +118,6 @@ def test_compiled_and_exported_models_equal_eager(calls, name, lengths):
         assert calls
 
 
-@pytest.mark.parametrize("queries", [1, 3])
-@torch.no_grad()
-def test_a_model_may_keep_only_its_last_queries(model, queries):
-    """Gemma 4 does, in the layers that share their keys."""
-    model.set_attn_implementation("pysoftmax")
-    layer, (q, k) = model.model.layers[0].self_attn, torch.randn(2, 1, 4, 9, 8)
-    attend = transformers.AttentionInterface()["pysoftmax"]
-    whole = attend(layer, q, k, k, torch.ones(9, 9).tril().bool())[0]
-    torch.testing.assert_close(
-        attend(layer, q[:, :, -queries:], k, k, None)[0], whole[:, -queries:]
-    )
-
-
 def test_the_operator_is_well_formed():
     q, k = torch.randn(1, 4, 3, 8), torch.randn(2, 2, 5, 8)
     options = torch.rand(3, 5) < 0.8, torch.randn(4), 0.5, None, False

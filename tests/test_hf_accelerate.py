@@ -6,8 +6,11 @@ import inspect
 import logging
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
+
+from pysoftmax._boundary import native
 
 from helpers import linux_only, run_python
 
@@ -92,8 +95,7 @@ def test_generation_equals_stock(calls, logged, name, lengths, options):
     expected, ours = map(generate, twins(default(name)), assistants)
     assert torch.equal(ours.sequences, expected.sequences)
     torch.testing.assert_close(ours.logits, expected.logits, atol=1e-3, rtol=1e-3)
-    # A draft's rejection needs more than the window, and all of Mistral's layers have one.
-    assert calls["cache"] or (name == "mistral" and "prompt_lookup_num_tokens" in options)
+    assert calls["cache"]
     assert not logged
 
 
@@ -453,10 +455,9 @@ def test_the_private_names_that_we_rely_on_have_not_moved():
     mixin, model = transformers.GenerationMixin, default("llama")
     prepare = list(inspect.signature(mixin._prepare_cache_for_generation).parameters)
     assert prepare[:3] == ["self", "generation_config", "model_kwargs"]
-    processors = inspect.signature(mixin._get_logits_processor).parameters
-    assert {"generation_config", "logits_processor", "model_kwargs"} <= processors.keys()
+    known = inspect.unwrap(mixin.generate).__code__
+    assert {"model_kwargs", "streamer"} <= {*known.co_varnames, *known.co_cellvars}
     assert model.config._attn_implementation == "sdpa"
-    assert model._supports_sdpa
     assert model._can_set_attn_implementation()
     assert output_capturing._active_collector.get() is None
 
@@ -470,3 +471,134 @@ def test_a_cache_that_was_read_goes_on_as_stocks_and_says_so(logged):
     assert not logged
     model(ids, **{CACHE: cache})
     assert any("read as tensors" in line for line in logged)
+
+
+def test_restore_leaves_nothing_of_ours(calls):
+    stock, ours = twins(default("llama"), None)
+    assert hf.restore(ours) is ours
+    assert b"pysoftmax" not in pickle.dumps(ours)
+    options = batch(150, 4) | {"max_new_tokens": 3} | WITH_LOGITS
+    expected = stock.generate(**options).logits
+    torch.testing.assert_close(ours.generate(**options).logits, expected, **EXACT)
+    assert not calls
+    hf.accelerate(ours).generate(**options)
+    assert calls["cache"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "held"),
+    [(torch.float32, "int16"), (torch.bfloat16, "bfloat16"), (torch.float16, "float16")],
+)
+@torch.no_grad()
+def test_the_cache_follows_the_models_type(dtype, held):
+    model = hf.accelerate(default("llama").to(dtype))
+    for cache in (None, hf.Cache()):
+        cache = model(**batch(130), **{CACHE: cache})[CACHE]
+        assert cache.layers[0].store.rows[0].dtype == held
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_a_function_that_the_user_has_registered_is_called(logged, attention):
+    mine = mock.Mock(wraps=transformers.models.llama.modeling_llama.eager_attention_forward)
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, {attention: mine}):
+        hf.accelerate(tiny("llama", attention))(**batch(5))
+    assert mine.call_count == 2
+    assert "another function" in logged[0]
+
+
+def test_a_shallow_copy_outlives_the_original(calls):
+    model, options = hf.accelerate(default("llama")), batch(5) | {"max_new_tokens": 3}
+    expected, twin = model.generate(**options), copy.copy(pickle.loads(pickle.dumps(model)))
+    calls.clear()
+    assert torch.equal(twin.generate(**options), expected)
+    assert calls["cache"]
+
+
+@pytest.mark.parametrize(
+    "build", [transformers.LlamaForCausalLM, transformers.AutoModelForCausalLM.from_config]
+)
+@torch.no_grad()
+def test_a_layers_config_builds_a_model(build):
+    stock, ours = twins(default("llama"))
+    model = build(ours.model.layers[0].self_attn.config).eval()
+    model.load_state_dict(stock.state_dict())
+    assert ours.config._attn_implementation == "sdpa"
+    torch.testing.assert_close(model(**batch(6, 4))[0], stock(**batch(6, 4))[0], **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_layers_that_are_compiled_one_by_one_generate(name):
+    def logits(model):
+        torch.compiler.reset()
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True, backend="eager")
+        return model.generate(**batch(130), max_new_tokens=5, **WITH_LOGITS).logits
+
+    torch.testing.assert_close(*map(logits, twins(default(name))), **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "bart"])
+@torch.no_grad()
+def test_a_decode_in_one_graph_follows_an_eager_prefill(name):
+    def logits(model):
+        ids, key = batch(132)["input_ids"], "decoder_input_ids" if name == "bart" else "input_ids"
+        fixed = {"input_ids": ids} if name == "bart" else {}
+        cache = model(**fixed, **{key: ids[:, :130]})[CACHE]
+        torch.compiler.reset()
+        step = torch.compile(model, fullgraph=True, backend="aot_eager")
+        return step(**fixed, **{key: ids[:, 130:131], CACHE: cache}).logits, model(
+            **fixed, **{key: ids[:, 131:], CACHE: cache}
+        ).logits
+
+    changes = {"sliding_window": 129} if name == "mistral" else {}
+    torch.testing.assert_close(*map(logits, twins(default(name, **changes))), **CLOSE)
+
+
+@pytest.mark.parametrize("draft", [3, 140])
+def test_drafts_keep_our_cache_in_sliding_layers(draft):
+    ids = batch(150)["input_ids"]
+    options = {"prompt_lookup_num_tokens": draft, "max_new_tokens": 150} | WITH_LOGITS
+    expected, ours = (m.generate(ids.repeat(1, 2), **options) for m in twins(default("gemma2")))
+    assert torch.equal(ours.sequences, expected.sequences)
+    assert draft > 128 or all(layer.store.rows for layer in ours[CACHE].layers)
+
+
+@pytest.mark.parametrize("attention", [None, "eager", "pysoftmax"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+def test_continuous_batching_attends_request_by_request(name, attention):
+    if "paged|sdpa" in transformers.AttentionInterface():
+        pytest.skip("this transformers fills its paged cache inside the attention function")
+
+    def tokens(model):
+        sizes = transformers.ContinuousBatchingConfig(
+            num_blocks=16, max_batch_tokens=32, auto_switch_to_flash=False
+        )
+        config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+        prompts = [batch(length)["input_ids"][0].tolist() for length in (50, 3, 17)]
+        results = model.generate_batch(prompts, config, sizes, progress_bar=False)
+        return [result.generated_tokens for result in results.values()]
+
+    hf.register()
+    changes = {"attn_logit_softcapping": None} if name == "gemma2" else {}
+    expected, model = tokens(tiny(name, "eager", **changes)), tiny(name, attention, **changes)
+    with mock.patch.object(native, "attention", wraps=native.attention) as spy:
+        assert (
+            tokens(model if attention == "pysoftmax" else hf.accelerate(model, "float32"))
+            == expected
+        )
+    assert [len(row) for row in expected] == [6, 6, 6]
+    packed = [call.kwargs for call in spy.call_args_list if "q_lengths" in call.kwargs]
+    assert len(packed) >= 2 * 6
+    assert all(call["mask"] is None for call in packed)
+
+
+def test_importing_changes_nothing_in_other_libraries():
+    run_python("""
+        import sys, torch, transformers
+        owners = transformers.GenerationMixin, transformers.PreTrainedModel, torch.nn.functional
+        state = lambda: [list(sys.meta_path), *(dict(vars(owner)) for owner in owners)]
+        before = state()
+        import pysoftmax.hf, pysoftmax.torch
+        assert state() == before
+        """)

@@ -3,7 +3,10 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
+
+import pysoftmax as ps
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -167,7 +170,7 @@ def test_it_gets_the_window_or_the_state_that_a_model_needs(model_type):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, "int4", transformers.LlamaConfig()])
+@pytest.mark.parametrize("dtype", [torch.float64, "int4", transformers.LlamaConfig()])
 def test_a_wrong_type_is_refused_at_once(dtype):
     with pytest.raises((TypeError, ValueError), match="dtype"):
         hf.Cache(dtype)
@@ -237,3 +240,76 @@ def test_whisper_is_right_for_one_segment_and_refuses_a_second():
     assert torch.equal(model.generate(**recordings(40), max_new_tokens=6, **cache()), expected)
     with pytest.raises(ValueError, match="on top of an earlier one"):
         model.generate(**recordings(100), **options, **cache())
+
+
+@pytest.mark.parametrize("length", [9, 130])
+@torch.no_grad()
+def test_a_forks_tensors_are_its_own(length):
+    cache = hf.accelerate(tiny("llama", "sdpa"))(**batch(length))[CACHE]
+    before = copy.deepcopy(cache)
+    cache.fork().layers[0].values.add_(1)
+    assert torch.equal(cache.layers[0].values, before.layers[0].values)
+
+
+def test_update_copies_what_it_is_given_and_returns_tensors_that_read_as_stocks():
+    cache, x = hf.Cache(), torch.randn(1, 2, 3, 8)
+    given = x.clone()
+    first, _ = cache.update(given, given, 0)
+    given.zero_()
+    second, _ = cache.update(x, x, 0)
+    assert np.array_equal(ps.softmax(second), ps.softmax(torch.cat([x, x], dim=2)))
+    assert torch.equal(first, x)
+
+
+@torch.no_grad()
+def test_its_class_takes_what_a_dynamic_caches_does():
+    model = hf.accelerate(tiny("llama", "sdpa"), "float32")
+    cache, step = model(**batch(9))[CACHE], torch.tensor([[5]])
+    pairs = [layer[:2] for layer in cache]
+    expected = model(step, **{CACHE: cache}).logits
+    for twin in (type(cache)(pairs), type(cache)(ddp_cache_data=iter(pairs), config=model.config)):
+        torch.testing.assert_close(model(step, **{CACHE: twin}).logits, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("cache", [lambda: None, lambda: hf.Cache("int8")], ids=["default", "own"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_padding_takes_no_room_and_teaches_the_frames_nothing(attention, cache):
+    model = hf.accelerate(tiny("llama", attention), "int8")
+    inputs = batch(300, 40)
+    rows = model.generate(**inputs, **{CACHE: cache()}, max_new_tokens=2, **WITH_LOGITS)[CACHE]
+    alone = model.generate(inputs["input_ids"][1:, -40:], max_new_tokens=2, **WITH_LOGITS)[CACHE]
+    (long, short), (same,) = rows.layers[0].store.rows, alone.layers[0].store.rows
+    assert (len(long), len(short), rows.get_seq_length()) == (301, 41, 301)
+    np.testing.assert_allclose(short.read()[0], same.read()[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+@torch.no_grad()
+def test_any_history_with_padding_anywhere_equals_stock(name, seed):
+    rng, stock = (
+        np.random.default_rng(seed),
+        tiny(name, "eager" if seed % 2 else None, attn_logit_softcapping=None),
+    )
+    ours = hf.accelerate(copy.deepcopy(stock), "float32")
+    caches = [None, hf.Cache("float32", config=stock.config) if seed % 3 else None]
+    mask = torch.ones(3, 0, dtype=torch.long)
+    for _ in range(9):
+        count = int(rng.choice([1, 1, 1, 2, 7, 135]))
+        real = torch.asarray(rng.random((3, count)) < rng.choice([0.1, 0.6, 1], (3, 1))) | (
+            count == 1
+        )
+        mask, ids = torch.cat([mask, real], dim=1), torch.asarray(rng.integers(97, size=(3, count)))
+        outputs = [m(ids, mask, **{CACHE: c}) for m, c in zip((stock, ours), caches, strict=True)]
+        torch.testing.assert_close(*(x.logits[real] for x in outputs), atol=1e-3, rtol=1e-3)
+        caches, rows = [x[CACHE] for x in outputs], torch.asarray(rng.integers(3, size=3))
+        dropped = int(rng.integers(min(mask.shape[1], 4))) if name == "llama" else 0
+        mask = mask[rows, : mask.shape[1] - dropped]
+        for cache in caches:
+            cache.reorder_cache(rows)
+            if dropped:
+                cache.crop(-dropped)
+    assert all(hasattr(layer, "store") for layer in caches[1].layers)
+    for expected, actual in zip(*caches, strict=True):
+        real = mask[:, None, -expected[0].shape[2] :, None]
+        torch.testing.assert_close(actual[0] * real, expected[0] * real, atol=1e-3, rtol=1e-3)

@@ -271,8 +271,7 @@ def test_streaming(model, route):
     assert [t for part in streamer for t in part.flatten().tolist()] == [*tokens[0].tolist(), -1]
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_stop_strings_get_their_tokenizer(model, route):
+def test_stop_strings_get_their_tokenizer(model):
     vocabulary = {chr(code): code - 33 for code in range(33, 127)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.decoder = tokenizers.decoders.Fuse()
@@ -282,7 +281,9 @@ def test_stop_strings_get_their_tokenizer(model, route):
     options |= {"stop_strings": [stop], "tokenizer": tokenizer}
     expected = model.generate(ids, **options)
     assert expected.shape[1] == 7
-    assert torch.equal(route(model, ids, **options), expected)
+    assert torch.equal(hf.generate(model, ids, **options), expected)
+    model.generation_config.stop_strings = options.pop("stop_strings")
+    assert torch.equal(hf.generate(model, ids, **options), expected)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -307,7 +308,6 @@ def test_whisper_takes_custom_generate():
         {"num_beams": 2},
         {"prompt_lookup_num_tokens": 3},
         {"assistant_model": "llama"},
-        {"cache_implementation": "paged"},
         {"top_p": -1, "do_sample": True},
     ],
 )
@@ -318,11 +318,25 @@ def test_refusals_name_the_option(model, route, option):
         route(model, **batch(3), max_new_tokens=1, **option)
 
 
-def test_a_wrapper_as_custom_generate_is_refused(model):
-    with pytest.raises(ValueError, match="itself"):
-        model.generate(
-            **batch(3), max_new_tokens=1, custom_generate=lambda *a, **k: hf.generate(*a, **k)
-        )
+@pytest.mark.parametrize("option", [{"cache_implementation": "paged"}, {"token_healing": True}])
+def test_what_would_bypass_our_loop_is_refused(model, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        hf.generate(model, **batch(3), max_new_tokens=1, **option)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("stage", [{"top_n_sigma": 1.0}, {"mirostat_tau": 5}, {"draw": "gumbel"}])
+def test_a_stage_without_sampling_is_refused(model, route, stage):
+    with pytest.raises(ValueError, match=f"{next(iter(stage))} has no effect without do_sample"):
+        route(model, **batch(3), max_new_tokens=1, **stage)
+
+
+@pytest.mark.parametrize("own", [{}, {"presence_penalty": 0.1}])
+def test_scores_stay_finite_where_a_probability_rounds_to_zero(model, own):
+    options = batch(5) | WITH_SCORES | {"do_sample": True, "temperature": 0.01, "max_new_tokens": 1}
+    expected = model.generate(**options).scores[0].log_softmax(-1)
+    assert expected[expected.isfinite()].min() < -150
+    torch.testing.assert_close(hf.generate(model, **options, **own).scores[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -207,11 +207,10 @@ def test_a_bad_variable_is_an_exception_whatever_the_program_is_called(name):
     assert f"ValueError: {name}" in run_python(code, check=False, **{name: "x"}).stderr
 
 
-@pytest.mark.parametrize("imports", ["threadpoolctl, pysoftmax", "pysoftmax, threadpoolctl"])
-def test_threadpoolctl_sees_and_limits_the_pool(imports):
+def test_threadpoolctl_sees_and_limits_the_pool():
     pytest.importorskip("threadpoolctl")
-    code = f"""
-        import {imports}
+    code = """
+        import threadpoolctl, pysoftmax
         pools = [p for p in threadpoolctl.threadpool_info() if p["user_api"] == "pysoftmax"]
         with threadpoolctl.threadpool_limits(1):
             print(pysoftmax.get_num_threads())

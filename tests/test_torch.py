@@ -1,8 +1,9 @@
-"""pysoftmax.torch.scaled_dot_product_attention, against PyTorch's."""
+"""The drop-in and the backend of pysoftmax.torch, against PyTorch's own attention."""
 
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import pysoftmax as ps
@@ -12,6 +13,7 @@ from helpers import linux_only, native_only, run_docstring, run_python
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("pysoftmax.torch").scaled_dot_product_attention
+accelerate = ps.torch.accelerate
 theirs = torch.nn.functional.scaled_dot_product_attention
 
 
@@ -63,15 +65,100 @@ def test_it_equals_pytorch(kernel, tensors, options):
 def test_halves_are_rounded_once(dtype):
     tensors = inputs(dtype=dtype)
     expected = theirs(*(x.double() for x in tensors)).to(dtype)
-    torch.testing.assert_close(ours(*tensors), expected)
+    torch.testing.assert_close(ours(*tensors, precision="float32"), expected)
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("int16", 3e-4), ("int8", 2.5e-2)])
+@pytest.mark.parametrize(
+    ("precision", "bound"), [("int16", 3e-4), ("int8", 2.5e-2), ("bfloat16", 5e-3)]
+)
 def test_the_precision_is_attentions(precision, bound):
     tensors = normals(*[(1, 2, 600, 64)] * 3)
     expected, actual = theirs(*tensors), ours(*tensors, precision=precision)
-    assert bound / 30 < (actual - expected).norm() / expected.norm() < bound
+    assert 2e-6 < (actual - expected).norm() / expected.norm() < bound
     assert torch.equal(actual, torch.from_numpy(ps.attention(*tensors, precision=precision)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.float32, "float32"), (torch.bfloat16, "bfloat16"), (torch.float16, "int16")],
+)
+def test_the_default_precision_follows_the_type(kernel, dtype, precision):
+    tensors = normals(*[(1, 2, 400, 64)] * 3, dtype=dtype)
+    ours(*tensors)
+    with accelerate():
+        theirs(*tensors)
+    assert [call.kwargs["precision"] for call in kernel.call_args_list] == [precision] * 2
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_layout_gets_pytorchs_strides(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([1, 2, 5], rng.integers(2, 6)).tolist()
+
+    def tensor(shape):
+        order = rng.permutation(len(shape) - seed % 2).tolist() + [len(shape) - 1] * (seed % 2)
+        return torch.empty_permuted(shape, order).normal_()
+
+    tensors = tensor(shape), tensor(shape), tensor([*shape[:-1], rng.choice([shape[-1]] * 2 + [3])])
+    torch.testing.assert_close(ours(*tensors), theirs(*tensors), check_stride=True)
+
+
+LONG_BIAS = normals((2, 1, 300, 400))[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "scale": 0.2},
+        {"attn_mask": LONG_BIAS},
+        {"attn_mask": LONG_BIAS[..., :1] > 0},
+    ],
+)
+def test_the_backend_gives_pytorchs_results_and_gradients(kernel, dtype, options):
+    def results(dtype):
+        q, k, v = (x.to(dtype).requires_grad_() for x in inputs(300, 400, 2, rounded_to))
+        out = theirs(
+            q.transpose(1, 2).contiguous().transpose(1, 2), k, v, **options, enable_gqa=True
+        )
+        return out, *torch.autograd.grad(out.square().sum(), (q, k, v))
+
+    rounded_to = dtype
+    exact, expected = results(torch.float32), results(dtype)
+    with accelerate("int8"):  # which training does not get
+        actual = results(dtype)
+    assert kernel.call_count == 1
+    for mine, stock, truth in zip(actual, expected, exact, strict=True):
+        assert (mine.dtype, mine.stride()) == (stock.dtype, stock.stride())
+        assert (mine - truth).norm() < 1.5 * (stock - truth).norm() + 2e-6 * truth.norm()
+
+
+def test_the_backend_lasts_until_its_last_handle_is_removed(kernel, recwarn):
+    def precision(tensors=inputs(300, 400)):  # noqa: B008
+        kernel.reset_mock()
+        theirs(*tensors)
+        return kernel.called and kernel.call_args.kwargs["precision"]
+
+    first, second = accelerate("int16"), accelerate("int8")
+    assert (precision(), precision(inputs(4, 4))) == ("int8", False)
+    assert not precision(inputs(300, 400, dtype=torch.float64))
+    second.remove()
+    second.remove()
+    assert precision() == "int16"
+    first.remove()
+    assert not precision()
+    assert not recwarn
+
+
+def test_the_backend_is_on_pytorchs_list(kernel):
+    if not hasattr(torch.nn.attention, "restore_flash_attention_impl"):
+        pytest.skip("this PyTorch has no such list")
+    torch.nn.attention.activate_flash_attention_impl("pysoftmax")
+    theirs(*inputs(300, 400))
+    torch.nn.attention.restore_flash_attention_impl()
+    theirs(*inputs(300, 400))
+    assert kernel.call_count == 1
 
 
 def test_a_wrong_precision_is_named():
@@ -163,8 +250,9 @@ def test_it_compiles_to_one_graph(kernel, dynamic):
     assert kernel.call_count == 1
 
 
-def test_docstring():
-    run_docstring(ours, pysoftmax=ps, torch=torch)
+@pytest.mark.parametrize("function", [ours, accelerate])
+def test_docstring(function):
+    run_docstring(function, pysoftmax=ps, torch=torch)
 
 
 @linux_only

@@ -206,11 +206,12 @@ static ps_array read_one_row(call *c) {
 PyObject *py_sampler_probs(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     ps_array logits = read_one_row(c), allowed = read_allowed(c, &logits);
+    bool as_logs = is_given(c, name.log);
     result probs = new_result(c, at_least_float32(logits.dtype), shape_of(&logits), false);
     if (!start_work(c, ANY_WORK))
         return NULL;
-    ps_status status =
-        finish_work(c, ps_sampler_probs(sampler_at(&one, 0), logits, allowed, probs.array));
+    ps_status status = finish_work(
+        c, ps_sampler_probs(sampler_at(&one, 0), logits, allowed, as_logs, probs.array));
     if (status)
         fail_step(c, status, one.owners, &logits, 0);
     return probs.object;

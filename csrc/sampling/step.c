@@ -12,6 +12,7 @@ typedef struct {
     const double *u;
     int64_t *ids;
     row_view probs; /* Only find these. */
+    bool as_logs;
     size_t longest_history;
 } step_job;
 
@@ -50,6 +51,18 @@ static double mu_after_draw(const ps_sampler *s) {
                            : last_mu(&s->history);
 }
 
+static void write_logs(candidates *c, const distribution *d, bool is_own, row_view logs) {
+    const float *logits = is_own ? candidates_logits(c) : NULL;
+    double log_total = log(distribution_total(d));
+    for (size_t id = 0; id < logs.length; id++)
+        write_real(logs.dtype, logs.data + (ptrdiff_t)id * logs.stride, -INFINITY);
+    for (size_t i = 0; i < d->count; i++) {
+        double log_weight =
+            is_own ? tempered(logits[i], c->max, &c->temperature) : log(d->weights[i]);
+        write_real(logs.dtype, logs.data + id_at(d, i) * logs.stride, log_weight - log_total);
+    }
+}
+
 static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
     ps_sampler *s = job->samplers[row];
     size_t vocabulary = w->candidates.vocabulary;
@@ -66,7 +79,12 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
     if (has_mirostat(s))
         distribution_keep(&d, job->table, exp2(-current_mu(s)), (int32_t *)w->candidates.spare);
     if (job->probs.dtype) {
-        distribution_write(&d, job->probs);
+        /* Mirostat and XTC leave weights that are no longer those of the candidates' logits. */
+        bool is_own = !has_mirostat(s) && s->settings->recipe.settings[PS_XTC_PROBABILITY] == 0;
+        if (job->as_logs)
+            write_logs(&w->candidates, &d, is_own, job->probs);
+        else
+            distribution_write(&d, job->probs);
         return PS_OK;
     }
     double u = isnan(job->u[row]) ? next_number(s) : job->u[row];
@@ -107,11 +125,13 @@ static step_job make_job(ps_sampler *const *samplers, ps_array logits, ps_array 
                       .batch = batch_of(&logits, 1)};
 }
 
-int ps_sampler_probs(ps_sampler *s, ps_array logits, ps_array allowed, ps_array probs) {
+int ps_sampler_probs(ps_sampler *s, ps_array logits, ps_array allowed, int as_logs,
+                     ps_array probs) {
     int64_t row_status;
     step_job job = make_job(&s, logits, allowed);
     job.ids = &row_status;
     job.probs = only_row(&probs);
+    job.as_logs = as_logs;
     guard_one(s);
     ps_status status = run(&job);
     unguard_one(s);

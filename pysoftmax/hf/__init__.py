@@ -8,14 +8,10 @@ except ModuleNotFoundError as error:
         f"pysoftmax.hf needs {error.name}: pip install 'pysoftmax[hf]'", name=error.name
     ) from None
 
-from pysoftmax.hf import _hooks
-from pysoftmax.hf._accelerate import accelerate
-from pysoftmax.hf._attention import register
+from pysoftmax.hf._accelerate import accelerate, restore
+from pysoftmax.hf._by_name import register
 from pysoftmax.hf._cache import Cache
 from pysoftmax.hf._generate import generate
 from pysoftmax.hf._processor import SamplerProcessor
 
-__all__ = ["Cache", "SamplerProcessor", "accelerate", "generate", "register"]
-
-# Now, since `model.generate(custom_generate=generate)` may be the first call of anything here.
-_hooks.install()
+__all__ = ["Cache", "SamplerProcessor", "accelerate", "generate", "register", "restore"]

@@ -9,14 +9,14 @@ import torch
 import transformers
 
 from pysoftmax.hf import _default_cache, _layer_code
-from pysoftmax.hf._layer_config import LayerConfig
+from pysoftmax.hf._layer_config import LayerConfig, config_for
 from pysoftmax.hf._log import left_to_stock
 from pysoftmax.torch._kernel import check_precision
 
 _Model = TypeVar("_Model")
 
 
-def accelerate(model: _Model, precision: str = "int16") -> _Model:
+def accelerate(model: _Model, precision: str | None = None) -> _Model:
     """Give a model our attention, and our cache wherever transformers would make its default one.
 
     The model is then used as before. Whatever we can't serve, such as gradients, dropout or a
@@ -26,8 +26,9 @@ def accelerate(model: _Model, precision: str = "int16") -> _Model:
     ----------
     model : transformers.PreTrainedModel
         Or any module that holds one, such as a PEFT model. It is changed in place.
-    precision : {"int16", "int8", "float32"}
-        The type of the cache, and the `precision` of attention without one.
+    precision : {"int16", "int8", "float32", "bfloat16"}, optional
+        The type of the cache, and the `precision` of attention without one. By default a float32
+        model gets "int16", and a 16-bit model a cache of its own type.
 
     Returns
     -------
@@ -40,23 +41,46 @@ def accelerate(model: _Model, precision: str = "int16") -> _Model:
     torch.Size([1, 8])
     """
     check_precision(precision)
-    root: Any = model
-    if not isinstance(root, torch.nn.Module):
+    modules = _modules_of(model)
+    served = serve_layers(modules, precision)
+    for module in modules:
+        if not served.isdisjoint(module.modules()):
+            _default_cache.install(module, precision)
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undo `accelerate`, and return the model. One that was not accelerated is left as it is.
+
+    Examples
+    --------
+    >>> model = pysoftmax.hf.restore(pysoftmax.hf.accelerate(model))
+    """
+    for module in _modules_of(model):
+        if isinstance(config := vars(module).get("config"), LayerConfig):
+            module.config = config.model_config
+        _default_cache.uninstall(module)
+    return model
+
+
+def _modules_of(model: Any) -> list[Any]:
+    if not isinstance(model, torch.nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, such as a pipeline's .model, not {type(model)}"
         )
-    layers = [module for module in root.modules() if _layer_code.calls_the_interface(type(module))]
+    return list(model.modules())
+
+
+def serve_layers(modules: list[Any], precision: str | None) -> set[Any]:
+    """Give our attention to those of a model's modules that can take it, and return them."""
+    layers = [module for module in modules if _layer_code.calls_the_interface(type(module))]
     served = set(filter(_can_serve, layers))
     for layer in served:
-        layer.config = LayerConfig(layer.config, type(layer), precision)
-    for module in root.modules():
-        if not served.isdisjoint(module.modules()):
-            _default_cache.install(module, precision)
-
+        layer.config = config_for(layer, precision)
     left = {type(layer).__name__ for layer in layers if layer not in served}
     if left or not served:
-        left_to_stock(f"the attention of {', '.join(sorted(left)) or type(model).__name__}")
-    return model
+        left_to_stock(f"the attention of {', '.join(sorted(left)) or type(modules[0]).__name__}")
+    return served
 
 
 def _can_serve(layer: Any) -> bool:

@@ -2,13 +2,13 @@
 
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 
 import pysoftmax as ps
-from pysoftmax._types import Precision
 from pysoftmax.hf import _cache_layers, _layer_code
 from pysoftmax.hf._store import Store
 
@@ -22,10 +22,11 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
 
     Parameters
     ----------
-    dtype : {"int16", "int8", "float32"}
-        As for `KVCache`.
-    config : transformers.PreTrainedConfig, optional
-        As for ``DynamicCache``: with it, sliding layers hold only their window, and recurrent
+    dtype : {"int16", "int8", "float32", "bfloat16", "float16"}, optional
+        As for `KVCache`. By default it is "int16" for float32 keys, and else the keys' own type.
+        Each layer's keys and values may stand here instead, as they do for ``DynamicCache``.
+    **options
+        As for ``DynamicCache``. With `config`, sliding layers hold only their window, and recurrent
         layers have their state.
 
     Examples
@@ -40,9 +41,14 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
     layers: list[Any]
     layer_class_to_replicate: Any
 
-    def __init__(self, dtype: Precision = "int16", *, config: Any = None) -> None:
-        ps.KVCache(dtype)  # Refuse a bad type before the model runs.
-        super().__init__(config=config)
+    def __init__(self, dtype: Any = None, **options: Any) -> None:
+        if isinstance(dtype, Iterable) and not isinstance(
+            dtype, str | transformers.PreTrainedConfig
+        ):
+            options["ddp_cache_data"], dtype = dtype, None
+        elif dtype is not None:
+            dtype = ps.KVCache(dtype).dtype  # Refuse a bad type before the model runs.
+        super().__init__(**options)
         self._dtype = dtype
         for layer in self.layers:
             _cache_layers.take_over(layer, dtype)

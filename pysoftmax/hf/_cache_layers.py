@@ -11,10 +11,9 @@ from typing import Any, ClassVar
 import torch
 from transformers import cache_utils
 
-from pysoftmax._types import Precision
 from pysoftmax.hf._log import left_to_stock
 from pysoftmax.hf._stand_in import StandIn
-from pysoftmax.hf._store import Store, last_tokens
+from pysoftmax.hf._store import REWINDABLE, Store, last_tokens
 from pysoftmax.torch._kernel import obstacle
 
 
@@ -22,6 +21,8 @@ def _tensor_attribute(name: str) -> Any:
     """Whoever reads the tensor may also change it, so the layer has to hold it from then on."""
 
     def read(layer: Any) -> Any:
+        if torch.compiler.is_compiling():  # A graph can't change the layer's class.
+            return layer.held_tensors()[name == "values"]
         layer.hand_back()
         layer.was_read = True  # It is logged only if the cache is used again.
         return getattr(layer, name)
@@ -39,28 +40,39 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     is_initialized: bool
     keys, values = _tensor_attribute("keys"), _tensor_attribute("values")
 
+    def held_tensors(self) -> tuple[Any, ...]:
+        """The keys and values that transformers' own layer would hold."""
+        return self.store.move_to_tensors() or (None, None)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def hand_back(self, reason: str | None = None) -> None:
         if reason:
             left_to_stock(reason)
-        store = self.store
+        held = self.held_tensors()
         del self.store
-        held = store.move_to_tensors()
-        held = last_tokens(held, store.window - 1) if store.window else held
         self.__class__ = self.stock
-        self.keys, self.values = held or (None, None)
+        self.keys, self.values = held
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            self.hand_back("the cache, under torch.compile")
+        if not torch.compiler.is_compiling() and not self._can_take(key_states, value_states):
+            self.hand_back()
             return self.update(key_states, value_states, *args, **kwargs)
         if not self.is_initialized:
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
-        return self._add(key_states, value_states)
+        self.store.add(key_states, value_states)
+        return self._seen_by(key_states.shape[-2])
 
-    def _add(self, keys: Any, values: Any) -> Any:
-        self.store.add(keys, values)
-        return StandIn.of(self, 0), StandIn.of(self, 1)
+    def _can_take(self, keys: Any, values: Any) -> bool:
+        return not obstacle(keys, values) and keys.ndim == values.ndim == 4
+
+    def _seen_by(self, new_tokens: int) -> Any:
+        if torch.compiler.is_compiling():
+            return self.store.move_to_tensors()
+        return StandIn.of(self, 0, self.store.length), StandIn.of(self, 1, self.store.length)
+
+    def settle(self) -> None:
+        """Called when no step is under way."""
+        self.store.page_if_long()
 
     def get_seq_length(self) -> int:
         return self.store.length
@@ -74,7 +86,7 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         self.store.drop_last(min(-tokens, length) if tokens <= 0 else max(length - tokens, 0))
 
     def _row_numbers(self) -> Any:
-        return torch.arange(self.store.shape(0)[0], device="cpu")
+        return torch.arange(self.store.shape(0, 0)[0], device="cpu")
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.is_initialized:
@@ -93,9 +105,8 @@ class CrossLayer(FullLayer):
 
     def _side(self, side: int) -> Any:
         if self.is_initialized and not torch.compiler.is_compiling():
-            return StandIn.of(self, side)
-        self.hand_back()
-        return (self.keys, self.values)[side]
+            return StandIn.of(self, side, self.store.length)
+        return self.held_tensors()[side]
 
     keys = FullLayer.keys.getter(lambda self: self._side(0))
     values = FullLayer.values.getter(lambda self: self._side(1))
@@ -107,42 +118,58 @@ class CrossLayer(FullLayer):
 class SlidingLayer(FullLayer, cache_utils.DynamicSlidingWindowLayer):  # type: ignore[misc]
     stock = cache_utils.DynamicSlidingWindowLayer
     cumulative_length: int
+    recorded = (
+        0  # With `record_past`, the tokens since the last crop, which the next may take back.
+    )
 
-    def _add(self, keys: Any, values: Any) -> Any:
-        store, count = self.store, keys.shape[-2]
-        self.cumulative_length += count
-        if count == 1 or self.cumulative_length <= self.sliding_window:
-            return super()._add(keys, values)
-        # Within a chunk, the mask alone says what a query sees. That may be more than the window.
-        store.add(keys, values)
-        seen = last_tokens(store.tensors(), self.sliding_window - 1 + count)
-        if store.rows:
-            store.move_to_pages()
-        else:
-            store.waiting = last_tokens(seen, self.sliding_window - 1)
-            store.length = self.sliding_window - 1
+    def held_tensors(self) -> tuple[Any, ...]:
+        count = self.sliding_window - 1 + self.recorded
+        return last_tokens(self.store.move_to_tensors(), count) or (None, None)
+
+    def _can_take(self, keys: Any, values: Any) -> bool:
+        too_far = self.record_past and self.recorded + keys.shape[-2] > REWINDABLE
+        return super()._can_take(keys, values) and not (too_far and self.store.rows)
+
+    def _seen_by(self, new_tokens: int) -> Any:
+        store = self.store
+        self.cumulative_length += new_tokens
+        self.recorded += new_tokens if self.record_past else 0
+        tokens = min(store.length, self.sliding_window - 1 + new_tokens)
+        # Pages that a longer chunk frees would be lost to other layers that share these keys.
+        fits_pages = tokens <= self.sliding_window or (store.rows and new_tokens <= REWINDABLE)
+        if torch.compiler.is_compiling():
+            store.move_to_tensors()
+        elif fits_pages and self.recorded <= REWINDABLE:
+            return StandIn.of(self, 0, tokens), StandIn.of(self, 1, tokens)
+        seen = last_tokens(store.tensors(), tokens)
+        self.settle()
         return seen
+
+    def settle(self) -> None:
+        if not self.record_past:
+            self.store.trim_to_window()
+            if not torch.compiler.is_compiling():
+                super().settle()
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
 
     def reset(self) -> None:
         super().reset()
-        self.cumulative_length = 0
-
-    # Going back needs tokens from before the window, which transformers' layer can keep.
-
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        self.hand_back()
-        self.activate_past_recording(**kwargs)
+        self.cumulative_length = self.recorded = 0
 
     def crop(self, tokens_to_remove: int) -> None:
-        if self.cumulative_length < self.sliding_window:
-            super().crop(tokens_to_remove)
-            self.cumulative_length = self.store.length
-        else:
+        store, length = self.store, self.store.length
+        was_recorded = self.record_past and 0 <= -tokens_to_remove <= self.recorded
+        if self.cumulative_length >= self.sliding_window and not was_recorded:
             self.hand_back()
             self.crop(tokens_to_remove)
+            return
+        super().crop(tokens_to_remove)
+        self.cumulative_length -= length - store.length
+        self.recorded = 0
+        store.trim_to_window()
+        store.move_to_pages()
 
 
 class HybridLayer(cache_utils.LinearAttentionAndFullAttentionLayer, FullLayer):  # type: ignore[misc]
@@ -159,23 +186,25 @@ class HybridLayer(cache_utils.LinearAttentionAndFullAttentionLayer, FullLayer): 
 _OURS = {kind.stock: kind for kind in (FullLayer, SlidingLayer, HybridLayer)}
 
 
-def take_over(layer: Any, dtype: Precision, is_cross: bool = False) -> Any:
+def take_over(layer: Any, dtype: str | None, is_cross: bool = False) -> Any:
     """Make a layer one of ours, if it is of a kind that we know. Return it."""
     kind = _OURS.get(type(layer))
-    if kind is None or (kind is SlidingLayer and layer.record_past):
+    if kind is None:
         return layer
     store = Store(dtype, layer.sliding_window if kind is SlidingLayer else None)
     if layer.is_initialized:
         keys, values = layer.keys, layer.values
-        if keys is None or keys.ndim != 4 or keys.requires_grad or obstacle(keys, values):
+        if keys is None or obstacle(keys, values) or keys.ndim != 4 or keys.requires_grad:
             return layer
-        store.add(keys, values)
+        store.waiting, store.length = (keys, values), keys.shape[-2]
+        if getattr(layer, "record_past", False):
+            layer.recorded = store.length
     layer.keys = layer.values = None
     layer.store, layer.__class__ = store, CrossLayer if is_cross and kind is FullLayer else kind
     return layer
 
 
-def new_layer(dtype: Precision) -> Any:
+def new_layer(dtype: str | None) -> Any:
     return take_over(cache_utils.DynamicLayer(), dtype)
 
 

@@ -1,10 +1,9 @@
 """Hooks on one model, which turn each cache that transformers makes for it into one of ours.
 
 transformers still decides when there is a new cache, and what layers it has. The cache becomes ours
-once the first forward call has filled it.
+once the first forward call has filled it, so a first prompt is attended on its fresh arrays.
 """
 
-import weakref
 from typing import Any
 
 import torch
@@ -12,37 +11,36 @@ import transformers
 
 from pysoftmax.hf import _cache, _cache_layers, _layer_code
 from pysoftmax.hf._log import left_to_stock
+from pysoftmax.hf._override import Override
 
 _IS_DEFAULT = "_pysoftmax_may_take_over"
-# Fewer tokens wait for the next step, which may never come: new pages would cost more than they do.
-_LEAST_WORTH_PAGES = 128
 
 
-def install(module: Any, precision: str) -> None:
+def install(module: Any, precision: str | None) -> None:
     """Calling this again only changes the precision."""
     if _layer_code.makes_a_cache(type(module)):
-        if not hasattr(module, "_pysoftmax_precision"):
+        if _after_forward not in module._forward_hooks.values():
             module.register_forward_hook(_after_forward, with_kwargs=True)
         module._pysoftmax_precision = precision
     if isinstance(module, transformers.GenerationMixin):
-        module._prepare_cache_for_generation = _MarkingDefaults(module)
+        _MarkingDefaults.install(module)
 
 
-class _MarkingDefaults:
-    """Takes the place of one model's `_prepare_cache_for_generation`.
+def uninstall(module: Any) -> None:
+    for key in [key for key, hook in module._forward_hooks.items() if hook is _after_forward]:
+        del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+    for name in ("_pysoftmax_precision", _MarkingDefaults.method):
+        vars(module).pop(name, None)
 
-    No public hook can tell the cache that `generate` makes from one that the user passes.
-    """
 
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)  # A cycle would keep a deleted model's weights alive.
+class _MarkingDefaults(Override):
+    """No public hook can tell the cache that `generate` makes from one that the user passes."""
 
-    def __reduce__(self) -> Any:
-        return type(self), (self._model(),)
+    method = "_prepare_cache_for_generation"
 
     def __call__(self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        was_passed = _cache_among(model_kwargs.values()) is not None
+        model, was_passed = self.model, _cache_among(model_kwargs.values()) is not None
+        _cache.prepare_callers_cache(model, model_kwargs)
         stock = type(model)._prepare_cache_for_generation
         result = stock(model, generation_config, model_kwargs, *args, **kwargs)
         made = _cache_among(model_kwargs.values())
@@ -52,40 +50,34 @@ class _MarkingDefaults:
 
 
 def _cache_among(values: Any) -> Any:
-    for value in values:
-        if isinstance(value, transformers.Cache):
-            return value
-    return None
+    return next((value for value in values if isinstance(value, transformers.Cache)), None)
 
 
 def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    passed = _cache_among((*args, *kwargs.values()))
-    if passed is not None:
-        if vars(passed).pop(_IS_DEFAULT, False):
-            _take_over(passed, module._pysoftmax_precision)
-        elif any(vars(layer).pop("was_read", False) for layer in getattr(passed, "layers", ())):
+    cache = _cache_among((*args, *kwargs.values()))
+    if cache is None and isinstance(output, dict | tuple):
+        cache = _cache_among(output.values() if isinstance(output, dict) else output)
+    elif cache is not None and not vars(cache).pop(_IS_DEFAULT, False):
+        if any(vars(layer).pop("was_read", False) for layer in getattr(cache, "layers", ())):
             left_to_stock("a cache whose keys or values were read as tensors")
-    elif isinstance(output, dict | tuple) and not torch.jit.is_tracing():
-        made = _cache_among(output.values() if isinstance(output, dict) else output)
-        for cache in _take_over(made, module._pysoftmax_precision):
-            for store in _cache.stores_of(cache):
-                # Latent attention caches two things of different sizes, and will need them back.
-                if store.length >= _LEAST_WORTH_PAGES and store.shape(0) == store.shape(1):
-                    store.move_to_pages()
-
-
-def _take_over(cache: Any, precision: Any, is_cross: bool = False) -> list[_cache.Cache]:
-    """Return the caches that have become ours."""
+        return
+    mask = kwargs.get("attention_mask")
     if type(cache) is transformers.EncoderDecoderCache:
-        own = _take_over(cache.self_attention_cache, precision)
-        return own + _take_over(cache.cross_attention_cache, precision, is_cross=True)
+        _take_over(cache.cross_attention_cache, module._pysoftmax_precision, None, is_cross=True)
+        cache, mask = cache.self_attention_cache, None  # The mask may be the encoder's.
+    _take_over(cache, module._pysoftmax_precision, mask)
+
+
+def _take_over(cache: Any, precision: Any, mask: Any, is_cross: bool = False) -> None:
     if type(cache) is not transformers.DynamicCache:
-        return []
-    for layer in cache.layers:
-        _cache_layers.take_over(layer, precision, is_cross)
-    if not _cache.stores_of(cache):
-        return []
-    cache.__class__, cache._dtype = _cache.Cache, precision
-    return [cache]
+        return
+    layers = [_cache_layers.take_over(layer, precision, is_cross) for layer in cache.layers]
+    for layer in layers:
+        if isinstance(layer, _cache_layers.FullLayer):
+            cache.__class__, cache._dtype = _cache.Cache, precision
+            store, shape = layer.store, getattr(mask, "shape", None)
+            if store.waiting and shape == (len(store.waiting[0]), layer.get_seq_length()):
+                store.mark_padding(mask[:, -store.length :] != 0)
+            layer.settle()

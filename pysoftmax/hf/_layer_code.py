@@ -27,6 +27,10 @@ def _methods_using(kind: type, name: str) -> list[Any]:
     return [f for f in _methods(kind) if inspect.isfunction(f) and name in f.__code__.co_names]
 
 
+def is_stock(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("transformers.models.")
+
+
 def makes_a_cache(kind: type) -> bool:
     return bool(_methods_using(kind, "DynamicCache"))
 

@@ -1,35 +1,56 @@
 """The config that an accelerated attention layer sees."""
 
+import functools
 from typing import Any
 
-from pysoftmax.hf import _attention, _layer_code, _models
+from pysoftmax.hf import _attention, _layer_code
 
 
 class LayerConfig:
-    """The model's own config, which others may share, with our attention's name in it."""
+    """The model's own config, which others may share, with our attention's name in it.
 
+    Each one is of a subclass of that config's class, and has the very same dict of attributes.
+    """
+
+    __slots__ = "__dict__", "__weakref__", "model_config"
     model_config: Any
-    _our_names: dict[str, str]
+    _our_names: dict[str, str]  # by the name of the attention that each stands in for
 
-    def __init__(self, config: Any, layer: type, precision: str) -> None:
-        replaced = ["sdpa", _models.NAME]
-        # An eager function from outside transformers may compute anything.
-        if _models.is_stock(_layer_code.eager_function(layer)):
-            replaced.append("eager")
-        vars(self).update(
-            model_config=config.model_config if isinstance(config, LayerConfig) else config,
-            _our_names={stock: _attention.name_for(stock, precision) for stock in replaced},
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        config = state["model_config"]
+        object.__setattr__(self, "model_config", config)
+        object.__setattr__(self, "__dict__", vars(config))
+        object.__setattr__(self, "__class__", _subclass(type(config), *state["_our_names"].items()))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return LayerConfig, (), {"model_config": self.model_config, "_our_names": self._our_names}
 
     @property
     def _attn_implementation(self) -> Any:
         stock = self.model_config._attn_implementation
         return self._our_names.get(stock, stock)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "model_config":  # as while it is being unpickled
-            raise AttributeError(name)
-        return getattr(self.model_config, name)
-
     def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_attn_implementation"):  # A new model writes back what it has read.
+            value = next((stock for stock, ours in self._our_names.items() if ours == value), value)
         setattr(self.model_config, name, value)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """transformers calls a config's class to learn its defaults."""
+        return object.__new__(cls) if cls is LayerConfig else cls.__bases__[1](*args, **kwargs)
+
+
+@functools.cache
+def _subclass(kind: type, *names: tuple[str, str]) -> Any:
+    return type(kind.__name__, (LayerConfig, kind), {"__slots__": (), "_our_names": dict(names)})
+
+
+def config_for(layer: Any, precision: str | None) -> Any:
+    config = layer.config.model_config if isinstance(layer.config, LayerConfig) else layer.config
+    names = {stock: _attention.name_for(stock, precision) for stock in _attention.MASKS}
+    # An eager function from outside transformers may compute anything.
+    if not _layer_code.is_stock(_layer_code.eager_function(type(layer))):
+        del names["eager"]
+    view = LayerConfig()
+    view.__setstate__({"model_config": config, "_our_names": names})
+    return view

@@ -6,6 +6,10 @@ import transformers
 _logger = transformers.logging.get_logger("transformers.pysoftmax")
 
 
-def left_to_stock(what: str) -> None:
+def log_once(line: str) -> None:
     if not torch.compiler.is_compiling():  # A graph can't hold a log line.
-        _logger.warning_once(f"pysoftmax leaves to transformers' own code: {what}.")
+        _logger.warning_once(line)
+
+
+def left_to_stock(what: str) -> None:
+    log_once(f"pysoftmax leaves to transformers' own code: {what}.")

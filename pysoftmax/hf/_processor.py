@@ -1,6 +1,5 @@
 """`Sampler` as a logits processor."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,8 @@ import torch
 import transformers
 
 import pysoftmax as ps
-from pysoftmax.hf._loop import Loop
+from pysoftmax._boundary import native
+from pysoftmax.hf._loop import running_loop
 from pysoftmax.hf._randomness import Randomness
 from pysoftmax.hf._rows import Rows
 from pysoftmax.torch._threads import on_torch_threads
@@ -20,11 +20,12 @@ def _is_decided(scores: Any) -> bool:
 
 
 def log_probs(samplers: list[ps.Sampler], scores: Any) -> Any:
-    rows = [
-        row if _is_decided(row) else torch.from_numpy(sampler.probs(row)).log().to(row.dtype)
-        for sampler, row in zip(samplers, scores, strict=True)
-    ]
-    return torch.stack(rows)
+    """C finds them from the logits, since a probability below 1e-38 would round to 0."""
+    result = scores.clone()
+    for sampler, row in zip(samplers, result, strict=True):
+        if not _is_decided(row):
+            row[:] = torch.from_numpy(native.sampler_probs(sampler=sampler, logits=row, log=True))
+    return result
 
 
 def pick(rows: Rows, samplers: list[ps.Sampler], scores: Any) -> Any:
@@ -71,7 +72,6 @@ class SamplerProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
     def __init__(self, **settings: Any) -> None:
         ps.Sampler(**settings)  # Refuse a bad setting before the model runs.
         self._rows = Rows(settings, Randomness(settings.get("rng")))
-        self._loop: Loop | None = None
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if input_ids.ndim != 2 or scores.ndim != 2 or len(input_ids) != len(scores):
@@ -79,16 +79,4 @@ class SamplerProcessor(transformers.LogitsProcessor):  # type: ignore[misc]
                 f"input_ids has shape {tuple(input_ids.shape)} and scores {tuple(scores.shape)}; "
                 "they must be (batch, length) and (batch, vocabulary)"
             )
-        return pick(self._rows, self._rows.follow(input_ids, self._loop), scores.detach())
-
-    def _within(self, loop: Loop) -> Callable[[Any, Any], Any]:
-        """Return this processor as one loop calls it. Other callers don't get that loop's facts."""
-
-        def process(input_ids: Any, scores: Any) -> Any:
-            self._loop = loop
-            try:
-                return self(input_ids, scores)
-            finally:
-                self._loop = None
-
-        return process
+        return pick(self._rows, self._rows.follow(input_ids, running_loop()), scores.detach())

@@ -19,17 +19,20 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
     layer: Any
     store: Store
     side: int  # 0 for the keys, 1 for the values
+    tokens: int
 
     @staticmethod
-    def of(layer: Any, side: int) -> "StandIn":
+    def of(layer: Any, side: int, tokens: int) -> "StandIn":
         stand_in: StandIn = _NOTHING.as_subclass(StandIn)
-        stand_in.layer, stand_in.store, stand_in.side = layer, layer.store, side
+        vars(stand_in).update(layer=layer, store=layer.store, side=side, tokens=tokens)
         return stand_in
 
     def tensor(self, reason: str | None = _USED_ELSEWHERE) -> Any:
         if vars(self.layer).get("store") is self.store:
             self.layer.hand_back(reason)
-        return self.store.move_to_tensors()[self.side]
+        held = self.store.move_to_tensors()[self.side]
+        # A full layer may have grown since, and a sliding one holds more than a step sees.
+        return held[..., -self.tokens :, :] if self.store.window else held[..., : self.tokens, :]
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +46,7 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     # Models ask these of their keys in passing, and none of them needs the numbers.
 
-    shape = property(lambda self: self.store.shape(self.side))
+    shape = property(lambda self: self.store.shape(self.side, self.tokens))
     ndim = property(lambda self: len(self.shape))
     dtype = property(lambda self: self.store.sample(self.side).dtype)
     device = property(lambda self: self.store.sample(self.side).device)

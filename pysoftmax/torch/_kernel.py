@@ -1,4 +1,8 @@
-"""Our attention on tensors: which ones it takes, and the operator that a traced graph holds."""
+"""Our attention on tensors, and which tensors it takes.
+
+It takes plain CPU tensors: straight to C in eager mode, and through an operator where a compiler or
+a function mode is watching. All else is PyTorch's, whatever new kind of tensor or tracer it may be.
+"""
 
 from typing import Any
 
@@ -8,11 +12,16 @@ from torch.autograd import forward_ad
 from pysoftmax._boundary import native
 from pysoftmax.torch._threads import on_torch_threads
 
-PRECISIONS = ("float32", "int16", "int8")
+PRECISIONS = (None, "float32", "int16", "int8", "bfloat16")
+# The precision that is about as exact as each type's own numbers.
+OWN_PRECISION = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "int16"}
 # What C raises for shapes that don't fit, and for tensors whose memory it can't read.
 REFUSALS = (TypeError, ValueError, RuntimeError, BufferError)
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+_Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+# Each dispatch mode, transform and tracer adds a key of its own to the thread's.
+_EAGER_KEYS = (_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
 
 
 def check_precision(precision: Any) -> None:
@@ -21,22 +30,39 @@ def check_precision(precision: Any) -> None:
         raise error(f"precision must be one of {list(PRECISIONS)}, not {precision!r}")
 
 
+def records_gradients(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_in_autograd_function() -> bool:
+    """Checkpointing and compiled training run their forward pass there, with gradients off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def obstacle(q: Any, *others: Any) -> str | None:
     """What keeps these tensors from our kernels, if anything. Any but `q` may be None."""
+    if torch.compiler.is_compiling():
+        if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
+            return "an export or a transform"
+    elif torch._C._dispatch_tls_local_include_set().raw_repr() & ~_EAGER_KEYS:
+        return "a tracer, a transform or a dispatch mode"
+    elif is_in_autograd_function():
+        return "gradients that are checkpointed"
+    for x in (q, *others):
+        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_nested):
+            return "a kind of tensor other than the plain one"
     if not q.is_cpu:
         return "a device other than the CPU"
-    if q.dtype not in _FLOATS:
+    if q.dtype not in OWN_PRECISION:
         return "a type other than float32, bfloat16 or float16"
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, *others)):
+    if records_gradients(q, *others) or forward_ad._current_level >= 0:
         return "gradients (to record none, call the model under torch.no_grad())"
-    if forward_ad._current_level >= 0:
-        return "forward-mode gradients"
     return None
 
 
-def is_exported() -> bool:
-    """Whether a graph is being recorded that may have to run without Python."""
-    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+def needs_operator() -> bool:
+    """The dispatcher costs as much as a short decode, so only a watched call goes through it."""
+    return bool(torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled())
 
 
 def detached(tensor: Any) -> Any:
@@ -44,51 +70,7 @@ def detached(tensor: Any) -> Any:
     return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
-def _empty_output(q: Any, k: Any, v: Any, *_: Any) -> Any:
-    return q.new_empty(torch.sym_max(q.shape[0], k.shape[0]), q.shape[2], q.shape[1], v.shape[3])
-
-
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    sinks: Any,
-    scale: float | None,
-    softcap: float | None,
-    causal: bool,
-    q_offset: int | None = None,
-    precision: str = "float32",
-    out: Any = None,
-) -> Any:
-    """Fill `out`, which is (..., H, L, Dv), or return a new (B, L, H, Dv) as models want it."""
-    output = out
-    if out is None:
-        batch, heads, queries, _ = q.shape
-        output = q.new_empty(max(batch, k.shape[0]), queries, heads, v.shape[3])
-        out = output.transpose(1, 2)
-    on_torch_threads(
-        native.attention,
-        q=detached(q),
-        k=detached(k),
-        v=detached(v),
-        mask=detached(mask),
-        sinks=detached(sinks),
-        scale=scale,
-        softcap=softcap,
-        causal=causal,
-        q_offset=q_offset,
-        precision=precision,
-        out=out,
-    )
-    return output
-
-
-torch.library.custom_op(
-    "pysoftmax::attention",
-    attention,
-    mutates_args=(),
-    device_types="cpu",
-    schema="(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, float? scale, "
-    'float? softcap, bool causal, int? q_offset=None, str precision="float32") -> Tensor',
-).register_fake(_empty_output)
+def attend(q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
+    """`pysoftmax.attention`, on PyTorch's threads."""
+    q, k, v, mask = map(detached, (q, k, v, mask))
+    return on_torch_threads(native.attention, q=q, k=k, v=v, mask=mask, **options)

@@ -1,5 +1,6 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -20,25 +21,26 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    precision: str = "float32",
+    precision: str | None = None,
 ) -> Any:
     """Return what PyTorch's function of this name does, on PyTorch's threads.
 
-    For gradients, dropout, float64, autocast or another device, it calls PyTorch's function. Under
-    ``torch.compile`` it is one operator, and does not break the graph.
+    For gradients, dropout, float64, autocast, tracers or another device, it calls PyTorch's
+    function. Under ``torch.compile`` it is one operator, and does not break the graph.
 
     Parameters
     ----------
     query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         As for ``torch.nn.functional.scaled_dot_product_attention``. With `is_causal`, the first
         query sees only the first key.
-    precision : {"float32", "int16", "int8"}
-        As for `attention`.
+    precision : {"float32", "int16", "int8", "bfloat16"}, optional
+        As for `attention`. By default it is as exact as the tensors' type: "float32", "bfloat16",
+        or "int16" for float16.
 
     Returns
     -------
     Tensor, shape (..., H, L, Dv)
-        It has the type of `query`.
+        It has the type and the strides of PyTorch's result.
 
     Examples
     --------
@@ -47,29 +49,45 @@ def scaled_dot_product_attention(
     tensor([3.0000, 4.5000, 6.0000])
     """
     _kernel.check_precision(precision)
-    if not dropout_p and _is_ours(query, key, value, attn_mask, is_causal, enable_gqa):
-        arguments = query, key, value, attn_mask, None, scale, None, is_causal, 0, precision
-        if not torch.compiler.is_compiling():
-            try:
-                return _kernel.attention(*arguments, _empty_output(query, value))
-            except _kernel.REFUSALS:
-                pass  # PyTorch broadcasts in more ways, and else has its own words for the error.
-        elif query.ndim == 4 and query.shape[0] == key.shape[0]:
-            output = torch.ops.pysoftmax.attention(*arguments).transpose(1, 2)
-            return output.contiguous() if query.is_contiguous() else output
+    if not (
+        dropout_p
+        or torch.is_autocast_enabled("cpu")
+        or _kernel.obstacle(query, key, value, attn_mask)
+    ):
+        arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, precision
+        if not _kernel.needs_operator():
+            return _attend(*arguments)
+        if scale is None or isinstance(scale, float | int):  # A compiler traces NumPy's scalars.
+            return torch.ops.pysoftmax.sdpa(*arguments)
     return _pytorchs(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
 
 
-def _is_ours(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> bool:
+def _attend(
+    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, grouped: bool, precision: Any
+) -> Any:
+    # PyTorch broadcasts in more ways, and else has its own words for the error.
+    with contextlib.suppress(*_kernel.REFUSALS):
+        if _means_the_same(q, k, v, mask, causal, grouped):
+            # Each of PyTorch's two kernels lays its result out in its own way.
+            is_fused = torch._fused_sdp_choice(q, k, v, mask, 0.0, causal, enable_gqa=grouped)
+            out = torch.empty_like(q) if is_fused else q.new_empty(*q.shape[:-1], v.shape[-1])
+            precision = precision or _kernel.OWN_PRECISION[q.dtype]
+            return _kernel.attend(
+                q, k, v, mask, causal=causal, q_offset=0, scale=scale, precision=precision, out=out
+            )
+    return _as_pytorch(q, k, v, mask, causal, scale, grouped, precision)
+
+
+def _as_pytorch(
+    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, grouped: bool, precision: Any
+) -> Any:
+    return _pytorchs(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+
+
+def _means_the_same(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> bool:
     """C would also take some arguments that PyTorch refuses, or gives another meaning."""
-    tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    for tensor in tensors:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested:
-            return False
-    if _kernel.obstacle(*tensors) or _kernel.is_exported() or torch.is_autocast_enabled("cpu"):
-        return False
     if mask is not None and (
         causal or mask.ndim < 2 or mask.dtype not in (torch.bool, torch.float32, q.dtype)
     ):
@@ -83,7 +101,11 @@ def _is_ours(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> 
     return bool(shared_evenly and k.shape[:-1] == v.shape[:-1])
 
 
-def _empty_output(q: Any, v: Any) -> Any:
-    """It is laid out as the queries are, like PyTorch's, so that the same views of it work."""
-    size = v.shape[-1]
-    return torch.empty_like(q) if q.shape[-1] == size else q.new_empty(*q.shape[:-1], size)
+torch.library.custom_op(
+    "pysoftmax::sdpa",
+    _attend,
+    mutates_args=(),
+    device_types="cpu",
+    schema="(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool grouped, "
+    "str? precision) -> Tensor",
+).register_fake(_as_pytorch)

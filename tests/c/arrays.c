@@ -53,7 +53,7 @@ static char *guarded(size_t bytes, bool guard_after) {
 static ps_array make_array(ps_dtype dtype, int ndim, const size_t *shape, bool strided) {
     CHECK(array_count < MAX_ARRAYS);
     intptr_t *sizes = arrays[array_count].shape, *strides = arrays[array_count].strides;
-    size_t size = (size_t)dtype_size(dtype), step = size, extent = size, origin = 0;
+    size_t size = (size_t)dtype_size(dtype), step = size, bytes = size, origin = 0;
     size_t fastest = strided && ndim && pick(2) ? pick((size_t)ndim) : (size_t)ndim - 1;
     bool empty = false;
     for (int i = 0; i < ndim; i++) {
@@ -64,11 +64,11 @@ static ps_array make_array(ps_dtype dtype, int ndim, const size_t *shape, bool s
         sizes[axis] = (intptr_t)shape[axis];
         strides[axis] = reversed ? -(intptr_t)step : (intptr_t)step;
         origin += reversed ? span : 0;
-        extent += span;
+        bytes += span;
         empty |= shape[axis] == 0;
         step *= shape[axis];
     }
-    char *data = guarded(empty ? 0 : extent, pick(4) < 3) + (empty ? 0 : origin);
+    char *data = guarded(empty ? 0 : bytes, pick(4) < 3) + (empty ? 0 : origin);
     array_count++;
     return (ps_array){data, dtype, ndim, sizes, strides};
 }

@@ -63,7 +63,7 @@ static inline element largest_lane(zmm a) {
     return v.at[0];
 }
 
-static inline double total(__m512d a) {
+static inline double sum_of_lanes(__m512d a) {
     double at[8];
     memcpy(at, &a, sizeof at);
     return ((at[0] + at[4]) + (at[2] + at[6])) + ((at[1] + at[5]) + (at[3] + at[7]));

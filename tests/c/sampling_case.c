@@ -162,7 +162,7 @@ static int sampler_step(ps_sampler *sampler, size_t n, ps_sampler_change *change
     ps_array logits = filled(any_array(any_float(), SHAPE(1, n)), ONE_OF(-8, 4), 4), none = {0};
     ps_array allowed = wild ? any_allowed(n) : none, probs = plain_array(PS_F32, SHAPE(n));
     ps_array u = filled(plain_array(PS_F64, SHAPE(1)), 0, 1), ids = plain_array(PS_I64, SHAPE(1));
-    int status = ps_sampler_probs(sampler, logits, allowed, probs);
+    int status = ps_sampler_probs(sampler, logits, allowed, false, probs);
     double logprob, given = pick(2) ? get(&u, 0) : NAN;
     ps_sampler_start_stream(sampler, (ps_stream){u.data, next_number});
     status = status

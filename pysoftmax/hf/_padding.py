@@ -1,0 +1,46 @@
+"""Between a model's masks, which count padding, and a cache that holds none.
+
+`real` is a boolean tensor of (batch, positions), which is false at the padding.
+"""
+
+from typing import Any
+
+import torch
+
+from pysoftmax.hf._log import log_once
+
+
+def shown(mask: Any) -> Any:
+    """Eager attention's masks hide a key with the least finite number."""
+    return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
+
+
+def extended(mask: Any, positions: int) -> Any:
+    """A sliding layer's mask starts at its window, and a `KVCache`'s at the first token."""
+    if mask.shape[-1] == positions:
+        return mask
+    hidden = False if mask.dtype == torch.bool else -torch.inf
+    return torch.nn.functional.pad(mask, (positions - mask.shape[-1], 0), value=hidden)
+
+
+def without_padding(mask: Any, real: Any) -> Any:
+    """Return the mask over each row's real tokens, or None if it has nothing more to say."""
+    tokens = mask.shape[-1]
+    recent = real[:, None, None, -tokens:]
+    # Without the padding, a window would reach real tokens from before it.
+    lines_up = tokens == real.shape[1] or recent.all()
+    if lines_up and torch.equal(mask if mask.dtype == torch.bool else mask == 0, recent):
+        return None
+    if (shown(mask) & ~recent).any():
+        log_once("pysoftmax's cache has dropped padding that this mask shows; it stays hidden.")
+    real_first = torch.argsort(~real, stable=True)[:, None, None, : real.sum(1).max()]
+    return extended(mask, real.shape[1]).take_along_dim(real_first, dim=-1)
+
+
+def with_padding(row: Any, real: Any) -> Any:
+    """Spread one row's latest tokens, (heads, tokens, size), over positions. Padding gets zeros."""
+    places = real.nonzero()[:, 0]
+    count = min(len(places), row.shape[1])
+    spread = row.new_zeros(row.shape[0], len(real), row.shape[2])
+    spread[:, places[len(places) - count :]] = row[:, row.shape[1] - count :]
+    return spread
