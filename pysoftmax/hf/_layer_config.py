@@ -1,7 +1,7 @@
 """The config that an accelerated attention layer sees."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 from pysoftmax.hf import _attention, _layer_code
 
@@ -14,7 +14,7 @@ class LayerConfig:
 
     __slots__ = "__dict__", "__weakref__", "model_config"
     model_config: Any
-    _our_names: dict[str, str]  # by the name of the attention that each stands in for
+    _our_names: ClassVar[dict[str, str]]  # by the name of the attention that each stands in for
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         config = state["model_config"]
@@ -27,8 +27,8 @@ class LayerConfig:
 
     @property
     def _attn_implementation(self) -> Any:
-        stock = self.model_config._attn_implementation
-        return self._our_names.get(stock, stock)
+        stock = super()._attn_implementation  # type: ignore[misc]
+        return type(self)._our_names.get(stock, stock)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_attn_implementation"):  # A new model writes back what it has read.

@@ -23,14 +23,20 @@ def extended(mask: Any, positions: int) -> Any:
     return torch.nn.functional.pad(mask, (positions - mask.shape[-1], 0), value=hidden)
 
 
+def hides_only_padding(mask: Any, real: Any, positions: int) -> bool:
+    """Whether a step needs no mask over the real tokens. `real` may lack the last positions."""
+    if mask.shape[:3] != (len(real), 1, 1):
+        return False
+    # NumPy is several times quicker on arrays this small.
+    seen, first = (mask if mask.dtype == torch.bool else mask == 0).numpy()[:, 0, 0], real.shape[1]
+    if seen.shape[1] < positions:  # Without its padding, a window would reach tokens before it.
+        return bool(first <= positions - seen.shape[1] and seen.all())
+    return bool(seen[:, first:].all() and (seen[:, :first] == real.numpy()).all())
+
+
 def without_padding(mask: Any, real: Any) -> Any:
-    """Return the mask over each row's real tokens, or None if it has nothing more to say."""
-    tokens = mask.shape[-1]
-    recent = real[:, None, None, -tokens:]
-    # Without the padding, a window would reach real tokens from before it.
-    lines_up = tokens == real.shape[1] or recent.all()
-    if lines_up and torch.equal(mask if mask.dtype == torch.bool else mask == 0, recent):
-        return None
+    """Return the mask over each row's real tokens."""
+    recent = real[:, None, None, -mask.shape[-1] :]
     if (shown(mask) & ~recent).any():
         log_once("pysoftmax's cache has dropped padding that this mask shows; it stays hidden.")
     real_first = torch.argsort(~real, stable=True)[:, None, None, : real.sum(1).max()]

@@ -99,7 +99,10 @@ class Store:
             if mask is None:
                 mask = q.new_ones(batch, 1, queries, tokens, dtype=torch.bool)
                 mask, causal = mask.tril(tokens - queries if causal else tokens), False
-            mask = _padding.without_padding(mask, self._real(batch, self.length))
+            if _padding.hides_only_padding(mask, self._padded, self.length):
+                mask = None
+            else:
+                mask = _padding.without_padding(mask, self._real(batch, self.length))
         elif mask is not None:
             mask = _padding.extended(mask, self.length)
         keys, values = self.waiting or (None, None)

@@ -13,7 +13,9 @@ from pysoftmax.torch import _kernel
 
 _OPERATOR = "_scaled_dot_product_flash_attention_for_cpu"
 # With fewer products of a query's number and a key's, the way through Python costs what we gain.
-_LEAST_PRODUCTS = 1 << 21
+_LEAST_PRODUCTS = 1 << 22
+_LEAST_QUERIES = 8  # Reading the keys takes as long as multiplying them by this many queries.
+_WIDEST_HEAD = 256  # PyTorch's matrix products are faster on wider ones.
 
 _handles: list["Handle"] = []  # The latest decides the precision.
 _libraries: list[Any] = []  # the registration, while there is any handle
@@ -87,7 +89,11 @@ def _replace_kernel() -> Any:
 
 
 def _is_worth_it(q: Any, k: Any, v: Any, dropout_p: float = 0.0, *_: Any) -> bool:
-    if q.ndim != 4 or k.ndim != 4 or q.numel() * k.shape[2] < _LEAST_PRODUCTS:
+    if q.ndim != 4 or k.ndim != 4:
+        return False
+    batch, heads, queries, size = q.shape
+    products = batch * heads * max(queries, _LEAST_QUERIES) * k.shape[2] * size
+    if products < _LEAST_PRODUCTS or size > _WIDEST_HEAD:
         return False
     return q.dtype == k.dtype == v.dtype and q.dtype in _kernel.OWN_PRECISION and not dropout_p
 

@@ -178,7 +178,7 @@ static inline __m512i shifted_with_sign(__m512i a, int bits) {
 #define _mm512_mask_storeu_pd masked_store
 #define _mm512_reduce_max_ps largest_lane
 #define _mm512_reduce_max_pd largest_lane
-#define _mm512_reduce_add_pd total
+#define _mm512_reduce_add_pd sum_of_lanes
 #define _mm512_cvtps_pd doubles_of_floats
 #define _mm512_cvtph_ps floats_of_halves
 #define _mm512_cvtps_ph(a, rounding) halves_of_floats(a)
