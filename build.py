@@ -1,6 +1,7 @@
 """Compile csrc/ into pysoftmax._core. pip calls this; ``python build.py`` builds in place."""
 
 import os
+import re
 import runpy
 import sys
 import sysconfig
@@ -30,6 +31,9 @@ IEEE_FLAGS = "-O3 -fno-fast-math -fno-unsafe-math-optimizations"
 # compiler's choices, and one binary runs on every CPU.
 GCC_FLAGS = f"-std=c11 {IEEE_FLAGS} -ffp-contract=off -fno-math-errno -fno-trapping-math"
 GCC_FLAGS += " -fvisibility=hidden"
+# With Python's own symbols weak, a program without Python can link to the module for its C API.
+_WEAK = '__attribute__((weak, visibility("default")))'
+WEAK_PYTHON_FLAGS = [f"-DPyAPI_FUNC(type)={_WEAK} type", f"-DPyAPI_DATA(type)=extern {_WEAK} type"]
 # MSVC has no pragma to unroll a loop or to choose an instruction set. /O2 unrolls those of constant
 # length once /Ob3 has inlined them, and each file of kernels gets its own /arch.
 MSVC_FLAGS = "/std:c11 /O2 /Ob3 /fp:precise /experimental:c11atomics"
@@ -40,7 +44,10 @@ def make_bindings() -> FFI:
     ffi = FFI()
     for header in ("csrc/basics.h", "csrc/python/module.h"):
         ffi.cdef((ROOT / header).read_text())
-    ffi.set_source("pysoftmax._core", '#include "pysoftmax.h"\n#include "python/module.h"')
+    # cffi takes the public header's declarations without what is there for a compiler.
+    public = (ROOT / "pysoftmax/include/pysoftmax.h").read_text()
+    ffi.cdef(re.sub(r'^(#.*|extern "C" \{|\}$|PS_API )', "", public, flags=re.MULTILINE))
+    ffi.set_source("pysoftmax._core", '#include "core.h"\n#include "python/module.h"')
     return ffi
 
 
@@ -59,7 +66,7 @@ class BuildCore(build_ext):
         bindings.parent.mkdir(parents=True, exist_ok=True)
         make_bindings().emit_c_code(str(bindings))
         ext.sources = [str(bindings), *files("csrc/*/*.c")]
-        ext.depends = files("csrc/**/*.h")
+        ext.depends = files("csrc/**/*.h") + files("pysoftmax/include/*.h")
         ext.include_dirs = ["csrc"]
         ext.define_macros = [
             ("Py_LIMITED_API", "0x030A0000") if STABLE_ABI else ("_CFFI_NO_LIMITED_API", None)
@@ -73,6 +80,11 @@ class BuildCore(build_ext):
                 ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
             if not self.assembles("tilezero %tmm0; {vex} vpdpbusd %ymm0, %ymm0, %ymm0"):
                 ext.define_macros.append(("PS_OLD_ASSEMBLER", None))
+            if sys.platform == "linux":
+                ext.extra_compile_args += WEAK_PYTHON_FLAGS
+            if sys.platform == "darwin":  # A program can't link to a bundle.
+                linker = self.compiler.linker_so  # type: ignore[attr-defined, unused-ignore]
+                linker[:] = ["-dynamiclib" if word == "-bundle" else word for word in linker]
             ext.extra_link_args = IEEE_FLAGS.split()
             ext.libraries = [] if os.name == "nt" else ["m", "pthread"]
         self.compile_in_parallel()

@@ -150,6 +150,9 @@ enum {
     LEAST_BORROWED_BYTES = 1 << 20,
 };
 
+/* Draws without replacement. Both decide which ids a seed gives. */
+enum { WEIGHTS_PER_DRAW_IN_TURN = 48, MOST_ALWAYS_IN_TURN = 256 };
+
 /* Softmax */
 
 enum {

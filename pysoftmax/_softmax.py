@@ -3,14 +3,15 @@
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from pysoftmax._boundary import native
-from pysoftmax._types import Array, ArrayLike, Axis, Flag, Integer, PerRow, Real, Tensor
+from pysoftmax._types import Array, ArrayLike, Axis, DTypeLike, Flag, Integer, PerRow, Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class _Options(TypedDict, total=False):
-    temperature: Real
+    temperature: ArrayLike
+    dtype: DTypeLike | None
     where: ArrayLike | None
     lengths: ArrayLike | None
     out: Tensor | None
@@ -36,10 +37,11 @@ def softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: Real = 1.0,
+    temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     return_lse: Flag = False,
+    dtype: DTypeLike | None = None,
     out: Tensor | None = None,
 ) -> Any:
     """Turn scores into probabilities: ``exp(x / temperature)``, scaled to sum to 1.
@@ -53,14 +55,17 @@ def softmax(
         The scores.
     axis : int, tuple of int or None
         The axes that form a row; None for all. The default is the last, unlike SciPy's.
-    temperature : float
-        Any finite number above 0.
+    temperature : float or array_like
+        Any finite number above 0. An array broadcasts to the rows, that is to the shape of `x`
+        without `axis`. With `lengths` that axis stays, with an entry for each segment.
     where : array_like of bool, optional
         Broadcasts to `x`. A false entry counts as -inf, whatever it holds.
     lengths : array_like of int, optional
         Cuts the axis into consecutive segments, each a row of its own. They sum to its size.
     return_lse : bool
         Also return the `logsumexp` of ``x / temperature``, which costs little more.
+    dtype : {np.float64, np.float32}, optional
+        The type of the result. With float64, the work is done in it too, whatever `x` holds.
     out : ndarray or tensor, optional
         Filled and returned. It may be `x`.
 
@@ -83,6 +88,7 @@ def softmax(
         where=where,
         lengths=lengths,
         return_lse=return_lse,
+        dtype=dtype,
         out=out,
     )
 
@@ -107,17 +113,18 @@ def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: Real = 1.0,
+    temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     return_lse: Flag = False,
+    dtype: DTypeLike | None = None,
     out: Tensor | None = None,
 ) -> Any:
     """Return the logarithm of `softmax`, precise also where a probability is nearly 0 or 1.
 
     Parameters
     ----------
-    x, axis, temperature, where, lengths, return_lse, out
+    x, axis, temperature, where, lengths, return_lse, dtype, out
         As for `softmax`.
 
     Returns
@@ -139,6 +146,7 @@ def log_softmax(
         where=where,
         lengths=lengths,
         return_lse=return_lse,
+        dtype=dtype,
         out=out,
     )
 
@@ -147,18 +155,20 @@ def logsumexp(
     x: ArrayLike,
     axis: Axis = -1,
     *,
+    temperature: ArrayLike = 1.0,
     b: ArrayLike | None = None,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     keepdims: Flag = False,
     return_sign: Flag = False,
+    dtype: DTypeLike | None = None,
     out: Tensor | None = None,
 ) -> PerRow:
-    """Return ``log(sum(exp(x)))`` without overflow. It is -inf for an empty row.
+    """Return ``log(sum(exp(x / temperature)))`` without overflow. It is -inf for an empty row.
 
     Parameters
     ----------
-    x, axis, where, out
+    x, axis, temperature, where, dtype, out
         As for `softmax`.
     b : array_like, optional
         Factors for ``exp(x)``, which broadcast with `x`. A 0 hides its term.
@@ -184,12 +194,13 @@ def logsumexp(
     return native.logsumexp(
         x=x,
         axis=axis,
-        temperature=1.0,
+        temperature=temperature,
         b=b,
         where=where,
         lengths=lengths,
         keepdims=keepdims,
         return_sign=return_sign,
+        dtype=dtype,
         out=out,
     )
 
@@ -198,17 +209,18 @@ def entropy(
     logits: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: Real = 1.0,
+    temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     keepdims: Flag = False,
+    dtype: DTypeLike | None = None,
     out: Tensor | None = None,
 ) -> PerRow:
     """Return the entropy of the softmax, in nats. It is 0 for a row with no finite or +inf entry.
 
     Parameters
     ----------
-    logits, axis, temperature, where, out
+    logits, axis, temperature, where, dtype, out
         As for `softmax`.
     lengths, keepdims
         As for `logsumexp`.
@@ -230,6 +242,7 @@ def entropy(
         where=where,
         lengths=lengths,
         keepdims=keepdims,
+        dtype=dtype,
         out=out,
     )
 
@@ -239,9 +252,11 @@ def kl_divergence(
     other: ArrayLike,
     axis: Axis = -1,
     *,
+    temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     keepdims: Flag = False,
+    dtype: DTypeLike | None = None,
     out: Tensor | None = None,
 ) -> PerRow:
     """Return KL(softmax(logits) || softmax(other)) in nats, precise also when it is tiny.
@@ -254,8 +269,8 @@ def kl_divergence(
         The scores of the reference, such as a model before it was quantised.
     other : array_like
         The scores that are judged. They broadcast with `logits`.
-    axis, out
-        As for `softmax`.
+    axis, temperature, dtype, out
+        As for `softmax`. The temperature divides both.
     where : array_like of bool, optional
         A false entry is left out of both.
     lengths, keepdims
@@ -275,10 +290,11 @@ def kl_divergence(
         logits=logits,
         other=other,
         axis=axis,
-        temperature=1.0,
+        temperature=temperature,
         where=where,
         lengths=lengths,
         keepdims=keepdims,
+        dtype=dtype,
         out=out,
     )
 
@@ -287,18 +303,20 @@ def token_logprobs(
     logits: ArrayLike,
     targets: ArrayLike,
     *,
-    temperature: Real = 1.0,
+    temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     ignore_index: Integer | None = None,
+    dtype: DTypeLike | None = None,
 ) -> PerRow:
     """Return each target's log-probability, which is minus its cross-entropy loss.
 
     Parameters
     ----------
     logits : array_like, shape (..., V)
-    targets : array_like of int, shape (...)
-        Ids from 0 to V - 1.
-    temperature, where
+    targets : array_like of int
+        Ids from 0 to V - 1, which broadcast with the rows. So ``logits[:, None]`` and targets of
+        shape (B, k) score k ids of each row, and each row is still summed only once.
+    temperature, where, dtype
         As for `softmax`.
     ignore_index : int, optional
         A target with this value gets 0.
@@ -319,11 +337,17 @@ def token_logprobs(
         temperature=temperature,
         where=where,
         ignore_index=ignore_index,
+        dtype=dtype,
     )
 
 
 def top_logprobs(
-    logits: ArrayLike, k: Integer, *, temperature: Real = 1.0, where: ArrayLike | None = None
+    logits: ArrayLike,
+    k: Integer,
+    *,
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
 ) -> tuple[Array, Array]:
     """Return the `k` likeliest tokens of each row, best first. Ties go to the lowest id.
 
@@ -332,7 +356,7 @@ def top_logprobs(
     logits : array_like, shape (..., V)
     k : int
         From 0 to V.
-    temperature, where
+    temperature, where, dtype
         As for `softmax`. A hidden token ranks as -inf.
 
     Returns
@@ -347,4 +371,6 @@ def top_logprobs(
     >>> logprobs.round(4), ids
     (array([-0.4076, -1.4076]), array([1, 2]))
     """
-    return native.top_logprobs(logits=logits, k=k, temperature=temperature, where=where)
+    return native.top_logprobs(
+        logits=logits, k=k, temperature=temperature, where=where, dtype=dtype
+    )

@@ -7,6 +7,7 @@ import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = DType | type | str
 Shape: TypeAlias = tuple[int, ...]
 
 Integer: TypeAlias = int | np.integer[Any]

@@ -356,3 +356,20 @@ def test_out_may_share_just_one_element_with_the_input(rng, backwards):
     ps.set_num_threads(1)
     expected = ps.softmax(x, None)
     assert_same_bits(ps.softmax(x, None, out=out), expected)
+
+
+@pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
+def test_a_frame_of_nullable_columns_is_read(backend):
+    pandas = pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
+    x = np.array([[1, 0.5, 2], [3, 0.25, np.nan], [2, 1.5, 0]])
+    frame = pandas.DataFrame(x).convert_dtypes(dtype_backend=backend)
+    np.testing.assert_array_equal(
+        ps.softmax(frame, where=frame.notna()), ps.softmax(x, where=x == x)
+    )
+    np.testing.assert_array_equal(ps.softmax(frame), ps.softmax(x))
+    assert np.array_equal(
+        ps.token_logprobs(np.eye(4), frame[[0]]), ps.token_logprobs(np.eye(4), [[1], [3], [2]])
+    )
+    with pytest.raises(TypeError, match="real numbers"):
+        ps.softmax(frame.assign(name="a").convert_dtypes(dtype_backend=backend))

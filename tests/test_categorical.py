@@ -194,3 +194,17 @@ def test_a_bad_row_among_many_short_ones(function, bad, message):
     with pytest.raises(ValueError, match=message) as caught:
         function(x)
     assert caught.value.row == (170,)
+
+
+@pytest.mark.parametrize("spread", [0, 1, 8, 200])
+def test_many_draws_without_replacement_have_the_distribution_of_draws_in_turn(rng, spread):
+    weights = np.exp(np.linspace(-spread, spread, 600)) * (np.arange(600) % 50 > 0)
+    rows = np.broadcast_to(weights, (2000, 600))
+    at_once = ps.categorical(rows, 500, replace=False, rng=rng)
+    in_turn = ps.categorical(rows, replace=False, u=rng.random((2000, 500)))
+    assert (np.diff(np.sort(at_once)) > 0).all()
+    assert weights[at_once].all()
+    error = 5 * np.sqrt((at_once.var(0) + in_turn.var(0)) / 2000)  # of the mean id at each turn
+    assert (abs(at_once.mean(0) - in_turn.mean(0)) <= error).all()
+    with pytest.raises(ValueError, match="too few"):
+        ps.categorical(weights, 589, replace=False, rng=rng)

@@ -68,7 +68,7 @@ BAD_CALLS = [
     (lambda: ps.token_logprobs(X, [0, 3]), ValueError, "targets holds 3; .* 0 to 2"),
     (lambda: ps.token_logprobs(X, [0, -1]), ValueError, "targets holds -1"),
     (lambda: ps.token_logprobs(X, [0.0, 1.0]), TypeError, "targets must hold integers"),
-    (lambda: ps.token_logprobs(X, [0]), ValueError, r"targets has shape \(1,\)"),
+    (lambda: ps.token_logprobs(X, [0, 1, 2]), ValueError, r"targets has shape \(3,\)"),
     (lambda: ps.top_logprobs(X, 4), ValueError, "k must be at most .* 3, not 4"),
     (lambda: ps.top_logprobs(X, -1), ValueError, "k must be 0 or more"),
     #

@@ -27,7 +27,9 @@ def test_the_build_keeps_ieee_arithmetic():
 
 
 def test_only_the_documented_names_are_public():
-    assert {name for name in dir(ps) if name[0] != "_"} - {"cli", "hf", "torch"} == set(ps.__all__)
+    assert {name for name in dir(ps) if name[0] != "_"} - {"capi", "cli", "hf", "torch"} == set(
+        ps.__all__
+    )
 
 
 def test_an_unbuilt_checkout_says_what_to_run(tmp_path):

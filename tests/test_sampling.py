@@ -259,3 +259,27 @@ def test_float64_logits_give_probabilities_that_multinomial_accepts(rng, setting
             assert abs(probs.sum() - 1) < 1e-13
             assert rng.multinomial(5, probs).sum() == 5
     assert ps.sampling_probs(z.astype(np.float32), **settings).dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+@pytest.mark.parametrize("n", [1, 2, 11, 64])
+def test_the_probabilities_of_short_rows_are_the_same_in_a_batch(isa, rng, n, dtype):
+    x, allowed = rng.normal(0, 9, (3, 70, n)).astype(dtype), np.arange(n) % 3 < 2
+    x[0, 0, 0] = np.inf
+    options = {"temperature": 0.7, "allowed": allowed}
+    alone = [[ps.sampling_probs(row, **options) for row in rows] for rows in x]
+    np.testing.assert_array_equal(ps.sampling_probs(x, **options), alone)
+    x[2, 5, 0] = np.nan
+    with pytest.raises(ValueError, match=r"row \(2, 5\) holds a NaN"):
+        ps.sampling_probs(x)
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.MT19937])
+def test_a_failed_draw_leaves_the_generator_as_it_was(kind):
+    used, untouched = (np.random.Generator(kind(0)) for _ in range(2))
+    for generator in (used, untouched):
+        generator.random(dtype=np.float32)  # which leaves 32 bits to spare
+    for logits in ([np.nan], [[0], [np.nan]]):
+        with pytest.raises(ValueError, match="NaN"):
+            ps.sample(logits, rng=used)
+    assert np.array_equal(used.random(3, np.float32), untouched.random(3, np.float32))

@@ -3,9 +3,6 @@
 #include "python/scores.h"
 #include "runtime/arena.h"
 
-/* Some users fold a batch into the heads, so this is generous. */
-#define MOST_HEADS ((size_t)1 << 22)
-
 static void check_heads(call *c, const ps_array *q, const ps_array *k, const ps_array *v) {
     size_t heads = axis_size(q, -3), kv_heads = axis_size(k, -3);
     if (q->ndim < 2 || k->ndim < 2 || v->ndim < 2)
@@ -16,9 +13,9 @@ static void check_heads(call *c, const ps_array *q, const ps_array *k, const ps_
         fail_shapes(c, "k and v must have the same heads and length");
     if (kv_heads ? heads % kv_heads : heads)
         fail_shapes(c, "%zu query heads can't share %zu KV heads", heads, kv_heads);
-    check_limits(c, q, name.q, MOST_HEADS);
-    check_limits(c, k, name.k, MOST_HEADS);
-    check_limits(c, v, name.v, MOST_HEADS);
+    check_limits(c, q, name.q, PS_MOST_HEADS);
+    check_limits(c, k, name.k, PS_MOST_HEADS);
+    check_limits(c, v, name.v, PS_MOST_HEADS);
 }
 
 /* The leading axes of q, and of k and v or else of the block table, broadcast together. */

@@ -17,11 +17,11 @@
     X(q) X(k) X(v) X(scale) X(causal) X(mask) X(q_offset) X(q_lengths) X(kv_lengths) X(window)     \
     X(softcap) X(alibi_slopes) X(sinks) X(block_table) X(return_lse) X(outputs) X(lses)            \
     X(cache) X(caches) X(precision) X(n) X(counts) X(records) X(format) X(dtype)                  \
-    X(keep_first) X(generated) X(other)                                                            \
+    X(keep_first) X(generated) X(other) X(log) X(check_setting) X(__name__)                        \
     X(weights) X(size) X(replace) X(generator) X(u) X(target_probs) X(draft_tokens)                \
     X(draft_probs) X(top_k) X(top_p) X(min_p) X(allowed) X(check_allowed) X(return_logprob)        \
     X(sampler) X(samplers) X(numbers) X(order) X(bias_ids) X(biases) X(breakers) X(stop_ids)       \
-    X(banned_sequences) X(shared) X(lent) X(log) X(tokens) X(mus) X(draft) X(changes) X(change)           \
+    X(banned_sequences) X(shared) X(lent) X(tokens) X(mus) X(draft) X(changes) X(change)           \
     X(_core) X(random) X(bit_generator) X(state) X(requires_grad) X(is_neg)                        \
     X(torch) X(Tensor) X(untyped_storage) X(data_ptr) X(nbytes) X(__dlpack_c_exchange_api__)
 /* clang-format on */

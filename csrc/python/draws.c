@@ -2,6 +2,7 @@
 #include "python/draws.h"
 
 #include "python/bindings.h"
+#include "sampling/settings.h"
 
 ps_array read_logits(call *c) {
     ps_array logits = read_rows(c, name.logits);
@@ -28,19 +29,31 @@ void check_fraction(call *c, double u) {
         fail(c, PyExc_ValueError, "u must be from 0 to 1, not %R", HOLD(c, PyFloat_FromDouble(u)));
 }
 
-PyObject *draw_numbers(call *c, PyObject *generator, PyObject *size, size_t count) {
-    PyObject *changes = argument(c, name.changes);
-    if (changes != Py_None && !c->failed) {
-        PyObject *bits = PyObject_GetAttr(generator, name.bit_generator);
-        PyObject *state = bits ? PyObject_GetAttr(bits, name.state) : NULL;
-        PyObject *change = Py_BuildValue("NNn", bits, state, (Py_ssize_t)count);
-        c->failed = !change || PyList_Append(changes, change) != 0;
-        Py_XDECREF(change);
-    }
+/* NumPy's default can step back. Any other's state must be saved, which takes longer than a draw.
+ */
+static PyObject *state_to_go_back_to(PyObject *bits) {
+    PyObject *kind = PyObject_GetAttr((PyObject *)Py_TYPE(bits), name.__name__);
+    bool steps_back = kind && !PyUnicode_CompareWithASCIIString(kind, "PCG64");
+    Py_XDECREF(kind);
+    return steps_back ? Py_NewRef(Py_None) : kind ? PyObject_GetAttr(bits, name.state) : NULL;
+}
+
+PyObject *draw_numbers(call *c, PyObject *generator, PyObject *size) {
+    PyObject *bits = c->failed ? NULL : PyObject_GetAttr(generator, name.bit_generator);
+    PyObject *state = bits ? state_to_go_back_to(bits) : NULL;
     PyObject *numbers =
-        c->failed ? NULL : PyObject_CallMethodObjArgs(generator, name.random, size, NULL);
-    c->failed = !numbers;
-    return numbers;
+        state ? PyObject_CallMethodObjArgs(generator, name.random, size, NULL) : NULL;
+    PyObject *change = Py_BuildValue("NNN", bits, state, numbers);
+    c->failed = !change || PyList_Append(argument(c, name.changes), change) != 0;
+    Py_XDECREF(change);
+    return c->failed ? NULL : numbers;
+}
+
+static ps_array as_array(call *c, double number) {
+    double *place = take_memory(c, 1, sizeof number);
+    if (place)
+        *place = number;
+    return (ps_array){.data = place, .dtype = PS_F64};
 }
 
 /* The caller's `u` as plain float64, or else fresh numbers. */
@@ -56,9 +69,10 @@ static ps_array read_uniforms(call *c, shape batch) {
             fail(c, PyExc_ValueError, "size must be 0 or more, not %zd", sizes[axis]);
     shape wanted = joined(c, batch, draws);
     if (!is_given(c, name.u)) {
-        PyObject *numbers =
-            draw_numbers(c, argument(c, name.generator), shown(c, wanted), count_of(wanted));
-        return read_array_from(c, hold(c, numbers), name.u, FLOATS);
+        PyObject *sizes_wanted = wanted.ndim ? shown(c, wanted) : NULL;
+        PyObject *numbers = draw_numbers(c, argument(c, name.generator), sizes_wanted);
+        return numbers && wanted.ndim ? read_array_from(c, numbers, name.u, FLOATS)
+                                      : as_array(c, numbers ? PyFloat_AsDouble(numbers) : 0);
     }
 
     ps_array u = read_array(c, name.u, FLOATS);
@@ -138,11 +152,13 @@ PyObject *py_cdf(call *c) {
 PyObject *py_categorical(call *c) {
     ps_array weights = read_rows(c, name.weights);
     shape batch = all_but_last(shape_of(&weights), 1);
-    bool replace = read_flag(c, name.replace);
+    ps_replacement how = read_flag(c, name.replace) ? PS_WITH_REPLACEMENT
+                         : is_given(c, name.u)      ? PS_IN_TURN
+                                                    : PS_IN_ANY_WAY;
     ps_array u = read_uniforms(c, batch);
     result ids = new_result(c, PS_I64, shape_of(&u), false);
     ps_status status = start_work(c, ANY_WORK)
-                           ? finish_work(c, ps_categorical(weights, u, replace, ids.array))
+                           ? finish_work(c, ps_categorical(weights, u, how, ids.array))
                            : PS_OK;
     size_t row = status ? first_failed(&ids, batch) : 0;
     if (status == PS_BAD_COUNT)
@@ -210,12 +226,24 @@ PyObject *py_greedy(call *c) {
     return as_python_scalar(c, &ids);
 }
 
-/* Python has checked the settings' values. */
+/* A plain number in its range needs no more. Python checks anything else, or says what is wrong. */
+static ps_array read_setting(call *c, ps_setting which, PyObject *keyword) {
+    PyObject *given = argument(c, keyword);
+    double value = PyLong_CheckExact(given) ? (double)read_integer_from(c, given, keyword)
+                   : PyFloat_CheckExact(given) && which != PS_TOP_K ? PyFloat_AsDouble(given)
+                                                                    : NAN;
+    if (is_row_setting(which, value) && value < 0x1p53)
+        return as_array(c, value);
+    given = HOLD(
+        c, PyObject_CallFunctionObjArgs(argument(c, name.check_setting), given, keyword, NULL));
+    return read_array_from(c, given, keyword, which == PS_TOP_K ? INTEGERS : FLOATS);
+}
+
 static ps_sampling_options read_settings(call *c, const ps_array *logits) {
     PyObject *keywords[PS_ROW_STAGES] = {name.temperature, name.top_k, name.top_p, name.min_p};
     ps_sampling_options options = {.allowed = read_allowed(c, logits)};
     for (int i = 0; i < PS_ROW_STAGES; i++) {
-        options.settings[i] = read_array(c, keywords[i], i == PS_TOP_K ? INTEGERS : FLOATS);
+        options.settings[i] = read_setting(c, (ps_setting)i, keywords[i]);
         check_broadcasts(c, &options.settings[i], keywords[i], all_but_last(shape_of(logits), 1),
                          "the batch");
     }

@@ -11,8 +11,8 @@ ps_array read_allowed(call *c, const ps_array *logits);
 void check_fraction(call *c, double u);
 
 /* Calls generator.random(size), and lists in `changes` what Python needs to put those numbers back.
- * Returns a new reference, or NULL if the call has failed. */
-PyObject *draw_numbers(call *c, PyObject *generator, PyObject *size, size_t count);
+ * Returns a reference that the list holds, or NULL if the call has failed. */
+PyObject *draw_numbers(call *c, PyObject *generator, PyObject *size);
 
 /* A ValueError that has the index of the row as its `row`. */
 void fail_row(call *c, shape batch, size_t row, const char *format, ...);

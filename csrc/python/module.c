@@ -51,11 +51,3 @@ const char *pysoftmax_set_up(uintptr_t native, uintptr_t convert_module, uintptr
     PyGILState_Release(state);
     return problem;
 }
-
-/* threadpoolctl tells our library from others of the same name by this symbol. */
-#ifdef _WIN32
-__declspec(dllexport)
-#else
-__attribute__((visibility("default")))
-#endif
-const char pysoftmax_is_here = 1;

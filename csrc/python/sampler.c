@@ -175,11 +175,8 @@ static double next_number(call *c, handle *h) {
     if (!h->shared)
         return NAN;
     h->lent = NAN;
-    PyObject *drawn = isnan(number) ? draw_numbers(c, h->generator, NULL, 1) : NULL;
-    if (drawn)
-        number = PyFloat_AsDouble(drawn);
-    Py_XDECREF(drawn);
-    return number;
+    PyObject *drawn = isnan(number) ? draw_numbers(c, h->generator, NULL) : NULL;
+    return drawn ? PyFloat_AsDouble(drawn) : number;
 }
 
 static ps_status step_one(call *c, const objects *one, ps_array logits, ps_array allowed, double u,

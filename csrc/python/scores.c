@@ -3,10 +3,10 @@
 #include "attention/precision.h"
 
 void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most) {
-    if (axis_size(a, -3) > most || axis_size(a, -1) > most || axis_size(a, -2) > MOST_TOKENS)
+    if (axis_size(a, -3) > most || axis_size(a, -1) > most || axis_size(a, -2) > PS_MOST_TOKENS)
         fail(c, PyExc_ValueError,
              "%U has shape %R, past the limit of %zu heads, %zu tokens and a head size of %zu",
-             keyword, shown(c, shape_of(a)), most, MOST_TOKENS, most);
+             keyword, shown(c, shape_of(a)), most, PS_MOST_TOKENS, most);
 }
 
 ps_precision read_precision(call *c, PyObject *keyword, bool of_cache) {

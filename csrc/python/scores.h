@@ -6,7 +6,6 @@
 
 enum { NO_LIMIT = -1 };
 /* Far above any model's. Empty and broadcast arrays can be of any size without using memory. */
-#define MOST_TOKENS ((size_t)1 << 31)
 
 /* `most` is the limit on both the heads and their size. An absent array passes. */
 void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most);

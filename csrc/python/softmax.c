@@ -50,8 +50,9 @@ static ps_array read_segments(call *c, const ps_array *x, uint64_t axes) {
 }
 
 /* A row's axes go, or keep one entry for each segment, or with keepdims one. */
-static shape reduced_shape(call *c, const ps_array *x, const ps_softmax_options *options) {
-    bool keeps = read_flag(c, name.keepdims) || options->lengths.dtype;
+static shape reduced_shape(call *c, const ps_array *x, const ps_softmax_options *options,
+                           bool keepdims) {
+    bool keeps = keepdims || options->lengths.dtype;
     intptr_t *sizes = take_words(c, (size_t)x->ndim);
     int ndim = 0;
     for (int axis = 0; axis < x->ndim; axis++) {
@@ -63,15 +64,43 @@ static shape reduced_shape(call *c, const ps_array *x, const ps_softmax_options 
     return (shape){ndim, sizes};
 }
 
-/* `dtype` is the result's. */
+/* Python checks an array's values, and makes a number of one that has a single element. */
+static void read_temperature(call *c, const ps_array *x, ps_softmax_options *options) {
+    PyObject *given = argument(c, name.temperature);
+    options->temperature = PyFloat_CheckExact(given) ? PyFloat_AsDouble(given) : NAN;
+    if (options->temperature > 0 && options->temperature < INFINITY)
+        return;
+    given = convert(c, "temperatures", given, name.temperature);
+    if (PyFloat_CheckExact(given)) {
+        options->temperature = PyFloat_AsDouble(given);
+        return;
+    }
+    ps_array each = read_array_from(c, given, name.temperature, FLOATS);
+    shape rows = reduced_shape(c, x, options, false);
+    check_broadcasts(c, &each, name.temperature, rows, "the rows' shape");
+    if (!c->failed)
+        options->temperatures = broadcast_to(c, &each, rows);
+}
+
+/* Returns the result's type, which is `usual` unless the caller names one. */
+static ps_dtype read_options(call *c, const ps_array *x, ps_dtype usual,
+                             ps_softmax_options *options) {
+    options->where = read_where(c, x);
+    options->lengths = read_segments(c, x, options->axes);
+    read_temperature(c, x, options);
+    if (!is_given(c, name.dtype))
+        return usual;
+    options->in_double = convert(c, "is_float64", argument(c, name.dtype), name.dtype) == Py_True;
+    return options->in_double ? PS_F64 : PS_F32;
+}
+
 static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array second, ps_dtype dtype) {
     ps_softmax_options options = {.second = second};
     options.axes = read_axes(c, x.ndim ? x.ndim : 1);
-    options.temperature = read_positive(c, name.temperature);
-    options.where = read_where(c, &x);
-    options.lengths = read_segments(c, &x, options.axes);
+    dtype = read_options(c, &x, dtype, &options);
+    bool keepdims = read_flag(c, name.keepdims);
     bool reduces = op >= PS_LOGSUMEXP;
-    shape s = reduces ? reduced_shape(c, &x, &options) : shape_of(&x);
+    shape s = reduces ? reduced_shape(c, &x, &options, keepdims) : shape_of(&x);
 
     /* Along one axis, an array in Fortran order keeps that order, as in NumPy. */
     bool fortran = x.ndim > 1 && !is_contiguous(&x, false) && is_contiguous(&x, true) &&
@@ -83,7 +112,7 @@ static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array second, ps_
         options.second = second.dtype ? second : (ps_array){.data = &one, .dtype = PS_F64};
     }
     if (read_flag(c, name.return_lse)) {
-        extra = new_result(c, dtype, reduced_shape(c, &x, &options), false);
+        extra = new_result(c, dtype, reduced_shape(c, &x, &options, keepdims), false);
         op = op == PS_SOFTMAX ? PS_SOFTMAX_AND_LSE : op;
     }
     if (start_work(c, count_of(shape_of(&x))) &&
@@ -134,20 +163,21 @@ PyObject *py_logsumexp(call *c) {
     return run(c, PS_LOGSUMEXP, widened_by(c, x, &b, name.b), b, keeps_type ? x.dtype : wider);
 }
 
-/* A copy in which ignored targets are -1. */
+/* A copy in which ignored targets are -1, as it broadcasts with the rows. */
 static ps_array read_targets(call *c, const ps_array *logits) {
     ps_array given = read_array(c, name.targets, INTEGERS);
     shape batch = all_but_last(shape_of(logits), 1);
-    if (!same_shape(shape_of(&given), batch))
-        fail(c, PyExc_ValueError, "targets has shape %R; logits of shape %R need %R",
-             shown(c, shape_of(&given)), shown(c, shape_of(logits)), shown(c, batch));
+    if (!broadcast(c, batch, shape_of(&given), &batch) || batch.ndim == MAX_AXES)
+        fail(c, PyExc_ValueError,
+             "targets has shape %R, which does not broadcast with the rows of logits of shape %R",
+             shown(c, shape_of(&given)), shown(c, shape_of(logits)));
     PyObject *ignore_index = argument(c, name.ignore_index);
     bool ignores = ignore_index != Py_None;
     int64_t ignored = ignores ? read_integer_from(c, ignore_index, name.ignore_index) : 0;
 
-    ps_array copy = new_result(c, PS_I64, batch, false).array;
+    ps_array copy = new_result(c, PS_I64, shape_of(&given), false).array;
     int64_t *ids = copy.data, vocabulary = (int64_t)axis_size(logits, -1);
-    for (size_t i = 0, count = count_of(batch); i < count && !c->failed; i++) {
+    for (size_t i = 0, count = count_of(shape_of(&given)); i < count && !c->failed; i++) {
         ids[i] = integer_in(&given, i);
         if (ignores && ids[i] == ignored)
             ids[i] = -1;
@@ -156,30 +186,37 @@ static ps_array read_targets(call *c, const ps_array *logits) {
                  "targets holds %lld; ids must be from 0 to %lld, or ignore_index",
                  (long long)ids[i], (long long)vocabulary - 1);
     }
-    return copy;
+    return c->failed ? copy : broadcast_to(c, &copy, batch);
 }
 
 PyObject *py_token_logprobs(call *c) {
-    ps_array x = read_rows(c, name.logits), targets = read_targets(c, &x),
-             where = read_where(c, &x);
-    double divisor = read_positive(c, name.temperature);
-    result out = new_result(c, at_least_float32(x.dtype), shape_of(&targets), false);
-    if (start_work(c, count_of(shape_of(&x))))
-        finish_work(c, ps_token_logprobs(x, targets, divisor, where, out.array));
+    ps_array x = read_rows(c, name.logits), targets = read_targets(c, &x);
+    if (targets.ndim >= x.ndim && !c->failed) { /* The logits get leading axes of size 1. */
+        intptr_t *sizes = take_words(c, (size_t)targets.ndim + 1);
+        for (int axis = 0; axis <= targets.ndim; axis++)
+            sizes[axis] = (intptr_t)axis_size(&x, axis - targets.ndim - 1);
+        x = broadcast_to(c, &x, (shape){targets.ndim + 1, sizes});
+    }
+    ps_softmax_options options = {.axes = 1};
+    ps_dtype dtype = read_options(c, &x, at_least_float32(x.dtype), &options);
+    result out = new_result(c, dtype, shape_of(&targets), false);
+    if (start_work(c, max_size(count_of(shape_of(&x)), count_of(shape_of(&targets)))))
+        finish_work(c, ps_token_logprobs(x, targets, &options, out.array));
     return as_scalar(c, out.object);
 }
 
 PyObject *py_top_logprobs(call *c) {
-    ps_array x = read_rows(c, name.logits), where = read_where(c, &x);
-    double divisor = read_positive(c, name.temperature);
+    ps_array x = read_rows(c, name.logits);
+    ps_softmax_options options = {.axes = 1};
+    ps_dtype dtype = read_options(c, &x, at_least_float32(x.dtype), &options);
     size_t k = (size_t)read_count_from(c, argument(c, name.k), name.k);
     if (k > axis_size(&x, -1))
         fail(c, PyExc_ValueError, "k must be at most the vocabulary size, %zu, not %S",
              axis_size(&x, -1), argument(c, name.k));
     shape s = joined(c, all_but_last(shape_of(&x), 1), SHAPE(k));
-    result out = new_result(c, at_least_float32(x.dtype), s, false);
+    result out = new_result(c, dtype, s, false);
     result ids = new_result(c, PS_I64, s, false);
     if (start_work(c, count_of(shape_of(&x))))
-        finish_work(c, ps_top_logprobs(x, divisor, where, out.array, ids.array));
+        finish_work(c, ps_top_logprobs(x, &options, out.array, ids.array));
     return with_extra(c, out.object, ids.object);
 }

@@ -17,7 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "pysoftmax.h"
+#include "core.h"
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(_M_FP_FAST)
 #error "pysoftmax needs IEEE arithmetic: build it without fast-math flags."

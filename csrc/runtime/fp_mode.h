@@ -9,6 +9,7 @@
 #if PS_X86
 #include <xmmintrin.h>
 typedef enum { FP_IEEE = 0x1f80, FP_FLUSH = 0x9fc0 } fp_mode_name;
+#define FP_FLAGS 0x3f /* which only record what has happened */
 static inline uint64_t fp_mode_get(void) { return _mm_getcsr(); }
 static inline void fp_mode_set(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 #elif PS_ARM && defined(__GNUC__)
@@ -28,10 +29,20 @@ static inline uint64_t fp_mode_get(void) { return (uint64_t)fegetround(); }
 static inline void fp_mode_set(uint64_t mode) { fesetround((int)mode); }
 #endif
 
-/* Returns the mode to hand back to fp_mode_set afterwards. */
+#ifndef FP_FLAGS
+#define FP_FLAGS 0
+#endif
+
+/* Setting the mode takes as long as a short row's softmax, and it is often right already. */
+static inline void fp_mode_leave(uint64_t callers) {
+    if ((fp_mode_get() ^ callers) & ~(uint64_t)FP_FLAGS)
+        fp_mode_set(callers);
+}
+
+/* Returns the mode to hand to fp_mode_leave, or to fp_mode_set, which restores the flags too. */
 static inline uint64_t fp_mode_enter(fp_mode_name mode) {
     uint64_t callers = fp_mode_get();
-    fp_mode_set(mode);
+    fp_mode_leave(mode);
     return callers;
 }
 

@@ -1,5 +1,6 @@
 /* Speculative decoding: accepts or replaces drafted tokens. */
 #include "sampling/cdf.h"
+#include "sampling/hash.h"
 #include "sampling/weights.h"
 
 static double load_step(const weights_job *job, const ps_array *a, size_t index, size_t step,
@@ -24,14 +25,8 @@ static void subtract_draft(double *p, double p_sum, double *q, double q_sum, siz
 }
 
 /* The rule is exact only if its numbers are independent of those that drew the draft, and users
- * seed both alike. So each number is hashed to another that is just as uniform, by the mixing
- * function of SplitMix64. */
-static double scrambled(double u) {
-    uint64_t x = (uint64_t)(fmin(fmax(u, 0), 1) * 0x1p53) + 0x9e3779b97f4a7c15u;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return (double)((x ^ x >> 31) >> 11) * 0x1p-53;
-}
+ * seed both alike. So each number is hashed to another that is just as uniform. */
+static double independent(double u) { return scrambled(u, 1); }
 
 /* Rows after the first rejection are loaded too, so that a bad one is an error whatever u is. */
 static ps_status verify_row(const weights_job *job, size_t index, const weights_workspace *w) {
@@ -59,7 +54,7 @@ static ps_status verify_row(const weights_job *job, size_t index, const weights_
             continue;
         ids[step] = (int64_t)token;
         double chance = drafted && job->draft.dtype ? q[token] / q_sum : 1;
-        if (drafted && scrambled(u[step]) * chance < p[token] / p_sum)
+        if (drafted && independent(u[step]) * chance < p[token] / p_sum)
             continue;
         if (drafted && !job->draft.dtype) {
             memset(q, 0, job->n * sizeof(double));
@@ -68,7 +63,7 @@ static ps_status verify_row(const weights_job *job, size_t index, const weights_
         if (drafted)
             subtract_draft(p, p_sum, q, q_sum, job->n);
         size_t last = accumulate(p, job->n, p);
-        ids[step] = (int64_t)search(p, p[last], 0, last, scrambled(u[tokens.length]));
+        ids[step] = (int64_t)search(p, p[last], 0, last, independent(u[tokens.length]));
         done = true;
     }
     return PS_OK;

@@ -3,13 +3,7 @@
  * v <= w * bound can finish within a bound. A vector pass finds those, and they are timed in
  * double. */
 #include "sampling/distribution.h"
-
-/* The finaliser of Steele, Lea and Flood's SplitMix64. */
-static uint64_t mixed(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return x ^ x >> 31;
-}
+#include "sampling/hash.h"
 
 /* Further bits below the hash's 32 give a token of any tiny probability its true chance. */
 static double time_of(uint64_t key, uint32_t id) {
@@ -18,7 +12,7 @@ static double time_of(uint64_t key, uint32_t id) {
 }
 
 size_t distribution_race(const distribution *d, const kernel_table *table, double u) {
-    uint64_t key = mixed((uint64_t)(element_bits){.f64 = u + 0.0}.i64 + 0x9e3779b97f4a7c15u);
+    uint64_t key = mixed((uint64_t)(element_bits){.f64 = u + 0.0}.i64 + GOLDEN_GAMMA);
     float margins[WEIGHT_CHUNK];
     size_t winner = 0;
     /* Someone finishes within the first bound but for a chance of exp(-8), and always in the

@@ -74,7 +74,7 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
         distribution d;
         if ((job->ids[row * job->draws] = run_pipeline(&w.candidates, &r, &source, &d)) != PS_OK)
             continue;
-        if (!job->probs.dtype && w.candidates.vocabulary <= SHORT_ROW)
+        if (w.candidates.vocabulary <= SHORT_ROW)
             sum_in_order(&d);
         if (job->probs.dtype)
             distribution_write(&d, batch_row(&job->batch, row, &job->probs));
@@ -85,7 +85,7 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
 
 /* Short rows with no stage but one temperature, as a policy's actions are, lie one to a lane. */
 static bool can_use_lanes(const sample_job *job) {
-    bool possible = job->u && job->draws == 1 && job->batch.count >= LEAST_LANES &&
+    bool possible = job->draws == 1 && job->batch.count >= LEAST_LANES &&
                     axis_size(&job->logits, -1) <= SHORT_ROW &&
                     job->options->allowed.dtype != PS_I32;
     for (int i = 0; possible && i < PS_ROW_STAGES; i++) {
@@ -97,14 +97,34 @@ static bool can_use_lanes(const sample_job *job) {
     return possible;
 }
 
+static ps_status status_of(double total) {
+    return total > 0 ? PS_OK : total == 0 ? PS_NO_CANDIDATE : PS_NAN_LOGITS;
+}
+
+/* With the arithmetic of distribution_write. */
+static void write_lanes(const sample_job *job, float *weights, const double *totals, double *spare,
+                        size_t first, size_t rows) {
+    size_t n = axis_size(&job->logits, -1), size = (size_t)dtype_size(job->probs.dtype);
+    bool doubles = job->probs.dtype == PS_F64;
+    for (size_t i = 0; i < n * LANE_PITCH; i += LANE_PITCH) {
+        for (size_t row = 0; doubles && row < rows; row++)
+            spare[i + row] = weights[i + row] / totals[row];
+        for (size_t row = 0; !doubles && row < rows; row++)
+            weights[i + row] *= (float)(1 / totals[row]);
+    }
+    matrix to = {(char *)job->probs.data + first * n * size, job->probs.dtype,
+                 (ptrdiff_t)(n * size), (ptrdiff_t)size, NULL};
+    (doubles ? job->table->f64 : job->table->f32)
+        ->write_transposed(&to, rows, n, doubles ? (void *)spare : weights, LANE_PITCH);
+    for (size_t row = 0; row < rows; row++)
+        job->ids[first + row] = status_of(totals[row]);
+}
+
 /* The loops run over the rows, which compilers vectorise. */
-static void draw_in_lanes(const sample_job *job, const float *weights, size_t first, size_t rows) {
+static void draw_in_lanes(const sample_job *job, const float *weights, const double *totals,
+                          size_t first, size_t rows) {
     size_t n = axis_size(&job->logits, -1);
-    double totals[SHORT_BATCH] = {0}, sums[SHORT_BATCH] = {0}, targets[SHORT_BATCH],
-           places[SHORT_BATCH] = {0};
-    for (size_t i = 0; i < n; i++)
-        for (size_t row = 0; row < rows; row++)
-            totals[row] += weights[i * LANE_PITCH + row];
+    double sums[SHORT_BATCH] = {0}, targets[SHORT_BATCH], places[SHORT_BATCH] = {0};
     for (size_t row = 0; row < rows; row++)
         targets[row] = job->u[first + row] * totals[row];
     for (size_t i = 0; i + 1 < n; i++) {
@@ -117,9 +137,7 @@ static void draw_in_lanes(const sample_job *job, const float *weights, size_t fi
         size_t id = (size_t)(int)places[row];
         while (id && weights[id * LANE_PITCH + row] == 0)
             id--;
-        job->ids[first + row] = totals[row] > 0    ? (int64_t)id
-                                : totals[row] == 0 ? PS_NO_CANDIDATE
-                                                   : PS_NAN_LOGITS;
+        job->ids[first + row] = totals[row] > 0 ? (int64_t)id : status_of(totals[row]);
         if (job->logprobs && totals[row] > 0)
             job->logprobs[first + row] = log(weights[id * LANE_PITCH + row] / totals[row]);
     }
@@ -155,7 +173,14 @@ static void sample_lanes(const void *context, size_t first_row, size_t end, aren
         if (doubles)
             narrow_lanes(job->table->f64, exact, rows, n, weights);
         job->table->sampling->short_weights(weights, LANE_PITCH, rows, n, &t);
-        draw_in_lanes(job, weights, first, rows);
+        double totals[SHORT_BATCH] = {0};
+        for (size_t i = 0; i < n; i++)
+            for (size_t row = 0; row < rows; row++)
+                totals[row] += weights[i * LANE_PITCH + row];
+        if (job->probs.dtype)
+            write_lanes(job, weights, totals, exact, first, rows);
+        else
+            draw_in_lanes(job, weights, totals, first, rows);
     }
 }
 

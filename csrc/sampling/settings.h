@@ -34,4 +34,10 @@ typedef struct {
 sampler_settings *settings_new(const ps_sampler_settings *given);
 sampler_settings *settings_copy(const sampler_settings *s);
 
+/* Whether one of the PS_ROW_STAGES may have this value. */
+static inline bool is_row_setting(ps_setting which, double value) {
+    return value >= 0 &&
+           (which == PS_TEMPERATURE || which == PS_TOP_K ? value < INFINITY : value <= 1);
+}
+
 #endif

@@ -18,6 +18,7 @@ struct weights_job {
     size_t spare_size;
     const double *u;
     double *cdf;
+    bool in_any_way;
 
     int64_t *ids;
     const real_kernels *f64;

@@ -3,9 +3,9 @@
 #include "softmax/strips.h"
 
 /* The same sums, against maxima that are at least their own. */
-static divergence_sums rebased(divergence_sums s, double x_max, double y_max) {
-    const temperature one = TEMPERATURE_ONE;
-    double x_drop = tempered(s.x_max, x_max, &one), y_drop = tempered(s.y_max, y_max, &one);
+static divergence_sums rebased(divergence_sums s, double x_max, double y_max,
+                               const temperature *t) {
+    double x_drop = tempered(s.x_max, x_max, t), y_drop = tempered(s.y_max, y_max, t);
     double gap = s.gap + s.x_sum * (x_drop - y_drop), weight = exp(x_drop);
     if (x_drop == -INFINITY) /* x gives these entries no probability. */
         gap = 0;
@@ -16,10 +16,10 @@ static divergence_sums rebased(divergence_sums s, double x_max, double y_max) {
     return (divergence_sums){x_max, y_max, s.x_sum * weight, s.y_sum * exp(y_drop), gap};
 }
 
-static divergence_sums merged(divergence_sums a, divergence_sums b) {
+static divergence_sums merged(divergence_sums a, divergence_sums b, const temperature *t) {
     double x_max = fmax(a.x_max, b.x_max), y_max = fmax(a.y_max, b.y_max);
-    a = rebased(a, x_max, y_max);
-    b = rebased(b, x_max, y_max);
+    a = rebased(a, x_max, y_max, t);
+    b = rebased(b, x_max, y_max, t);
     return (divergence_sums){x_max, y_max, a.x_sum + b.x_sum, a.y_sum + b.y_sum, a.gap + b.gap};
 }
 
@@ -38,9 +38,10 @@ static matrix one_row(const matrix *m, size_t row) {
 /* A short row is summed in a lane even when it is alone, which gives it the same bits. */
 static divergence_sums sum_row(const softmax_job *job, matrix x, matrix y, size_t n) {
     if (!has_short_rows(job))
-        return job->kernels->diverge_chunk((const double *)x.data, (const double *)y.data, n);
+        return job->kernels->diverge_chunk((const double *)x.data, (const double *)y.data, n,
+                                           &job->temperature);
     divergence_sums sums;
-    job->kernels->diverge_in_lanes(&x, &y, 1, n, &sums);
+    job->kernels->diverge_in_lanes(&x, &y, 1, n, &job->temperature, &sums);
     return sums;
 }
 
@@ -51,10 +52,10 @@ void run_divergence(const softmax_job *job, const strip *s, const softmax_worksp
         matrix x = load_elements(job, s, chunk * CHUNK, n, w);
         matrix y = load_second(job, s, chunk * CHUNK, n, w);
         if (job->in_lanes)
-            job->kernels->diverge_in_lanes(&x, &y, s->rows, n, sums);
+            job->kernels->diverge_in_lanes(&x, &y, s->rows, n, &job->temperature, sums);
         for (size_t row = 0; !job->in_lanes && row < s->rows; row++) {
             divergence_sums own = sum_row(job, one_row(&x, row), one_row(&y, row), n);
-            sums[row] = chunk ? merged(sums[row], own) : own;
+            sums[row] = chunk ? merged(sums[row], own, &job->temperature) : own;
         }
     }
     const matrix *out = &s->of[OUT];

@@ -23,8 +23,10 @@ typedef struct {
     temperature temperature;
     const kernel_table *table;
     const real_kernels *kernels;
+    bool needs_double; /* at any temperature */
     walk rows, elements;
-    size_t chunks; /* in a row */
+    const walk *targets; /* those of one row */
+    size_t chunks;       /* in a row */
     size_t strips, strip_rows, strip_runs;
     size_t pitch; /* from one line of a buffer to the next, in elements */
     /* Whether kernels can work on the caller's memory. If not, chunks pass through a buffer. */

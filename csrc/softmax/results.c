@@ -3,14 +3,17 @@
 #include "softmax/normaliser.h"
 #include "softmax/top.h"
 
-static uint64_t target_of(const strip *s, size_t row) {
-    return (uint64_t)read_integer(s->of[EXTRA].dtype, matrix_row(&s->of[EXTRA], row));
+static uint64_t target_of(const softmax_job *job, const strip *s, size_t row, size_t index) {
+    const matrix *targets = &s->of[EXTRA];
+    return (uint64_t)read_integer(targets->dtype, matrix_row(targets, row) +
+                                                      walk_offset(job->targets, index, EXTRA));
 }
 
 bool needs_sums(const softmax_job *job, const strip *s) {
     bool needed = job->result != AT_TARGET;
     for (size_t row = 0; row < s->rows && !needed; row++)
-        needed = target_of(s, row) < job->elements.count;
+        for (size_t i = 0; i < job->targets->count; i++)
+            needed |= target_of(job, s, row, i) < job->elements.count;
     return needed;
 }
 
@@ -18,14 +21,21 @@ static double element_at(const matrix *m, size_t row, size_t column) {
     return read_real(m->dtype, matrix_row(m, row) + (ptrdiff_t)column * m->column_stride);
 }
 
-static double at_target(const softmax_job *job, const strip *s, size_t row,
-                        const softmax_workspace *w) {
-    uint64_t target = target_of(s, row);
-    if (target >= job->elements.count)
-        return 0;
-    bool hidden = s->of[WHERE].dtype && element_at(&s->of[WHERE], row, target) < 0;
-    return log_probability(job, normaliser_of(job, row, w),
-                           hidden ? -INFINITY : element_at(&s->of[X], row, target));
+static void write_at_targets(const softmax_job *job, const strip *s, size_t row,
+                             const softmax_workspace *w) {
+    normaliser n = {0};
+    for (size_t i = 0, found = 0; i < job->targets->count; i++) {
+        uint64_t target = target_of(job, s, row, i);
+        double result = 0;
+        if (target < job->elements.count) {
+            n = found++ ? n : normaliser_of(job, row, w);
+            bool hidden = s->of[WHERE].dtype && element_at(&s->of[WHERE], row, target) < 0;
+            result =
+                log_probability(job, n, hidden ? -INFINITY : element_at(&s->of[X], row, target));
+        }
+        write_real(s->of[OUT].dtype,
+                   matrix_row(&s->of[OUT], row) + walk_offset(job->targets, i, OUT), result);
+    }
 }
 
 static double of_long_row(const softmax_job *job, exp_sums sums) {
@@ -55,11 +65,12 @@ void write_row_results(const softmax_job *job, const strip *s, const softmax_wor
     const matrix *to = &s->of[has_lse(job) ? EXTRA : OUT];
     if (job->result == AT_TOP)
         write_top(job, s, w);
-    else if (job->result != AT_TARGET && job->elements.count <= MEDIUM_ROW)
+    else if (job->result == AT_TARGET)
+        for (size_t row = 0; row < s->rows; row++)
+            write_at_targets(job, s, row, w);
+    else if (job->elements.count <= MEDIUM_ROW)
         write_whole_row_results(job, to, s->rows, w);
     else
         for (size_t row = 0; row < s->rows; row++)
-            write_real(to->dtype, matrix_row(to, row),
-                       job->result == AT_TARGET ? at_target(job, s, row, w)
-                                                : of_long_row(job, w->row_sums[row]));
+            write_real(to->dtype, matrix_row(to, row), of_long_row(job, w->row_sums[row]));
 }

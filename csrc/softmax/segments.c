@@ -4,6 +4,7 @@
 #include "softmax/passes.h"
 #include "softmax/results.h"
 #include "softmax/strips.h"
+#include "softmax/temperatures.h"
 #include "softmax/workspace.h"
 
 typedef struct {
@@ -120,7 +121,7 @@ static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t
     }
     own->elements.count = own->elements.run = s->starts[segment + 1] - s->starts[segment];
     own->chunks = ceil_div(own->elements.count, CHUNK);
-    run_strip(own, &one, w);
+    run_row_alone(own, &one, w);
 }
 
 static char *lay_out_columns(const softmax_job *job, arena *a) {
@@ -136,6 +137,7 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
     char *columns = lay_out_columns(job, &scratch);
     segment_batch short_ones, medium_ones;
     short_ones.count = short_ones.longest = medium_ones.count = medium_ones.longest = 0;
+    bool alone = has_second(job) || job->arrays[TEMPERATURES].dtype;
     bool rows_first = job->rows.count > 1 &&
                       llabs(job->rows.run_strides[X]) < llabs(job->elements.run_strides[X]);
     size_t period = rows_first ? job->rows.count : s->segments, slow = first / period,
@@ -143,9 +145,9 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
     for (size_t item = first; item < end; item++) {
         size_t row = rows_first ? fast : slow, segment = rows_first ? slow : fast;
         size_t length = s->starts[segment + 1] - s->starts[segment];
-        if (length <= SHORT_ROW && !has_second(job))
+        if (length <= SHORT_ROW && !alone)
             add_segment(s, row, segment, &short_ones);
-        else if (length <= MEDIUM_ROW && takes_medium_rows(job))
+        else if (length <= MEDIUM_ROW && !alone && takes_medium_rows(job))
             add_segment(s, row, segment, &medium_ones);
         else
             run_alone(s, &own, row, segment, &w);
@@ -158,6 +160,7 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
             slow++;
         }
     }
+    fp_mode_enter(fp_mode_for(job->op, job->kernels->dtype));
 }
 
 static bool find_starts(const row_view *lengths, size_t total, size_t *starts) {

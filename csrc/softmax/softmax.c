@@ -6,6 +6,7 @@
 #include "softmax/segments.h"
 #include "softmax/stream.h"
 #include "softmax/strips.h"
+#include "softmax/temperatures.h"
 #include "softmax/workspace.h"
 
 static softmax_workspace workspace_of(const softmax_job *job, const team *t, size_t worker) {
@@ -130,15 +131,9 @@ static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode)
 }
 
 static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softmax_options *options,
-               ps_array out, ps_array extra) {
+               ps_array out, ps_array extra, const walk *targets) {
     if (batch_of(&out, 0).count == 0 && (!extra.dtype || batch_of(&extra, 0).count == 0))
         return PS_OK;
-    const kernel_table *table = current_kernels();
-    double divisor = options->temperature;
-    /* Without FMA, dividing by a temperature would cost float one rounding too many. */
-    bool in_double = x.dtype == PS_F64 || options->second.dtype ||
-                     divisor < LEAST_FLOAT_TEMPERATURE || (divisor != 1 && !table->f32->fused_fma);
-    fp_mode_name mode = is_softmax(op) && !in_double ? FP_FLUSH : FP_IEEE;
     softmax_job job; /* Large, and not worth zeroing for a tiny array. */
     job.op = op;
     job.result = result;
@@ -147,19 +142,24 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     job.arrays[SECOND] = options->second;
     job.arrays[OUT] = out;
     job.arrays[EXTRA] = extra;
-    job.temperature.value = divisor;
-    job.table = table;
-    job.kernels = in_double ? table->f64 : table->f32;
+    job.arrays[TEMPERATURES] = options->temperatures;
+    job.targets = targets;
+    job.table = current_kernels();
+    job.needs_double = options->in_double || x.dtype == PS_F64 || options->second.dtype;
+    bool each_its_own = options->temperatures.dtype;
+    set_temperature(&job, each_its_own ? DBL_MIN : options->temperature);
+    fp_mode_name mode = fp_mode_for(op, job.kernels->dtype);
     atomic_bool out_of_memory = false;
     job.out_of_memory = &out_of_memory;
 
     ps_status status;
     split_axes(&job, options->axes);
-    if (job.elements.ndim && wants_copy(&job)) {
+    if (job.elements.ndim && !each_its_own && wants_copy(&job)) {
         status = run_on_copy(&job, options->axes, mode);
     } else {
         plan_strips(&job);
         status = options->lengths.dtype ? run_segments(&job, options->axes, &options->lengths, mode)
+                 : each_its_own         ? run_with_temperatures(&job)
                                         : run_plan(&job, mode);
     }
     return atomic_load(&out_of_memory) ? PS_NO_MEMORY : status;
@@ -171,16 +171,22 @@ int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array o
                          : op == PS_KL_DIVERGENCE               ? DIVERGENCE
                          : options->second.dtype                ? WEIGHTED
                                                                 : PER_ROW;
-    return run(op, result, x, options, out, extra);
+    return run(op, result, x, options, out, extra, NULL);
 }
 
-int ps_token_logprobs(ps_array logits, ps_array targets, double divisor, ps_array where,
+int ps_token_logprobs(ps_array logits, ps_array targets, const ps_softmax_options *options,
                       ps_array out) {
-    ps_softmax_options options = {.axes = 1, .temperature = divisor, .where = where};
-    return run(PS_LOGSUMEXP, AT_TARGET, logits, &options, out, targets);
+    walk of_one_row;
+    walk_start(&of_one_row);
+    for (int axis = 0; axis < out.ndim; axis++)
+        if (logits.shape[axis] == 1)
+            walk_add_axis(
+                &of_one_row, (size_t)out.shape[axis],
+                (ptrdiff_t[OPERANDS]){[OUT] = out.strides[axis], [EXTRA] = targets.strides[axis]});
+    return run(PS_LOGSUMEXP, AT_TARGET, logits, options, out, targets, &of_one_row);
 }
 
-int ps_top_logprobs(ps_array logits, double divisor, ps_array where, ps_array out, ps_array ids) {
-    ps_softmax_options options = {.axes = 1, .temperature = divisor, .where = where};
-    return run(PS_LOGSUMEXP, AT_TOP, logits, &options, out, ids);
+int ps_top_logprobs(ps_array logits, const ps_softmax_options *options, ps_array out,
+                    ps_array ids) {
+    return run(PS_LOGSUMEXP, AT_TOP, logits, options, out, ids, NULL);
 }

@@ -71,7 +71,7 @@ static bool is_direct(const softmax_job *job, operand which) {
     return (bits & (uintptr_t)(size - 1)) == 0;
 }
 
-static void find_direct_operands(softmax_job *job) {
+void find_direct_operands(softmax_job *job) {
     job->direct_in = !job->arrays[WHERE].dtype && is_direct(job, X); /* Hiding needs a copy. */
     job->direct_second = !job->arrays[WHERE].dtype && is_direct(job, SECOND);
     job->direct_out = job->result == EVERY_ELEMENT && is_direct(job, OUT);
@@ -136,6 +136,14 @@ static size_t strips_across_runs(const softmax_job *job) {
     return ceil_div(walk_runs(&job->rows), job->strip_runs);
 }
 
+/* A row of several runs needs a spare vector in its line of a buffer, because reading pads the end
+ * of each run, wherever in the line that falls. */
+static size_t pitch_of(const softmax_job *job) {
+    size_t spare = job->elements.ndim ? MAX_LANES : 0;
+    return padded_pitch(job->in_lanes ? job->strip_rows
+                                      : min_size(job->elements.count, CHUNK) + spare);
+}
+
 void plan_strips(softmax_job *job) {
     size_t n = job->elements.count;
     const walk *rows = &job->rows;
@@ -155,10 +163,7 @@ void plan_strips(softmax_job *job) {
     if (needs_no_buffer(job))
         job->strip_runs = max_size(min_size(wanted / job->strip_rows, walk_runs(rows)), 1);
 
-    /* Size the buffer's lines. A row of several runs needs a spare vector, because reading pads the
-     * end of each run, wherever in the line that falls. */
-    size_t spare = job->elements.ndim ? MAX_LANES : 0;
-    job->pitch = padded_pitch(job->in_lanes ? job->strip_rows : min_size(n, CHUNK) + spare);
+    job->pitch = pitch_of(job);
 
     /* Count the strips. */
     if (is_tiled(job) && rows->count) {
@@ -172,7 +177,7 @@ void plan_strips(softmax_job *job) {
 void plan_single_rows(softmax_job *job) {
     job->in_lanes = job->streams = false;
     job->strip_rows = 1;
-    job->pitch = padded_pitch(min_size(job->elements.count, CHUNK));
+    job->pitch = pitch_of(job);
     find_direct_operands(job);
 }
 

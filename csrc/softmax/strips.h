@@ -10,6 +10,8 @@ void split_axes(softmax_job *job, uint64_t axes);
 void plan_strips(softmax_job *job);
 /* Makes a planned job take one row at a time, of any length up to its own. */
 void plan_single_rows(softmax_job *job);
+/* Decides anew which operands need no buffer, after a change of kernels. */
+void find_direct_operands(softmax_job *job);
 void find_strip(const softmax_job *job, size_t index, strip *s);
 
 /* These take elements [first, first + count) of each row. Where kernels can use the caller's memory

@@ -5,8 +5,8 @@
 #include "runtime/base.h"
 
 /* SECOND is logsumexp's b, or the other logits of a divergence. EXTRA goes with the results:
- * targets, ids, signs or log-sum-exps. */
-typedef enum { X, WHERE, SECOND, OUT, EXTRA, OPERANDS } operand;
+ * targets, ids, signs or log-sum-exps. TEMPERATURES is laid out like a result for each row. */
+typedef enum { X, WHERE, SECOND, OUT, EXTRA, TEMPERATURES, OPERANDS } operand;
 enum { MAX_AXES = 64 };
 
 /* A run is the items along the last axis, which are evenly spaced. The other axes are in `shape`.

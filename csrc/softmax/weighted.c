@@ -79,7 +79,8 @@ static double element_of(const softmax_job *job, const strip *s, operand which, 
 
 /* A hidden term is 0 * exp(0). */
 static term term_of(const softmax_job *job, const strip *s, size_t row, size_t i) {
-    term t = {element_of(job, s, X, row, i), element_of(job, s, SECOND, row, i), 0};
+    term t = {element_of(job, s, X, row, i) / job->temperature.value,
+              element_of(job, s, SECOND, row, i), 0};
     bool masked = s->of[WHERE].dtype && element_of(job, s, WHERE, row, i) < 0;
     return masked || t.b == 0 || t.x == -INFINITY ? (term){0, 0, 0} : t;
 }
@@ -113,6 +114,17 @@ static signed_log sum_with_care(const softmax_job *job, const strip *s, size_t r
     return result;
 }
 
+static matrix divided_by_temperature(const softmax_job *job, const matrix *x, size_t rows, size_t n,
+                                     const softmax_workspace *w) {
+    const real_kernels *k = job->kernels;
+    if (job->direct_in)
+        (job->in_lanes ? k->read_transposed : k->read)(x, rows, n, w->values, job->pitch);
+    for (size_t line = 0; line < (job->in_lanes ? n : rows); line++)
+        k->divide((double *)w->values + line * job->pitch, job->in_lanes ? rows : n,
+                  job->temperature.value);
+    return buffered_rows(job, w->values);
+}
+
 static void sum_rows(const softmax_job *job, const strip *s, const softmax_workspace *w,
                      weighted_sums *sums) {
     for (size_t row = 0; row < round_up(s->rows, MAX_LANES); row++) {
@@ -122,6 +134,8 @@ static void sum_rows(const softmax_job *job, const strip *s, const softmax_works
     for (size_t chunk = 0; chunk < job->chunks; chunk++) {
         size_t n = chunk_length(job, chunk);
         matrix x = load_elements(job, s, chunk * CHUNK, n, w);
+        if (job->temperature.value != 1)
+            x = divided_by_temperature(job, &x, s->rows, n, w);
         matrix b = load_second(job, s, chunk * CHUNK, n, w);
         if (job->in_lanes)
             job->kernels->weigh_in_lanes(&x, &b, s->rows, n, sums);

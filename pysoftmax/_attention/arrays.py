@@ -113,9 +113,9 @@ def attention(
     block_table : array_like of int, shape (B, pages per sequence), optional
         Each sequence's pages. `k` and `v` are then pools of shape (pages, Hkv, page size, D), and
         `kv_lengths` is required.
-    precision : {"float32", "int16", "int8"}
-        The numbers that are multiplied. The integer types are faster, with the errors that they
-        have in a `KVCache`. A call too small to repay the rounding stays in float32.
+    precision : {"float32", "int16", "bfloat16", "int8"}
+        How much rounding is allowed: on typical input, errors of 1e-6, 3e-4, 5e-3 and 2.5e-2. The
+        call takes the fastest way on this CPU that stays within that, which may be float32.
     return_lse : bool
         Also return each row's log-sum-exp, which `merge_attention` needs.
     out : ndarray or tensor, optional

@@ -34,19 +34,25 @@ def all_or_nothing(function: Callable[..., Any], **arguments: Any) -> Any:
     try:
         return function(changes=changes, **arguments)
     except BaseException:
-        for change in reversed(changes):
-            if type(change) is tuple:
-                _put_numbers_back(*change)
-            else:
-                native.undo(change=change)
+        undo(changes)
         raise
 
 
-def _put_numbers_back(bits: Any, earlier_state: Any, count: int) -> None:
+def undo(changes: list[Any]) -> None:
+    for change in reversed(changes):
+        if type(change) is tuple:
+            _put_numbers_back(*change)
+        else:
+            native.undo(change=change)
+
+
+def _put_numbers_back(bits: Any, earlier_state: Any, numbers: Any) -> None:
     """If another thread has drawn meanwhile, the generator stays, so that no number repeats."""
-    replay = copy.deepcopy(bits)
+    replay, count = copy.deepcopy(bits), np.size(numbers)
+    if earlier_state is None:  # A PCG64 steps back, but forgets the spare 32 bits that it holds.
+        earlier_state = replay.state | {"state": replay.advance(-count % 2**128).state["state"]}
     replay.state = earlier_state
-    np.random.Generator(replay).random(count)
+    were_last = np.array_equal(np.random.Generator(replay).random(count), np.ravel(numbers))
     with bits.lock:
-        if pickle.dumps(replay.state) == pickle.dumps(bits.state):
+        if were_last and pickle.dumps(replay.state) == pickle.dumps(bits.state):
             bits.state = earlier_state

@@ -83,6 +83,15 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | range | memoryview)
 
 
+def _in_numpy_types(value: Any) -> Any:
+    """A frame gives nullable and Arrow columns as objects, but a single column as numbers."""
+    if not ((pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame)):
+        return value
+    if all(isinstance(kind, np.dtype) for kind in value.dtypes):
+        return value
+    return np.stack([np.asarray(column) for _, column in value.items()], axis=1)
+
+
 def as_array(value: Any, name: str) -> Array:
     """View any array-like as a plain ndarray, without a copy if it has memory of its own."""
     if type(value) is np.ndarray:
@@ -97,7 +106,7 @@ def as_array(value: Any, name: str) -> Array:
         value = value.float() if value.is_floating_point() and not in_numpy else value
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if only_dlpack else np.asanyarray(value)
+        array = np.from_dlpack(value) if only_dlpack else np.asanyarray(_in_numpy_types(value))
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
     except (BufferError, RuntimeError, TypeError) as error:
@@ -162,6 +171,28 @@ def real(value: Any, name: str) -> float:
     if array.ndim or array.dtype.kind == "b" or not np.can_cast(array.dtype, np.longdouble):
         raise TypeError(f"{name} must be a real number, not {value!r}")
     return float(array)
+
+
+def temperatures(value: Any, name: str) -> "float | Array":
+    """Return one number, or a copy of an array of them that no other thread can change."""
+    if isinstance(value, float | int) and 0 < (value := real(value, name)) < math.inf:
+        return float(value)
+    array = as_array(value, name)
+    if array.dtype.kind == "b" or not (array.ndim or np.can_cast(array.dtype, np.longdouble)):
+        raise TypeError(f"{name} must be a real number or an array of them, not {value!r}")
+    array = floats(array, name).astype(np.float64)
+    if (bad := array[~((array > 0) & (array < np.inf))]).size:
+        raise ValueError(
+            f"{name} must be a finite number above 0, not {bad[0] if array.ndim else value}"
+        )
+    return array.item() if array.size == 1 else array
+
+
+def is_float64(value: Any, name: str) -> bool:
+    with contextlib.suppress(TypeError):
+        if (chosen := np.dtype(dtype_name(value, name)).name) in ("float32", "float64"):
+            return chosen == "float64"
+    raise TypeError(f"{name} must be float64, float32 or None, not {value!r}")
 
 
 def flag(value: Any, name: str) -> bool:

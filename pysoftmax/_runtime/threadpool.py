@@ -13,7 +13,7 @@ def announce_to_threadpoolctl() -> None:
 
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "pysoftmax"
-        filename_prefixes, check_symbols = ("_core",), ("pysoftmax_is_here",)
+        filename_prefixes, check_symbols = ("_core",), ("ps_logsumexp_f64",)
 
         def get_num_threads(self) -> int:
             return get_num_threads()

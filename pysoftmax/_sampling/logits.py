@@ -2,20 +2,23 @@
 
 from typing import Any
 
-from pysoftmax._boundary import native
+from pysoftmax._boundary import native, undo
 from pysoftmax._sampling.allowed import check_allowed
-from pysoftmax._sampling.random import draw
+from pysoftmax._sampling.random import generator_for
 from pysoftmax._sampling.rules import COUNT_OR_OFF, FRACTION, NOT_NEGATIVE
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag, PerRow, Seed, Size
 
+_STAGES = {
+    "temperature": (NOT_NEGATIVE, 1.0),
+    "top_k": (COUNT_OR_OFF, 0),
+    "top_p": (FRACTION, 1.0),
+    "min_p": (FRACTION, 0.0),
+}
 
-def _stages(temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
-    return {
-        "temperature": NOT_NEGATIVE.per_row(temperature, "temperature", off=1.0),
-        "top_k": COUNT_OR_OFF.per_row(top_k, "top_k", off=0),
-        "top_p": FRACTION.per_row(top_p, "top_p", off=1.0),
-        "min_p": FRACTION.per_row(min_p, "min_p", off=0.0),
-    }
+
+def _check_setting(value: Any, name: str) -> Any:
+    allowed, off = _STAGES[name]
+    return allowed.per_row(value, name, off)
 
 
 def greedy(logits: ArrayLike, *, allowed: Allowed = None) -> PerRow:
@@ -101,17 +104,26 @@ def sample(
     >>> ps.sample([[1, 2, 3], [1, 2, 3]], temperature=[0, 1], u=[0.2, 0.2])
     array([2, 1])
     """
-    return draw(
-        native.sample,
-        rng,
-        u,
-        logits=logits,
-        allowed=allowed,
-        check_allowed=check_allowed,
-        size=size,
-        return_logprob=return_logprob,
-        **_stages(temperature, top_k, top_p, min_p),
-    )
+    changes: list[Any] = []
+    try:  # all_or_nothing would pack the arguments twice, which takes longer than a short row does.
+        return native.sample(
+            logits=logits,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            check_setting=_check_setting,
+            allowed=allowed,
+            check_allowed=check_allowed,
+            size=size,
+            generator=generator_for(rng, u),
+            u=u,
+            return_logprob=return_logprob,
+            changes=changes,
+        )
+    except BaseException:
+        undo(changes)
+        raise
 
 
 def sampling_probs(
@@ -144,5 +156,9 @@ def sampling_probs(
         logits=logits,
         allowed=allowed,
         check_allowed=check_allowed,
-        **_stages(temperature, top_k, top_p, min_p),
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        check_setting=_check_setting,
     )

@@ -4,12 +4,9 @@ from __future__ import annotations  # so that numpy.random is imported only when
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-from pysoftmax._boundary import all_or_nothing
 
 
 @functools.cache
@@ -39,14 +36,13 @@ def is_shared(rng: Any) -> bool:
     return isinstance(rng, np.random.Generator | np.random.BitGenerator | np.random.RandomState)
 
 
-def draw(function: Callable[..., Any], rng: Any, u: Any, **arguments: Any) -> Any:
-    """Call a function of C that takes its numbers from `u`, or else from a generator."""
+def generator_for(rng: Any, u: Any = None) -> np.random.Generator | None:
+    """Where a call takes its numbers from, unless it is given them as `u`."""
     if u is not None:
-        return function(u=u, **arguments)
-    if is_shared(rng):
-        return all_or_nothing(function, generator=generator_of(rng), **arguments)
-    generator = _unseeded_generator() if rng is None else generator_of(rng)
-    return function(generator=generator, **arguments)
+        return None
+    if type(rng) is np.random.Generator:
+        return rng
+    return _unseeded_generator() if rng is None else generator_of(rng)
 
 
 def after_drawing(pcg64_state: Any, count: int) -> np.random.Generator:

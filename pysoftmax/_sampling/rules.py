@@ -30,7 +30,7 @@ class Range:
 
     def per_row(self, value: Any, name: str, off: float) -> Any:
         """For a setting that may also be an array. None stands for `off`."""
-        if value is None or (type(value) is type(off) and value == off):
+        if value is None:
             return off
         if type(value) in (list, tuple):
             value = [off if entry is None else entry for entry in value]

@@ -1,4 +1,4 @@
-"""The settings of a sampler. Each is declared here, and a number also in pysoftmax.h."""
+"""The settings of a sampler. Each is declared here, and a number also in csrc/core.h."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

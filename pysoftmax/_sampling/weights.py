@@ -2,8 +2,8 @@
 
 from typing import overload
 
-from pysoftmax._boundary import native
-from pysoftmax._sampling.random import draw
+from pysoftmax._boundary import all_or_nothing, native
+from pysoftmax._sampling.random import generator_for
 from pysoftmax._types import Array, ArrayLike, Flag, PerRow, Seed, Size
 
 
@@ -65,7 +65,8 @@ def categorical(
     size : int or tuple of int, optional
         The shape of the draws from each row.
     replace : bool
-        If false, a row's draws are made in turn, each on the weights not yet drawn.
+        If false, a row's draws are made in turn, each on the weights not yet drawn. Without `u`,
+        many draws are made in a quicker way that has the same distribution.
     rng : optional
         Anything that `numpy.random.default_rng` takes.
     u : array_like, optional
@@ -80,7 +81,14 @@ def categorical(
     >>> ps.categorical([0.1, 0.6, 0.3], u=[0.08, 0.5, 0.85])
     array([0, 1, 2])
     """
-    return draw(native.categorical, rng, u, weights=weights, size=size, replace=replace)
+    return all_or_nothing(
+        native.categorical,
+        generator=generator_for(rng, u),
+        u=u,
+        weights=weights,
+        size=size,
+        replace=replace,
+    )
 
 
 def verify_draft(
@@ -119,10 +127,9 @@ def verify_draft(
     >>> ps.verify_draft([[0, 1, 0], [0, 0, 1], [1, 0, 0]], [1, 0])
     array([ 1,  2, -1])
     """
-    return draw(
+    return all_or_nothing(
         native.verify_draft,
-        rng,
-        None,
+        generator=generator_for(rng),
         target_probs=target_probs,
         draft_tokens=draft_tokens,
         draft_probs=draft_probs,

@@ -52,8 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--axis", type=int, default=-1, help="of your shape or logits (default: -1)")
     bench.add_argument(
         "--dtype",
-        choices=["float16", "float32", "float64", "int16", "int8"],
-        help="of your shape or logits; the integers are attention's precisions",
+        choices=["float16", "float32", "float64", "bfloat16", "int16", "int8"],
+        help="of your shape or logits; the last three are attention's precisions",
     )
     bench.add_argument("--threads", type=int, default=1, help="for every contender (default: 1)")
     bench.add_argument(

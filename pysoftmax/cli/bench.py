@@ -110,7 +110,7 @@ def run(
 
     if not shape and not logits and (dtype or axis != -1):
         raise ValueError("--axis and --dtype need --shape or --logits")
-    if logits and dtype in cases.CACHE_TYPES[1:]:
+    if logits and dtype in cases.NARROW_PRECISIONS:
         raise ValueError(f"{dtype} is a type of KVCache, and not of logits")
     table = cases.shape_cases(shape, axis, dtype) if shape else {}
     table |= cases.logits_cases(load_logits(logits, axis, dtype), axis) if logits else {}

@@ -1,5 +1,6 @@
 """The table of benchmark cases, for `pysoftmax bench` and for tests/benchmarks."""
 
+import string
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,8 +14,11 @@ from pysoftmax.cli import peers, plain_numpy
 from pysoftmax.cli.demo import next_token_row
 from pysoftmax.cli.race import OURS, Call, Contender, Entries, Race, by_own_result, in_turn
 
-CACHE_TYPES = ("float32", "int16", "int8")
-INTEGER_TOLERANCE = 0.05  # for the 8-bit types, ours and the peers'
+# Each precision, and the products of bfloat16 parts that it takes for two numbers on AMX.
+PRECISIONS = {"float32": 6, "int16": 3, "int8": 3, "bfloat16": 1}
+CACHE_TYPES = (*PRECISIONS, "float16")
+NARROW_PRECISIONS = tuple(PRECISIONS)[1:]  # which no array of NumPy's has
+NARROW_TOLERANCE = 0.05  # for the 8-bit types, ours and the peers'
 Cases: TypeAlias = dict[str, Callable[[], Race]]
 
 
@@ -43,6 +47,33 @@ def _softmax(make_input: Callable[[], Array], name: str = "softmax", axis: int =
     return Race(entries, exact, "a copy", partial(np.copyto, buffer, x))
 
 
+def _entropy(name: str, *shape: int) -> Race:
+    """`entropy` of some logits, or their `kl_divergence` from others."""
+    arrays = [_normal(*shape, seed=seed) for seed in range(1 if name == "entropy" else 2)]
+    entries: Entries = {OURS: partial(by_own_result, partial(getattr(ps, name), *arrays))}
+    exact = getattr(plain_numpy, name)(*(x.astype(np.float64) for x in arrays))
+    return Race(entries | peers.entropies(name, arrays), exact, "one read", np.stack(arrays).argmax)
+
+
+def _categorical(n: int, size: int, replace: bool) -> Race:
+    weights, rng = np.exp(_normal(n).astype(np.float64)), np.random.default_rng(0)
+    weights /= weights.sum()
+
+    def by_mean_weight(draw: Call) -> Contender:
+        return Contender(draw, np.atleast_1d(np.log(weights[draw()]).mean()))
+
+    draws: dict[str, Call] = {
+        OURS: partial(ps.categorical, weights, size, replace=replace, rng=rng),
+        "NumPy": partial(rng.choice, n, size, replace, weights),
+    }
+    if not replace:
+        draws["NumPy, by sorted keys"] = lambda: np.argsort(rng.exponential(size=n) / weights)[
+            :size
+        ]
+    entries: Entries = {name: partial(by_mean_weight, draw) for name, draw in draws.items()}
+    return Race(entries, entries["NumPy"]().result, "one read", weights.argmax, tolerance=0.01)
+
+
 def _cache_layers(kv_heads: int, queries: int, keys: int, dim: int) -> int:
     """A model's decode step reads more than the CPU's caches hold, so this one does too."""
     return 1 if queries > 16 else min(-(-(64 << 20) // (2 * kv_heads * keys * dim)), 256)
@@ -65,29 +96,35 @@ def _cache(heads: int, kv_heads: int, queries: int, keys: int, dim: int, dtype: 
 
     def array_library(name: str) -> Contender:
         return in_turn(
-            [peers.attention(q, k.copy(), v.copy(), True)[name]() for _ in range(layers)]
+            [peers.attention(q, k.copy(), v.copy(), True, True)[name]() for _ in range(layers)]
         )
 
     entries: Entries = {OURS: lambda: in_turn([our_layer() for _ in range(layers)])}
     entries |= peers.cache_engines(q, k, v, dtype, layers)
     exact = plain_numpy.attention(q.astype(float), k.astype(float), v.astype(float))
-    words = np.ones(layers * k.size * np.dtype(dtype).itemsize // 2, np.float32)
-    race = Race(
-        entries, exact, "one read", words.argmax, tolerance=INTEGER_TOLERANCE, layers=layers
-    )
+    bits = int(dtype.lstrip(string.ascii_lowercase))
+    words = np.ones(2 * layers * k.size * bits // 32, np.float32)
+    race = Race(entries, exact, "one read", words.argmax, tolerance=NARROW_TOLERANCE, layers=layers)
     for name in peers.attention(q, k, v, True):
         race.stand_ins[f"{name} float32"] = partial(array_library, name)
+    if "float" in dtype and bits == 16 and "PyTorch float32" in race.stand_ins:
+        entries["PyTorch bfloat16"] = partial(array_library, "PyTorch bfloat16")
     if queries > 16:
-        race.limit_name, race.limit, race.limit_repeats = _fma_peak(heads, queries, keys, dim, True)
+        # An integer cache never runs on AMX. A 16-bit one meets float32 queries at its precision.
+        products = 0 if "int" in dtype else PRECISIONS.get(dtype, PRECISIONS["int16"])
+        race.limit_name, race.limit, race.limit_repeats = _peak(q, keys, True, products)
     return race
 
 
-def _fma_peak(
-    heads: int, queries: int, keys: int, dim: int, causal: bool
-) -> tuple[str, Call, float]:
-    visible = queries * keys - causal * queries * (queries - 1) // 2
+def _peak(q: Array, keys: int, causal: bool, amx_products: int) -> tuple[str, Call, float]:
+    """The name of the limit, a call that runs at it, and how many such calls the work takes."""
+    heads, queries, dim = q.shape
+    operations = 4 * heads * (queries * keys - causal * queries * (queries - 1) // 2) * dim
+    on_tiles = partial(lib.ps_peak_amx_flops, 10_000)
+    if amx_products and (on_tiles_once := on_tiles()):
+        return "AMX peak", on_tiles, amx_products * operations / on_tiles_once
     peak = partial(lib.ps_peak_flops, 100_000)
-    return "FMA peak", peak, 4 * heads * visible * dim / peak()
+    return "FMA peak", peak, operations / peak()
 
 
 def _attention(
@@ -106,11 +143,11 @@ def _attention(
     entries |= peers.attention(q, kv[0], kv[1], causal, narrow=precision != "float32")
     k, v = kv.astype(np.float64)
     exact = plain_numpy.attention(q.astype(np.float64), k, v, causal)
-    tolerance = Race.tolerance if precision == "float32" else INTEGER_TOLERANCE
+    tolerance = Race.tolerance if precision == "float32" else NARROW_TOLERANCE
     if queries * heads <= 8 * kv_heads:
         words = kv.ravel()[: kv.size // 2 * 2].view(np.float32)
         return Race(entries, exact, "one read", words.argmax, tolerance=tolerance)
-    return Race(entries, exact, *_fma_peak(heads, queries, keys, dim, causal), tolerance=tolerance)
+    return Race(entries, exact, *_peak(q, keys, causal, PRECISIONS[precision]), tolerance=tolerance)
 
 
 def _at_least_float32(x: Array) -> Array:
@@ -214,7 +251,7 @@ def _cache_cases(stage: str, shape: tuple[int, ...], *dtypes: str) -> Cases:
 
 def shape_cases(shape: tuple[int, ...], axis: int, dtype: str | None) -> Cases:
     if len(shape) < 5:
-        if dtype in CACHE_TYPES[1:]:
+        if dtype in NARROW_PRECISIONS:
             raise ValueError(f"{dtype} is a type of KVCache, so it needs a shape of five sizes")
         return logits_cases(np.atleast_2d(_normal(*shape)).astype(dtype or np.float32), axis)
     heads, kv_heads, queries, keys, dim = shape
@@ -225,7 +262,7 @@ def shape_cases(shape: tuple[int, ...], axis: int, dtype: str | None) -> Cases:
     cases = _cache_cases("", shape, dtype) if dtype in CACHE_TYPES else {}
     name = f"attention {heads}/{kv_heads} x {queries} x {keys} x {dim}, causal"
     attention = partial(_attention, heads, kv_heads, queries, keys, dim)
-    if dtype in CACHE_TYPES[1:]:
+    if dtype in NARROW_PRECISIONS:
         if queries > 16:  # A decode on arrays stays in float32.
             cases[f"{name}, precision {dtype}"] = partial(attention, precision=dtype)
     elif dtype:
@@ -245,6 +282,14 @@ def standard_cases() -> Cases:
         "softmax 8192 x 1024": softmax(lambda: _normal(8192, 1024)),
         "softmax 262144 x 10": softmax(lambda: _normal(262_144, 10)),
         "softmax 1024 x 4096, axis 0": softmax(lambda: _normal(1024, 4096), axis=0),
+        "softmax 6000 x 100": softmax(lambda: _normal(6000, 100)),
+        **{
+            f"{name} {rows} x {n}": partial(_entropy, name, rows, n)
+            for name in ("entropy", "kl_divergence")
+            for rows, n in ((100_000, 8), (64, 49_152))
+        },
+        "categorical 100000 of 1000": partial(_categorical, 1000, 100_000, True),
+        "categorical 50000 of 100000, no repeats": partial(_categorical, 100_000, 50_000, False),
         **logits_cases(row[None]),
         "sample 49152 top-k 40, top-p 0.95, min-p 0.05": partial(
             _sampling, row, temperature=0.8, top_k=40, top_p=0.95, min_p=0.05
@@ -257,7 +302,7 @@ def standard_cases() -> Cases:
             f"precision {t} {heads} x {n} x 64": attention(
                 heads, heads, n, n, 64, False, precision=t
             )
-            for t in CACHE_TYPES[1:]
+            for t in NARROW_PRECISIONS
             for heads, n in ((12, 512), (6, 1500))
         },
         "decode 12 x 1024 x 64": attention(12, 12, 1, 1024, 64),

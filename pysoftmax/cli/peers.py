@@ -80,6 +80,29 @@ def softmax_family(name: str, x: Array, axis: int, reuse_output: bool) -> Entrie
     return entries
 
 
+def entropies(name: str, arrays: list[Array]) -> Entries:
+    """For the entropy of one array of logits, or the KL divergence of two."""
+
+    def with_scipy() -> Contender:
+        softmax, stats = import_module("scipy.special").softmax, import_module("scipy.stats")
+        return by_own_result(lambda: stats.entropy(*(softmax(x, -1) for x in arrays), axis=-1))
+
+    def with_torch() -> Contender:
+        tensors = [_torch().from_numpy(x) for x in arrays]
+
+        def call() -> Any:
+            logs, *other = (x.log_softmax(-1) for x in tensors)
+            return (logs.exp() * (logs - other[0] if other else -logs)).sum(-1)
+
+        return by_own_result(call)
+
+    entries: Entries = {
+        "NumPy": partial(by_own_result, partial(getattr(plain_numpy, name), *arrays))
+    }
+    others = {"SciPy": ("scipy", with_scipy), "PyTorch": ("torch", with_torch)}
+    return entries | {peer: entry for peer, (module, entry) in others.items() if find_spec(module)}
+
+
 def attention(q: Array, k: Array, v: Array, causal: bool, narrow: bool = False) -> Entries:
     """The peers get float32 K and V. With `narrow`, PyTorch also takes part in bfloat16."""
     k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
@@ -121,12 +144,12 @@ def cache_engines(q: Array, k: Array, v: Array, dtype: str, layers: int) -> Entr
     """Each with its cache type of the same width, and beside the integers also in bfloat16."""
     entries: Entries = {}
     if find_spec("llama_cpp") and (dtype != "int8" or q.shape[-1] % 32 == 0):
-        kind = {"float32": "f32", "int16": "f16", "int8": "q8_0"}[dtype]
+        kind = {"float32": "f32", "int8": "q8_0"}.get(dtype, "f16")
         ggml = partial(_engine, "ggml", "attention", q, k, v, layers, kind)
         entries[f"llama.cpp {kind}"] = partial(ggml, flash=False)
         entries[f"llama.cpp flash {kind}"] = partial(ggml, flash=True)
     if find_spec("openvino") and q.shape[-1] % 16 == 0:
-        kinds = {"float32": ["f32"], "int16": ["f16", "bf16"], "int8": ["u8", "bf16"]}[dtype]
+        kinds = {"float32": ["f32"], "int8": ["u8", "bf16"]}.get(dtype, ["f16", "bf16"])
         for kind in kinds:
             entries[f"OpenVINO {kind}"] = partial(
                 _engine, "openvino", "attention", q, k, v, layers, kind

@@ -24,6 +24,18 @@ def log_softmax(x: Array, axis: int = -1) -> Array:
     return result
 
 
+def entropy(x: Array) -> Array:
+    logs = log_softmax(x)
+    result: Array = -np.einsum("...i,...i", np.exp(logs), logs)
+    return result
+
+
+def kl_divergence(x: Array, other: Array) -> Array:
+    logs = log_softmax(x)
+    result: Array = np.einsum("...i,...i", np.exp(logs), logs - log_softmax(other))
+    return result
+
+
 def attention(
     q: Array, k: Array, v: Array, causal: bool = True, out: "Array | None" = None
 ) -> Array:

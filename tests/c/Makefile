@@ -27,7 +27,7 @@ windows_CC := x86_64-w64-mingw32-gcc -O2 -Wa,-muse-unaligned-vector-move
 fuzz_CC := clang $(SANITIZE) -fsanitize=fuzzer
 
 LIBRARY := $(filter-out csrc/python/%,$(patsubst $(ROOT)/%.c,%.o,$(wildcard $(ROOT)/csrc/*/*.c)))
-CASE_FILES := $(addprefix tests/c/,arrays.o attention_case.o cache_case.o sampling_case.o softmax_case.o)
+CASE_FILES := $(addprefix tests/c/,api_case.o arrays.o attention_case.o cache_case.o sampling_case.o softmax_case.o)
 CHECKED := gcc clang sanitize avx512 avx_vnni
 WRAPPED := -Wl,--wrap=malloc,--wrap=pthread_create
 

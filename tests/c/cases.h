@@ -1,4 +1,4 @@
-/* Random calls of the C API, shared by the checker and the fuzzer.
+/* Random calls of the core and the C API, shared by the checker and the fuzzer.
  *
  * A case makes its choices with pick(). A tame case is compared with double-precision loops. A wild
  * one has absurd values and settings, and must only stay in bounds and return. */
@@ -55,10 +55,11 @@ int cache_case(void);
 int sampling_case(void);
 int sampler_case(void);
 int weights_case(void);
+int api_case(void);
 
 static inline int any_case(void) {
-    static int (*const cases[])(void) = {softmax_case,  attention_case, cache_case,
-                                         sampling_case, sampler_case,   weights_case};
+    static int (*const cases[])(void) = {softmax_case, attention_case, cache_case, sampling_case,
+                                         sampler_case, weights_case,   api_case};
     int status = cases[pick(sizeof cases / sizeof *cases)]();
     free_arrays();
     return status;

@@ -225,7 +225,8 @@ static int distinct_draws(ps_array weights, size_t draws) {
     size_t rows = axis_size(&weights, -2), n = axis_size(&weights, -1);
     ps_array u = filled(plain_array(PS_F64, SHAPE(rows, draws)), 0, 1),
              ids = plain_array(PS_I64, SHAPE(rows, draws));
-    int status = ps_categorical(weights, u, false, ids);
+    bool in_turn = pick(2);
+    int status = ps_categorical(weights, u, in_turn ? PS_IN_TURN : PS_IN_ANY_WAY, ids);
     bool drawn[700] = {0};
     for (size_t i = 0; i < draws && !wild && !status; i++) {
         size_t id = (size_t)get(&ids, i);
@@ -235,21 +236,22 @@ static int distinct_draws(ps_array weights, size_t draws) {
             total += drawn[j] ? 0 : get(&weights, j);
         }
         double target = get(&u, i) * total;
-        CHECK(!drawn[id] && before - 1e-9 <= target && target <= before + get(&weights, id) + 1e-9);
+        bool follows_u = before - 1e-9 <= target && target <= before + get(&weights, id) + 1e-9;
+        CHECK(!drawn[id] && (follows_u || !in_turn));
         drawn[id] = true;
     }
     return status;
 }
 
 int weights_case(void) {
-    size_t rows = any_size(4), n = any_size(700), draws = any_size(300),
+    size_t rows = any_size(4), n = any_size(700), draws = any_size(700),
            drafted = rows - (rows > 0);
     ps_array weights = filled(any_array(any_float(), SHAPE(rows, n)), 0.01, 2);
     ps_array cdf = plain_array(PS_F64, SHAPE(rows, n)), per_row = plain_array(PS_I64, SHAPE(rows));
     ps_array u = filled(plain_array(PS_F64, SHAPE(rows, draws)), 0, 1),
              ids = plain_array(PS_I64, SHAPE(rows, draws));
     int status = ps_cdf(weights, cdf, per_row);
-    status = status ? status : ps_categorical(weights, u, true, ids);
+    status = status ? status : ps_categorical(weights, u, PS_WITH_REPLACEMENT, ids);
     for (size_t row = 0; row < rows && !wild && !status; row++) {
         double total = 0, sum = 0;
         for (size_t i = row * n; i < (row + 1) * n; i++)

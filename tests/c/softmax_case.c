@@ -42,7 +42,8 @@ static void check_row(const row *r, ps_softmax_op op, const ps_array *out, size_
                            floor + 1e-12));
     }
     if (op == PS_LOGSUMEXP || op == PS_ENTROPY)
-        CHECK(is_close(get(out, index), op == PS_ENTROPY ? entropy : r->max + r->log_sum,
+        CHECK(is_close(get(out, index),
+                       op == PS_ENTROPY ? entropy : r->max / r->temperature + r->log_sum,
                        error + rounding, error));
 }
 
@@ -61,8 +62,8 @@ static int divergence_case(void) {
     row q = p;
     q.x = filled(any_array(any_float(), SHAPE(rows, n)), -6, 6);
     ps_array out = any_array(PS_F64, SHAPE(rows)), none = {0};
-    int status = ps_softmax(PS_KL_DIVERGENCE, p.x, &(ps_softmax_options){1, 1, p.where, q.x, none},
-                            out, none);
+    int status = ps_softmax(PS_KL_DIVERGENCE, p.x,
+                            &(ps_softmax_options){1, 1, p.where, .second = q.x}, out, none);
     for (size_t i = 0; i < rows && !wild && !status; i++, q.first = p.first += n) {
         double expected = 0;
         sum_row(&p);
@@ -87,8 +88,9 @@ static int chosen_logprobs_case(void) {
     ps_array targets = filled(any_array(PS_I64, SHAPE(rows)), 0, (double)n);
     ps_array chosen = any_array(PS_F32, SHAPE(rows)), top = any_array(PS_F32, SHAPE(rows, k));
     ps_array ids = any_array(PS_I64, SHAPE(rows, k));
-    int status = ps_token_logprobs(r.x, targets, r.temperature, r.where, chosen);
-    status = status ? status : ps_top_logprobs(r.x, r.temperature, r.where, top, ids);
+    ps_softmax_options options = {.axes = 1, .temperature = r.temperature, .where = r.where};
+    int status = ps_token_logprobs(r.x, targets, &options, chosen);
+    status = status ? status : ps_top_logprobs(r.x, &options, top, ids);
     for (size_t i = 0; i < rows && !wild && !status; i++, r.first += n) {
         sum_row(&r);
         CHECK(is_close(get(&chosen, i), log_prob(&r, (size_t)get(&targets, i)), 4e-6, 1e-12));
@@ -127,7 +129,7 @@ static int cancelling_case(void) {
         set(&x, first + n - 1, -768);
         set(&b, first + n - 1, 1);
     }
-    int status = ps_softmax(PS_LOGSUMEXP, x, &(ps_softmax_options){1, 1, none, b, none}, out, none);
+    int status = ps_softmax(PS_LOGSUMEXP, x, &(ps_softmax_options){1, 1, .second = b}, out, none);
     for (size_t i = 0; i < rows && !wild && !status; i++)
         CHECK(get(&out, i) == -768);
     return status;
@@ -152,8 +154,8 @@ static int segments_case(void) {
                              SHAPE(op == PS_LOGSUMEXP ? segments : total, inner));
     ps_array beside =
         b.dtype || op == PS_SOFTMAX_AND_LSE ? any_array(PS_F32, SHAPE(segments, inner)) : none;
-    int status =
-        ps_softmax(op, r.x, &(ps_softmax_options){0x2, 1, r.where, b, lengths}, out, beside);
+    int status = ps_softmax(op, r.x, &(ps_softmax_options){0x2, 1, r.where, b, .lengths = lengths},
+                            out, beside);
     for (size_t i = 0, start = 0; i < segments * inner && !wild && !status; i++) {
         r.first = start * inner + i % inner;
         r.n = (size_t)get(&lengths, i / inner);
@@ -180,7 +182,7 @@ int softmax_case(void) {
     size_t outer = any_size(3), a = any_size(2), b = any_size(4500);
     size_t inner = pick(2) ? any_size(b > 100 ? 3 : 150) : 1;
     ps_softmax_op op = (ps_softmax_op)pick(PS_KL_DIVERGENCE);
-    row r = {.step = inner, .n = a * b, .temperature = op == PS_LOGSUMEXP ? 1 : ONE_OF(1, 0.7, 3)};
+    row r = {.step = inner, .n = a * b, .temperature = ONE_OF(1, 0.7, 3)};
     r.x = filled(any_array(any_float(), SHAPE(outer, a, b, inner)), -6, 6);
     if (pick(3) == 2)
         r.where = filled(any_array(PS_BOOL, SHAPE(outer, a, b, inner)), -1, 2);
@@ -188,11 +190,15 @@ int softmax_case(void) {
                                         : any_array(r.x.dtype, SHAPE(outer, inner));
     ps_softmax_options options = {
         .axes = 0x6, .temperature = setting(r.temperature), .where = r.where};
+    if (pick(4) == 3)
+        options.temperatures = filled(any_array(PS_F64, SHAPE(outer, inner)), 0.7, 3);
+    options.in_double = pick(8) == 7;
     bool has_lse = op == PS_SOFTMAX_AND_LSE || (op == PS_LOG_SOFTMAX && pick(2));
     ps_array lse = has_lse ? any_array(PS_F32, SHAPE(outer, inner)) : (ps_array){0};
     int status = ps_softmax(op, r.x, &options, out, lse);
     for (size_t i = 0; i < outer * inner && !wild && !status; i++) {
         r.first = i / inner * r.n * inner + i % inner;
+        r.temperature = options.temperatures.dtype ? get(&options.temperatures, i) : r.temperature;
         sum_row(&r);
         check_row(&r, op, &out, i);
         if (has_lse)

@@ -9,10 +9,9 @@ typedef struct {
     vec x_sum, y_sum, gap;
 } divergence_lanes;
 
-TEMPLATE divergence_lanes start_divergence(vec x_max, vec y_max) {
-    const temperature one = TEMPERATURE_ONE;
-    return (divergence_lanes){make_shifter(x_max, &one), make_shifter(y_max, &one), vzero(),
-                              vzero(), vzero()};
+TEMPLATE divergence_lanes start_divergence(vec x_max, vec y_max, const temperature *t) {
+    return (divergence_lanes){make_shifter(x_max, t), make_shifter(y_max, t), vzero(), vzero(),
+                              vzero()};
 }
 
 /* Adds two vectors of each row, which are x[0], y[0], x[1] and y[1] in turn. */
@@ -46,10 +45,11 @@ TEMPLATE void add_chunk(bool simple, divergence_lanes *s, const real *x, const r
             (vec[]){vload_up_to(x + i, n - i, none), vload_up_to(y + i, n - i, none), none, none});
 }
 
-static divergence_sums diverge_chunk(const double *x, const double *y, size_t n) {
+static divergence_sums diverge_chunk(const double *x, const double *y, size_t n,
+                                     const temperature *t) {
     double x_max = row_max(x, n), y_max = row_max(y, n);
-    divergence_lanes s = start_divergence(vsplat(x_max), vsplat(y_max));
-    if (x_max < INFINITY && y_max < INFINITY)
+    divergence_lanes s = start_divergence(vsplat(x_max), vsplat(y_max), t);
+    if (is_simple(t, x_max) && is_simple(t, y_max))
         add_chunk(true, &s, x, y, n);
     else
         add_chunk(false, &s, x, y, n);
@@ -63,7 +63,7 @@ TEMPLATE vec column_of(const matrix *m, size_t rows, size_t column, size_t n) {
 }
 
 static void diverge_in_lanes(const matrix *all_x, const matrix *all_y, size_t all_rows, size_t n,
-                             divergence_sums *sums) {
+                             const temperature *t, divergence_sums *sums) {
     for (size_t first = 0; first < all_rows; first += LANES) {
         matrix x = submatrix(all_x, first, 0), y = submatrix(all_y, first, 0);
         size_t rows = min_size(all_rows - first, LANES);
@@ -72,7 +72,7 @@ static void diverge_in_lanes(const matrix *all_x, const matrix *all_y, size_t al
             x_max = vmax(x_max, column_of(&x, rows, i, n));
             y_max = vmax(y_max, column_of(&y, rows, i, n));
         }
-        divergence_lanes s = start_divergence(x_max, y_max);
+        divergence_lanes s = start_divergence(x_max, y_max, t);
         for (size_t i = 0; i < n; i += 2)
             add_divergence(false, &s,
                            (vec[]){column_of(&x, rows, i, n), column_of(&y, rows, i, n),

@@ -2,6 +2,7 @@
 #ifndef PS_KERNELS_SOFTMAX_TYPES_H
 #define PS_KERNELS_SOFTMAX_TYPES_H
 
+#include "runtime/fp_mode.h"
 #include "runtime/layout.h"
 #include "tuning.h"
 
@@ -57,6 +58,11 @@ typedef enum {
 
 static inline bool is_softmax(int op) { return op == PS_SOFTMAX || op == PS_SOFTMAX_AND_LSE; }
 
+/* A log-probability near 0 may be subnormal, but a probability that small is allowed to be 0. */
+static inline fp_mode_name fp_mode_for(ps_softmax_op op, ps_dtype real) {
+    return is_softmax(op) && real == PS_F32 ? FP_FLUSH : FP_IEEE;
+}
+
 /* Exponentials that wait in a buffer, to be multiplied by a factor on their way out. */
 typedef struct {
     void *from, *to;
@@ -96,7 +102,8 @@ typedef struct {
     double max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], largest[SHORT_BATCH];
 } weighted_sums;
 
-/* With dx = x - x_max and dy likewise: the sums of exp(dx), of exp(dy) and of exp(dx) (dx - dy). */
+/* With dx = (x - x_max) / temperature and dy likewise: the sums of exp(dx), of exp(dy) and of
+ * exp(dx) (dx - dy). */
 typedef struct {
     double x_max, y_max, x_sum, y_sum, gap;
 } divergence_sums;
@@ -177,8 +184,9 @@ typedef struct {
     void (*weighted_logs)(const weighted_sums *sums, size_t rows, double *logs, double *signs);
     /* Only for double too. The first takes one short row, or many that lie in lanes. */
     void (*diverge_in_lanes)(const matrix *x, const matrix *y, size_t rows, size_t n,
-                             divergence_sums *sums);
-    divergence_sums (*diverge_chunk)(const double *x, const double *y, size_t n);
+                             const temperature *t, divergence_sums *sums);
+    divergence_sums (*diverge_chunk)(const double *x, const double *y, size_t n,
+                                     const temperature *t);
 } real_kernels;
 
 #endif

@@ -1,29 +1,26 @@
-/* The C API of pysoftmax: plain C11, no Python. It is private to the package.
+/* The core of pysoftmax: plain C11, no Python. It is private; pysoftmax.h is the public part.
  *
  * The caller vouches for the shapes and element types given below, and that an output overlaps no
  * input, except that ps_softmax works in place. Any strides, alignment and values are safe. Every
  * function is thread-safe, and changes nothing if it fails. */
-#ifndef PYSOFTMAX_H
-#define PYSOFTMAX_H
+#ifndef PS_CORE_H
+#define PS_CORE_H
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef _WIN32
+#define PS_API __declspec(dllexport)
+#else
+#define PS_API __attribute__((visibility("default")))
+#endif
+#include "../pysoftmax/include/pysoftmax.h"
 #include "basics.h"
 
-typedef enum {
-    PS_OK = 0,
-    PS_NO_MEMORY = -1,
-    PS_NAN_LOGITS = -2,
-    PS_NO_CANDIDATE = -3,
-    PS_BAD_WEIGHTS = -4,
-    PS_BAD_DRAFT = -5,
-    PS_BAD_ID = -6,
-    PS_BAD_COUNT = -7,
-    PS_BAD_SHAPE = -8,
-    PS_FREED = -9
-} ps_status;
+/* One of pysoftmax.h's, or one of these. */
+typedef int ps_status;
+enum { PS_BAD_DRAFT = -20, PS_BAD_ID = -21, PS_BAD_COUNT = -22, PS_FREED = -23 };
 
 /* Frees the scratch memory that is kept between calls. */
 void ps_free_scratch(void);
@@ -56,20 +53,28 @@ typedef struct {
     ps_array where;
     ps_array second; /* factors for PS_LOGSUMEXP, or the other logits that PS_KL_DIVERGENCE needs */
     ps_array lengths; /* integers that cut the one axis of a row into segments */
+    /* Floats in the place of `temperature`, in the shape of a reduced result without kept axes. */
+    ps_array temperatures;
+    bool in_double; /* whatever the type of x */
 } ps_softmax_options;
 
 /* The last three operations reduce: they drop a row's axes, or leave one entry for each segment, or
  * for the row. So does `extra`, which takes the log-sum-exps of PS_SOFTMAX_AND_LSE and, if it is
  * given, those of PS_LOG_SOFTMAX or the signs of a PS_LOGSUMEXP with factors. */
 int ps_softmax(int op, ps_array x, const ps_softmax_options *options, ps_array out, ps_array extra);
-/* logits (..., V), integer targets (...) -> out (...), which is 0 for a target outside [0, V). */
-int ps_token_logprobs(ps_array logits, ps_array targets, double temperature, ps_array where,
+/* These two take the last axis, and no second array or lengths.
+ * logits (..., V), integer targets (...) -> out (...), which is 0 for a target outside [0, V). An
+ * axis of size 1 in the logits may be longer in the other two. */
+int ps_token_logprobs(ps_array logits, ps_array targets, const ps_softmax_options *options,
                       ps_array out);
 /* logits (..., V) -> out and int64 ids, both (..., k) with k <= V. */
-int ps_top_logprobs(ps_array logits, double temperature, ps_array where, ps_array out,
-                    ps_array ids);
+int ps_top_logprobs(ps_array logits, const ps_softmax_options *options, ps_array out, ps_array ids);
 
 /* Attention */
+
+/* Some users fold a batch into the heads, so this is generous. It limits a head's size too. */
+#define PS_MOST_HEADS ((size_t)1 << 22)
+#define PS_MOST_TOKENS ((size_t)1 << 31)
 
 typedef enum { PS_FLOAT32, PS_INT16, PS_INT8, PS_BFLOAT16, PS_FLOAT16, PS_PRECISIONS } ps_precision;
 
@@ -150,8 +155,10 @@ int ps_cache_load(ps_cache *cache, int format, const ps_cache_counts *counts, co
 
 /* weights (..., V) -> float64 out (..., V) and a status for each row in ids (...). */
 int ps_cdf(ps_array weights, ps_array out, ps_array ids);
+/* Draws in turn each follow their own u. In any way, they only have the same distribution. */
+typedef enum { PS_WITH_REPLACEMENT, PS_IN_TURN, PS_IN_ANY_WAY } ps_replacement;
 /* weights (..., V) -> ids, of u's shape: (...) and any further axes. */
-int ps_categorical(ps_array weights, ps_array u, int replace, ps_array ids);
+int ps_categorical(ps_array weights, ps_array u, ps_replacement how, ps_array ids);
 /* target (..., n + 1, V), tokens (..., n), draft (..., n, V or fewer), u (..., n + 1) -> ids like
  * u. A row that fails also holds its status at the step that did. */
 int ps_verify_draft(ps_array target, ps_array tokens, ps_array draft, ps_array u, ps_array ids);
@@ -256,8 +263,8 @@ int ps_sampler_reset(ps_sampler *sampler, ps_array prompt, ps_sampler_change *ch
 int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus,
                       ps_sampler_change *change);
 int ps_sampler_rewind(ps_sampler *sampler, int64_t count, ps_sampler_change *change);
-/* One row of logits -> float32 or float64 probs. */
-/* With `as_logs` they are log-probabilities, which stay finite where a probability rounds to 0. */
+/* One row of logits -> float32 or float64 probs. With `as_logs` they are log-probabilities, which
+ * stay finite where a probability rounds to 0. */
 int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, int as_logs,
                      ps_array probs);
 /* B distinct samplers, logits (B, V) -> ids. All accept their tokens, or none does. Where u is NaN,
