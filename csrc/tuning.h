@@ -158,9 +158,12 @@ enum { WEIGHTS_PER_DRAW_IN_TURN = 48, MOST_ALWAYS_IN_TURN = 256 };
 enum {
     /* Rounding. Rows up to this long lie one to a lane, so that no step crosses lanes. */
     SHORT_ROW = 64,
-    /* Rounding. Up to this length the steps across lanes would cost as much as the rest, so many
-     * rows share them. vlog_of_sums allows no more than 360. */
-    MEDIUM_ROW = 360,
+    /* Rounding. Several rows of up to this length stay in the cache while they are in flight. */
+    MEDIUM_ROW = 4096,
+    /* Rounding. Their small sums restart after each block of this many terms. */
+    MEDIUM_BLOCK = 512,
+    /* Medium rows that lie side by side stay one to a lane up to this length, within one block. */
+    LONGEST_IN_LANES = 360,
     /* Rounding. A chunk of a long row stays in the cache between finding its maximum and its
      * exponentials. Shorter chunks lose more time to their sums across lanes. */
     CHUNK = 4096,
@@ -173,6 +176,8 @@ enum {
 
     /* A strip has about this many elements, to spread the cost of finding it and stay cached. */
     STRIP_ELEMENTS = 2048,
+    /* Medium rows that need no buffer come in longer strips, whose ends have none in flight. */
+    FLIGHT_ELEMENTS = 128 << 10,
     /* Rows that interleave in memory are taken this many at a time, to use whole cache lines. */
     INTERLEAVED_STRIP = 64,
     /* Fewer short rows than this are not worth transposing into lanes. */
@@ -197,7 +202,7 @@ enum {
     /* How far ahead kernels fetch where the CPU does not foresee their reads: along rows that lie
      * in lanes, through medium rows, and among scattered rows of up to MOST_FETCHED_ROW_BYTES. */
     LANES_AHEAD_BYTES = 512,
-    MEDIUM_AHEAD_BYTES = 8 << 10,
+    MEDIUM_AHEAD_BYTES = 2 << 10,
     ROWS_AHEAD = 24,
     MOST_FETCHED_ROW_BYTES = 1024,
     /* Scaling a row of this many vectors repays the step that aligns them. */

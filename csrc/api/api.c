@@ -1,7 +1,5 @@
 /* The public C API of pysoftmax.h. It checks its arguments, and describes them to the core. */
 #include "kernels/table.h"
-#include "runtime/arena.h"
-#include "runtime/fp_mode.h"
 #include "sampling/settings.h"
 
 #define MOST_ELEMENTS ((size_t)1 << 40)
@@ -19,61 +17,66 @@ const char *ps_status_text(int status) {
     return status <= PS_OK && status >= PS_BAD_SETTING ? texts[-status] : "unknown status";
 }
 
-/* A contiguous array of three axes, with room for its own sizes. */
-typedef struct {
-    ps_array array;
-    intptr_t shape[3], strides[3];
-    size_t bytes;
-} block;
-
-static ps_status describe(block *b, const void *data, ps_dtype dtype, size_t outer, size_t rows,
-                          size_t n) {
-    size_t size = (size_t)dtype_size(dtype), sheet = size_product(rows, n);
-    size_t count = size_product(outer, sheet);
-    if (max_size(max_size(rows, n), max_size(sheet, count)) > MOST_ELEMENTS)
+/* Every array here is contiguous, and has three axes. */
+TEMPLATE ps_status check(const void *data, size_t outer, size_t rows, size_t n) {
+    double sheet = (double)rows * (double)n;
+    if (max_size(rows, n) > MOST_ELEMENTS || sheet * (double)max_size(outer, 1) > MOST_ELEMENTS)
         return PS_BAD_SHAPE;
-    *b = (block){{(void *)data, dtype, 3, b->shape, b->strides},
-                 {(intptr_t)outer, (intptr_t)rows, (intptr_t)n},
-                 {(intptr_t)(sheet * size), (intptr_t)(n * size), (intptr_t)size},
-                 count * size};
-    return count && !data ? PS_BAD_POINTER : PS_OK;
+    return outer && rows && n && !data ? PS_BAD_POINTER : PS_OK;
 }
 
-static bool overlap(const block *a, const block *b) {
-    uintptr_t first = (uintptr_t)a->array.data, second = (uintptr_t)b->array.data;
-    return a->bytes && b->bytes && first < second + b->bytes && second < first + a->bytes;
+/* The description lasts until the end of the block. */
+#define DESCRIBE(data, dtype, outer, rows, n)                                                      \
+    ((ps_array){(void *)(data), dtype, 3, (intptr_t[]){outer, rows, n},                            \
+                (intptr_t[]){(rows) * (n) * dtype_size(dtype), (n) * dtype_size(dtype),            \
+                             dtype_size(dtype)}})
+
+TEMPLATE bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+    uintptr_t first = (uintptr_t)a, second = (uintptr_t)b;
+    return a_bytes && b_bytes && first < second + b_bytes && second < first + a_bytes;
 }
 
 /* Softmax */
 
-/* A loop that calls us for each short row has no time for the planning of a job. */
-TEMPLATE void run_short_row(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t n) {
+enum { LONGEST_UNPLANNED = 1024 };
+
+/* A loop that calls us for each row has no time for the planning of a job. */
+TEMPLATE void run_one_row(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t n) {
     static const temperature one = TEMPERATURE_ONE;
-    const kernel_table *table = current_kernels();
-    double results[ROW_RESULTS];
-    size_t size = (size_t)dtype_size(dtype);
-    uint64_t callers_mode = fp_mode_enter(fp_mode_for(op, dtype));
-    (dtype == PS_F64 ? table->f64 : table->f32)->short_row(op, x, n, &one, out, results, 0);
-    fp_mode_leave(callers_mode);
+    const real_kernels *k = dtype == PS_F64 ? current_kernels()->f64 : current_kernels()->f32;
+    double results[ROW_RESULTS], kept[LONGEST_UNPLANNED];
+    ptrdiff_t size = dtype_size(dtype);
+    uint64_t callers_mode = fp_mode_get();
+    bool switches = !is_fp_mode(callers_mode, fp_mode_for(op, dtype));
+    if (switches)
+        fp_mode_set(fp_mode_for(op, dtype));
+    if (n <= SHORT_ROW) {
+        k->short_row(op, x, n, &one, out, results, 0);
+    } else {
+        matrix from = {(char *)x, dtype, 0, size, NULL}, to = {out, dtype, 0, size, NULL};
+        k->medium_rows(op, &(medium_job){from, to, 1, &n, kept, 0}, &one, results);
+    }
+    if (switches)
+        fp_mode_set(callers_mode);
     if (op == PS_LOGSUMEXP)
-        memcpy(out, (char *)results + REDUCED * size, size);
+        memcpy(out, (char *)results + REDUCED * size, (size_t)size);
 }
 
 TEMPLATE int run_rows(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t rows,
                       size_t n) {
-    bool reduces = op == PS_LOGSUMEXP;
-    block from, to;
-    ps_status status = describe(&from, x, dtype, 1, rows, n);
-    if (status || (status = describe(&to, out, dtype, 1, rows, reduces ? 1 : n)))
+    size_t size = (size_t)dtype_size(dtype), width = op == PS_LOGSUMEXP ? 1 : n;
+    ps_status status = check(x, 1, rows, n);
+    if (status || (status = check(out, 1, rows, width)))
         return status;
-    if (overlap(&from, &to) && (reduces || x != out))
+    if (overlap(x, rows * n * size, out, rows * width * size) && (op == PS_LOGSUMEXP || x != out))
         return PS_BAD_POINTER;
-    if (rows == 1 && n && n <= SHORT_ROW) {
-        run_short_row(op, dtype, x, out, n);
+    if (rows == 1 && n && n <= LONGEST_UNPLANNED && ((uintptr_t)x | (uintptr_t)out) % size == 0) {
+        run_one_row(op, dtype, x, out, n);
         return PS_OK;
     }
     static const ps_softmax_options last_axis = {.axes = 1, .temperature = 1};
-    return ps_softmax(op, from.array, &last_axis, to.array, (ps_array){0});
+    return ps_softmax(op, DESCRIBE(x, dtype, 1, rows, n), &last_axis,
+                      DESCRIBE(out, dtype, 1, rows, width), (ps_array){0});
 }
 
 #define DEFINE_ROWS(function, op, real, dtype)                                                     \
@@ -91,8 +94,7 @@ DEFINE_ROWS(ps_logsumexp_f64, PS_LOGSUMEXP, double, PS_F64)
 
 /* From logits with these settings, or from weights if there are none. */
 static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, double u) {
-    block row;
-    ps_status status = describe(&row, x, dtype, 1, 1, n);
+    ps_status status = check(x, 1, 1, n);
     if (status || !n || (settings && n > INT32_MAX))
         return status ? status : PS_BAD_SHAPE;
     if (!(u >= 0 && u <= 1))
@@ -104,9 +106,10 @@ static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, d
         options.settings[i] = (ps_array){.data = &settings[i], .dtype = PS_F64};
     }
     int64_t id;
+    ps_array row = DESCRIBE(x, dtype, 1, 1, n);
     ps_array number = {.data = &u, .dtype = PS_F64}, ids = {.data = &id, .dtype = PS_I64};
-    status = settings ? ps_sample(row.array, &options, number, ids, (ps_array){0}, (ps_array){0})
-                      : ps_categorical(row.array, number, PS_WITH_REPLACEMENT, ids);
+    status = settings ? ps_sample(row, &options, number, ids, (ps_array){0}, (ps_array){0})
+                      : ps_categorical(row, number, PS_WITH_REPLACEMENT, ids);
     return status ? status : id;
 }
 
@@ -130,19 +133,22 @@ int ps_attention_f32(const float *q, const float *k, const float *v, float *out,
     if (max_size(max_size(heads, kv_heads), dim) > PS_MOST_HEADS ||
         max_size(queries, keys) > PS_MOST_TOKENS || (kv_heads ? heads % kv_heads : heads))
         return PS_BAD_SHAPE;
-    enum { Q, OUT, K, V, ARRAYS };
-    const float *data[ARRAYS] = {q, out, k, v};
-    block b[ARRAYS];
-    for (int i = 0; i < ARRAYS; i++) {
-        ps_status status =
-            describe(&b[i], data[i], PS_F32, i < K ? heads : kv_heads, i < K ? queries : keys, dim);
-        if (status)
-            return status;
+    size_t out_bytes = heads * queries * dim * sizeof *out;
+    const float *inputs[] = {q, k, v};
+    ps_status status = check(out, heads, queries, dim);
+    for (int i = 0; i < 3 && !status; i++) {
+        size_t count = i ? kv_heads : heads, tokens = i ? keys : queries;
+        status = check(inputs[i], count, tokens, dim);
+        if (!status && overlap(out, out_bytes, inputs[i], count * tokens * dim * sizeof *out))
+            status = PS_BAD_POINTER;
     }
-    if (overlap(&b[OUT], &b[Q]) || overlap(&b[OUT], &b[K]) || overlap(&b[OUT], &b[V]))
-        return PS_BAD_POINTER;
+    if (status)
+        return status;
     if (!isfinite(scale))
         return PS_BAD_SETTING;
     ps_attention_options options = {.scale = scale, .left = -1, .right = causal ? 0 : -1};
-    return ps_attention(b[Q].array, b[K].array, b[V].array, &options, b[OUT].array, (ps_array){0});
+    return ps_attention(DESCRIBE(q, PS_F32, heads, queries, dim),
+                        DESCRIBE(k, PS_F32, kv_heads, keys, dim),
+                        DESCRIBE(v, PS_F32, kv_heads, keys, dim), &options,
+                        DESCRIBE(out, PS_F32, heads, queries, dim), (ps_array){0});
 }

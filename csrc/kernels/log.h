@@ -4,10 +4,10 @@
 
 #include "kernels/exp.h"
 
-/* log(high + low) for a sum from 1 up to `terms`, which is at most 360, within 4 units of the last
- * place also near 1. It is 0 for a sum of 0, as log_of_sum is. */
+/* log(high + low) for a sum from 1 up to `terms`, which is at most 46,000, within 4 units of the
+ * last place also near 1. It is 0 for a sum of 0, as log_of_sum is. */
 TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec low[], vec logs[]) {
-    static const int halvings[] = {4, 2, 1, 1};
+    static const int halvings[] = {8, 4, 2, 1};
     const real root_half = (real)0.7071067811865476;
     vec sum[ABREAST], m[ABREAST], n[ABREAST], f[ABREAST], z[ABREAST], square[ABREAST];
     EACH(j, count) {

@@ -33,16 +33,14 @@ static inline void fp_mode_set(uint64_t mode) { fesetround((int)mode); }
 #define FP_FLAGS 0
 #endif
 
-/* Setting the mode takes as long as a short row's softmax, and it is often right already. */
-static inline void fp_mode_leave(uint64_t callers) {
-    if ((fp_mode_get() ^ callers) & ~(uint64_t)FP_FLAGS)
-        fp_mode_set(callers);
+static inline bool is_fp_mode(uint64_t current, fp_mode_name mode) {
+    return (current & ~(uint64_t)FP_FLAGS) == mode;
 }
 
-/* Returns the mode to hand to fp_mode_leave, or to fp_mode_set, which restores the flags too. */
+/* Returns the mode to hand back to fp_mode_set afterwards. */
 static inline uint64_t fp_mode_enter(fp_mode_name mode) {
     uint64_t callers = fp_mode_get();
-    fp_mode_leave(mode);
+    fp_mode_set(mode);
     return callers;
 }
 

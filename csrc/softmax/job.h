@@ -47,7 +47,7 @@ typedef struct {
 
 typedef struct {
     char *values, *biases, *second;
-    char *kept;        /* for rows_in_lanes */
+    char *kept;        /* for rows_in_lanes and medium_rows */
     char *row_results; /* of rows that are taken whole */
     exp_sums *chunk_sums, *row_sums;
     double *chunk_weights; /* exp(d) of each chunk's maximum */
@@ -77,6 +77,10 @@ static inline size_t element_size(const softmax_job *job) {
 
 static inline size_t chunk_length(const softmax_job *job, size_t chunk) {
     return min_size(job->elements.count - chunk * CHUNK, CHUNK);
+}
+
+static inline size_t kept_pitch(const softmax_job *job) {
+    return round_up(job->pitch, 2 * MAX_LANES);
 }
 
 static inline matrix buffered_rows(const softmax_job *job, char *buffer) {

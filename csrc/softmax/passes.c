@@ -125,7 +125,8 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
         size_t lengths[MAX_STRIP];
         for (size_t row = 0; row < s->rows; row++)
             lengths[row] = n;
-        k->medium_rows(job->op, &x, s->rows, lengths, &job->temperature, &to, w->row_results);
+        medium_job rows = {x, to, s->rows, lengths, w->kept, kept_pitch(job)};
+        k->medium_rows(job->op, &rows, &job->temperature, w->row_results);
     } else {
         for (size_t row = 0; row < s->rows; row++)
             k->short_row(job->op, matrix_row(&x, row), n, &job->temperature, matrix_row(&to, row),

@@ -86,7 +86,7 @@ static void plan_access(softmax_job *job, size_t least_run) {
     if (has_short_rows(job))
         job->in_lanes = rows->count >= LEAST_TRANSPOSED;
     else
-        job->in_lanes = job->elements.count <= MEDIUM_ROW && !has_second(job) &&
+        job->in_lanes = job->elements.count <= LONGEST_IN_LANES && !has_second(job) &&
                         rows->run >= MAX_LANES && lies_in_lanes(job, X);
     find_direct_operands(job);
 }
@@ -100,6 +100,11 @@ static bool interleaves(const softmax_job *job, operand which) {
     return llabs(job->rows.run_strides[which]) < llabs(job->elements.run_strides[which]);
 }
 
+bool flies_in_place(const softmax_job *job) {
+    return !job->in_lanes && !has_second(job) && job->direct_in &&
+           (job->direct_out || job->result == PER_ROW);
+}
+
 static size_t rows_wanted(const softmax_job *job) {
     /* With no buffer to fill, a strip can be larger. It holds whole groups of vectors. */
     size_t n = job->elements.count;
@@ -110,7 +115,9 @@ static size_t rows_wanted(const softmax_job *job) {
     size_t wanted;
     if (has_short_rows(job))
         wanted = n <= SHORT_ROW / 2 ? MAX_STRIP : MAX_STRIP / 2;
-    else if (n <= MEDIUM_ROW)
+    else if (n <= MEDIUM_ROW && flies_in_place(job))
+        wanted = min_size(FLIGHT_ELEMENTS / n, MAX_STRIP);
+    else if (n <= LONGEST_IN_LANES)
         wanted = round_up(ceil_div(STRIP_ELEMENTS, n), MAX_LANES);
     else
         wanted = ceil_div(STRIP_ELEMENTS, n);

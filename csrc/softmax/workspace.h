@@ -2,19 +2,22 @@
 #ifndef PS_SOFTMAX_WORKSPACE_H
 #define PS_SOFTMAX_WORKSPACE_H
 
+#include "softmax/strips.h"
 #include "softmax/top.h"
 
 static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
     size_t size = element_size(job), chunks = size_product(job->strip_rows, job->chunks);
-    size_t lines = job->in_lanes  ? job->elements.count
-                   : job->streams ? chunks + 1
-                                  : job->strip_rows;
+    size_t lines = job->in_lanes         ? job->elements.count
+                   : job->streams        ? chunks + 1
+                   : flies_in_place(job) ? 1
+                                         : job->strip_rows;
     size_t buffer = max_size(lines * job->pitch, SHORT_ROW);
     softmax_workspace w;
     w.values = arena_take(a, buffer, size);
     w.biases = arena_take(a, job->arrays[WHERE].dtype ? buffer : 0, size);
     w.second = arena_take(a, has_second(job) ? buffer : 0, size);
-    w.kept = arena_take(a, job->in_lanes ? job->elements.count * LANE_GROUP : 0, size);
+    size_t kept = job->in_lanes ? job->elements.count * LANE_GROUP : MEDIUM_LINES * kept_pitch(job);
+    w.kept = arena_take(a, kept, size);
     w.row_results = arena_take(a, ROW_RESULTS, size);
     w.chunk_sums = arena_take(a, chunks, sizeof(exp_sums));
     w.chunk_weights = arena_take(a, chunks, sizeof(double));

@@ -180,7 +180,7 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
 
 static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperature *t, void *kept,
                           void *results) {
-    assert(r->length <= MEDIUM_ROW);
+    assert(r->length <= LONGEST_IN_LANES);
     assert(!results || (r->runs == 1 && r->rows <= SHORT_BATCH));
     row_vector vectors[ABREAST];
     lane_group g = {vectors,

@@ -1,127 +1,217 @@
-/* The softmax of rows that are a few vectors long. Lanes run along a row, but the steps across
- * lanes, which would cost as much as the rest, are taken for LANES rows at once. */
+/* The softmax of rows that stay in the cache, with lanes along a row. Four rows are in flight:
+ *
+ *     row + 1      its maximum is found
+ *     row          its exponentials are taken, and kept
+ *     row - 1      they are summed
+ *     row - lag    its results are written
+ *
+ * One loop does all four, so memory is never idle, and no step waits for another. */
 #ifndef PS_KERNELS_SOFTMAX_MEDIUM_H
 #define PS_KERNELS_SOFTMAX_MEDIUM_H
 
 #include "kernels/softmax/short.h"
 
-/* Lane i of the result is the maximum, or the sum, of rows[i]. */
-TEMPLATE vec reduce_each(vec rows[LANES], bool max) {
-    vtranspose(rows);
+enum { PAIR = 2 * LANES };
+
+/* The sum by halves, which is the order that lanes.h imitates. */
+TEMPLATE real sum_by_halves(vec a) {
+    real lanes[LANES];
+#ifdef PS_DOUBLE
+    vstore(lanes, a);
     UNROLL
-    for (int half = LANES / 2; half; half /= 2) {
-        UNROLL
-        for (int i = 0; i < half; i++)
-            rows[i] = max ? vmax(rows[i], rows[i + half]) : vadd(rows[i], rows[i + half]);
-    }
-    return rows[0];
+    for (int half = LANES / 2; half; half /= 2)
+        EACH(i, half)
+            lanes[i] += lanes[i + half];
+#else
+    UNROLL
+    for (int half = LANES / 2; half; half /= 2)
+        a = vadd(a, vswap_lanes(a, half));
+    vstore(lanes, a);
+#endif
+    return lanes[0];
 }
 
-TEMPLATE vec max_by_lane(const real *x, size_t n) {
-    assert(n >= 4 * LANES);
-    vec max = max_of_four(x + n - 4 * LANES);
-    for (size_t i = 0; i + 4 * LANES < n; i += 4 * LANES)
-        max = vmax(max, max_of_four(x + i));
-    return max;
-}
+typedef enum { FIND_MAX = 1, EXPONENTIATE = 2, SUM = 4, WRITE = 8, ALL_STEPS = 15 } row_steps;
 
-/* A row's sums so far. A softmax's own adds its terms in pairs, but a log must not lose a tiny term
- * beside the maximum's 1. */
+/* What is known about each row. A row's exponentials are kept in one of MEDIUM_LINES lines. */
 typedef struct {
-    exact_sum paired, single;
-    vec moment;
-} lane_totals;
+    const medium_job *job;
+    const temperature *t;
+    real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], moment[SHORT_BATCH];
+    real *results;
+} flight;
 
-/* Takes one or two vectors of a row, the last of which has `last` elements. A softmax stores them.
- * Four at a time were no faster, since the next row overlaps with this one anyway.
- */
+/* A log is found for a vector of rows at once, so its rows wait longer. */
+TEMPLATE size_t lag_of(ps_softmax_op op) {
+    return is_softmax(op) ? 2 : op == PS_LOG_SOFTMAX ? LANES + 1 : 1;
+}
+
+TEMPLATE real *kept_line(const flight *f, size_t row) {
+    return (real *)f->job->kept + row % MEDIUM_LINES * f->job->pitch;
+}
+
+/* Takes one or two vectors, the last of which has `last` elements, and keeps a whole pair. */
 TEMPLATE void exp_step(ps_softmax_op op, bool simple, int vectors, size_t last, const real *x,
-                       const shifter *s, real *to, lane_totals *sums) {
-    vec d[2], e[2];
+                       const shifter *s, real *kept, vec *moment) {
+    vec d[2], e[2] = {vzero(), vzero()};
     EACH(j, vectors)
         e[j] = d[j] = shifted(
             s, vload_up_to(x + j * LANES, j + 1 < vectors ? LANES : last, vminus_inf()), simple);
     vexp_each(vectors, e);
-    EACH(j, vectors) {
-        if (is_softmax(op))
-            vstore_up_to(to + j * LANES, e[j], j + 1 < vectors ? LANES : last);
-        if (op == PS_ENTROPY)
-            sums->moment = vadd(sums->moment, moment_term(d[j], e[j]));
-        if (op != PS_SOFTMAX)
-            exact_add(&sums->single, e[j]);
-        if (j % 2 || j + 1 == vectors)
-            exact_add(&sums->paired, j % 2 ? vadd(e[j - 1], e[j]) : e[j]);
+    EACH(j, 2) {
+        vstore(kept + j * LANES, e[j]);
+        if (op == PS_ENTROPY && j < vectors)
+            *moment = vadd(*moment, moment_term(d[j], e[j]));
     }
 }
 
-TEMPLATE exact_sum sum_by_lane(ps_softmax_op op, bool simple, const real *x, size_t n,
-                               const shifter *s, real *to, vec *moment) {
-    lane_totals sums = {exact_zero(), exact_zero(), vzero()};
-    for (; n >= 2 * LANES; n -= 2 * LANES, x += 2 * LANES, to += 2 * LANES) {
-        for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
-            PREFETCH_TO_L2((uintptr_t)x + MEDIUM_AHEAD_BYTES + byte);
-            PREFETCH_TO_L2((uintptr_t)to + MEDIUM_AHEAD_BYTES + byte);
-        }
-        exp_step(op, simple, 2, LANES, x, s, to, &sums);
-    }
-    EACH(j, 2)
-        if (ceil_div(n, LANES) == (size_t)j + 1)
-            exp_step(op, simple, j + 1, n - (size_t)j * LANES, x, s, to, &sums);
-    *moment = op == PS_SOFTMAX_AND_LSE ? loss_of(sums.paired, sums.single) : sums.moment;
-    return is_softmax(op) ? sums.paired : sums.single;
-}
-
-TEMPLATE void medium_band(ps_softmax_op op, matrix x, size_t rows, const size_t *lengths,
-                          const temperature *t, matrix to, real *results) {
-    vec highs[LANES], lows[LANES], lane_moments[LANES];
-    real max[LANES], high[LANES], low[LANES], moment[LANES] = {0};
-    for (size_t row = 0; row < LANES; row++)
-        highs[row] =
-            row < rows ? max_by_lane((const real *)matrix_row(&x, row), lengths[row]) : vzero();
-    vstore(max, reduce_each(highs, true));
-
-    for (size_t row = 0; row < rows; row++) {
-        const real *from = (const real *)matrix_row(&x, row);
-        real *into = (real *)matrix_row(&to, row);
-        shifter s = make_shifter(vsplat(max[row]), t);
-        exact_sum sum =
-            is_simple(t, max[row])
-                ? sum_by_lane(op, true, from, lengths[row], &s, into, &lane_moments[row])
-                : sum_by_lane(op, false, from, lengths[row], &s, into, &lane_moments[row]);
-        highs[row] = exact_high(sum);
-        lows[row] = sum.low;
-    }
-    for (size_t row = rows; row < LANES; row++)
-        highs[row] = lows[row] = lane_moments[row] = vzero();
-    /* The high parts add up exactly while the sum is near 1, which is where its log needs that. */
-    vstore(high, reduce_each(highs, false));
-    vstore(low, reduce_each(lows, false));
-    if (op == PS_ENTROPY || op == PS_SOFTMAX_AND_LSE)
-        vstore(moment, reduce_each(lane_moments, false));
-
-    real inverse[LANES];
-    vstore(inverse, inverse_of_sum(vload(high), vload(low)));
-    for (size_t row = 0; row < rows && is_softmax(op); row++)
-        scale_from((real *)matrix_row(&to, row), 0, lengths[row], vsplat(inverse[row]));
+/* A softmax adds its terms in pairs, but a log must not lose a tiny term beside the maximum's 1. */
+TEMPLATE void sum_step(ps_softmax_op op, const real *kept, exact_sum *paired, exact_sum *single) {
+    exact_add(paired, vadd(vload(kept), vload(kept + LANES)));
     if (op != PS_SOFTMAX)
-        finish_vector(op, MEDIUM_ROW, vload(max), vload(high), vload(low), vload(moment), results);
-    for (size_t row = 0; row < rows && op == PS_LOG_SOFTMAX; row++)
-        log_probs(matrix_row(&x, row), lengths[row], max[row], t, results[LOG_SUMS + row],
-                  matrix_row(&to, row));
+        EACH(j, 2)
+            exact_add(single, vload(kept + j * LANES));
 }
 
-static void medium_rows(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
-                        const temperature *t, const matrix *to, void *results) {
-    assert(rows <= SHORT_BATCH && is_c_array(x, 0, REAL_DTYPE) && is_c_array(to, 0, REAL_DTYPE));
-    for (size_t row = 0; row < rows; row += LANES) {
-        matrix from = submatrix(x, row, 0), into = submatrix(to, row, 0);
-        if (op == PS_SOFTMAX)
-            medium_band(PS_SOFTMAX, from, min_size(rows - row, LANES), lengths + row, t, into,
-                        (real *)results + row);
-        else
-            medium_band(op, from, min_size(rows - row, LANES), lengths + row, t, into,
-                        (real *)results + row);
+/* A summed row's way out: exp(d) times the sum's inverse, or d minus its log. */
+typedef struct {
+    const real *from;
+    real *to;
+    shifter s;
+    vec by;
+} outlet;
+
+TEMPLATE outlet outlet_of(ps_softmax_op op, const flight *f, size_t row) {
+    return (outlet){is_softmax(op) ? kept_line(f, row) : (real *)matrix_row(&f->job->x, row),
+                    (real *)matrix_row(&f->job->to, row), make_shifter(vsplat(f->max[row]), f->t),
+                    is_softmax(op) ? inverse_of_sum(vsplat(f->high[row]), vsplat(f->low[row]))
+                                   : vsplat(f->results[LOG_SUMS + row])};
+}
+
+TEMPLATE vec result_at(ps_softmax_op op, bool simple, const outlet *out, size_t i) {
+    vec from = vload(out->from + i);
+    return is_softmax(op) ? vmul(from, out->by) : vsub(shifted(&out->s, from, simple), out->by);
+}
+
+/* Takes these steps, each on its own row as the table above says. Those rows have n elements. */
+TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *f, size_t row,
+                        size_t n) {
+    bool writes = steps & WRITE && op <= PS_LOG_SOFTMAX;
+    const real *next = steps & FIND_MAX ? (real *)matrix_row(&f->job->x, row + 1) : NULL;
+    const real *x = steps & EXPONENTIATE ? (real *)matrix_row(&f->job->x, row) : NULL;
+    real *kept = kept_line(f, row), *to_sum = kept_line(f, row + MEDIUM_LINES - 1);
+    shifter s = make_shifter(vsplat(steps & EXPONENTIATE ? f->max[row] : 0), f->t);
+    outlet out = writes ? outlet_of(op, f, row - lag_of(op)) : (outlet){0};
+
+    /* The maximum and the results end with a pair that overlaps the one before it. In place, that
+     * has to be read before the loop writes there. */
+    size_t end = n - PAIR, i = 0;
+    vec max = steps & FIND_MAX ? vmax(vload(next + end), vload(next + end + LANES)) : vzero();
+    vec last[2];
+    EACH(j, 2)
+        last[j] = writes ? result_at(op, simple, &out, end + j * LANES) : vzero();
+
+    exact_sum paired = exact_zero(), single = exact_zero();
+    vec moment = vzero(), earlier_low = vzero(), earlier_moment = vzero();
+    for (size_t block_end = op == PS_SOFTMAX ? n : MEDIUM_BLOCK;; block_end += MEDIUM_BLOCK) {
+        for (size_t stop = min_size(block_end, end + 1); i < stop; i += PAIR) {
+            for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
+                if (steps & EXPONENTIATE)
+                    PREFETCH((uintptr_t)((steps & FIND_MAX ? next : x) + i) + MEDIUM_AHEAD_BYTES +
+                             byte);
+                if (writes)
+                    PREFETCH((uintptr_t)(out.to + i) + MEDIUM_AHEAD_BYTES + byte);
+            }
+            if (steps & FIND_MAX)
+                max = vmax(max, vmax(vload(next + i), vload(next + i + LANES)));
+            if (steps & EXPONENTIATE)
+                exp_step(op, simple, 2, LANES, x + i, &s, kept + i, &moment);
+            if (steps & SUM)
+                sum_step(op, to_sum + i, &paired, &single);
+            EACH(j, 2)
+                if (writes)
+                    vstore(out.to + i + j * LANES, result_at(op, simple, &out, i + j * LANES));
+        }
+        if (i > end)
+            break;
+        /* Small sums restart with each block, or thousands of tiny terms would all round alike. */
+        earlier_low = vadd(earlier_low, single.low);
+        earlier_moment = vadd(earlier_moment, moment);
+        single.low = moment = vzero();
     }
+    if (steps & FIND_MAX)
+        f->max[row + 1] = vmax_across(max);
+    EACH(j, 2) {
+        if (writes)
+            vstore(out.to + end + j * LANES, last[j]);
+        if (steps & EXPONENTIATE && ceil_div(n - i, LANES) == (size_t)j + 1)
+            exp_step(op, simple, j + 1, n - i - (size_t)j * LANES, x + i, &s, kept + i, &moment);
+    }
+    if (steps & EXPONENTIATE && op != PS_SOFTMAX)
+        f->moment[row] = op == PS_ENTROPY ? sum_by_halves(vadd(moment, earlier_moment)) : 0;
+    if (steps & SUM) {
+        if (i < n)
+            sum_step(op, to_sum + i, &paired, &single);
+        single.low = vadd(single.low, earlier_low);
+        /* The high parts add up exactly while the sum is near 1, where its log needs that. */
+        f->high[row - 1] = sum_by_halves(exact_high(is_softmax(op) ? paired : single));
+        f->low[row - 1] = sum_by_halves(is_softmax(op) ? paired.low : single.low);
+        if (op == PS_SOFTMAX_AND_LSE)
+            f->moment[row - 1] = sum_by_halves(loss_of(paired, single));
+    }
+}
+
+/* Once a vector of rows has been summed, or the last row. */
+static void finish_rows(ps_softmax_op op, const flight *f, size_t last) {
+    size_t first = last / LANES * LANES, count = last + 1 - first;
+    finish_vector(op, MEDIUM_ROW, vload_up_to(f->max + first, count, vzero()),
+                  vload_up_to(f->high + first, count, vzero()),
+                  vload_up_to(f->low + first, count, vzero()),
+                  vload_up_to(f->moment + first, count, vzero()), f->results + first);
+}
+
+TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {
+    const size_t *lengths = f->job->lengths, rows = f->job->rows, lag = lag_of(op);
+    bool has_max = false;
+    for (size_t row = 0; row < rows + lag; row++) {
+        size_t n = row < rows ? lengths[row] : 0;
+        if (row < rows && !has_max)
+            f->max[row] = (real)row_max(matrix_row(&f->job->x, row), n);
+
+        /* At both ends, and beside an infinity or another length, the steps are taken in turn. */
+        has_max = row >= lag && row + 1 < rows && lengths[row + 1] == n && lengths[row - 1] == n &&
+                  lengths[row - lag] == n && f->max[row] < INFINITY &&
+                  (op != PS_LOG_SOFTMAX || f->max[row - lag] < INFINITY);
+        bool sums = row - 1 < rows;
+        if (has_max && f->t->value == 1) {
+            take_turn(op, true, ALL_STEPS, f, row, n);
+        } else if (has_max) {
+            take_turn(op, false, ALL_STEPS, f, row, n);
+        } else {
+            if (row < rows && is_simple(f->t, f->max[row]))
+                take_turn(op, true, EXPONENTIATE, f, row, n);
+            else if (row < rows)
+                take_turn(op, false, EXPONENTIATE, f, row, n);
+            if (sums)
+                take_turn(op, true, SUM, f, row, lengths[row - 1]);
+            if (row >= lag && is_simple(f->t, f->max[row - lag]))
+                take_turn(op, true, WRITE, f, row, lengths[row - lag]);
+            else if (row >= lag)
+                take_turn(op, false, WRITE, f, row, lengths[row - lag]);
+        }
+        if (op != PS_SOFTMAX && sums && (row % LANES == 0 || row == rows))
+            finish_rows(op, f, row - 1);
+    }
+}
+
+static void medium_rows(ps_softmax_op op, const medium_job *job, const temperature *t,
+                        void *results) {
+    assert(job->rows <= SHORT_BATCH && is_c_array(&job->x, 0, REAL_DTYPE));
+    flight f; /* Its arrays are not worth zeroing. */
+    f.job = job;
+    f.t = t;
+    f.results = results;
+    FOR_OP(medium_rows_as, op, &f);
 }
 
 #endif

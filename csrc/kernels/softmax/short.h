@@ -5,6 +5,14 @@
 #include "kernels/log.h"
 #include "kernels/softmax/rows.h"
 
+/* Calls a template with the operation as a constant. */
+#define FOR_OP(kernel, op, ...)                                                                    \
+    (op == PS_SOFTMAX           ? kernel(PS_SOFTMAX, __VA_ARGS__)                                  \
+     : op == PS_SOFTMAX_AND_LSE ? kernel(PS_SOFTMAX_AND_LSE, __VA_ARGS__)                          \
+     : op == PS_LOG_SOFTMAX     ? kernel(PS_LOG_SOFTMAX, __VA_ARGS__)                              \
+     : op == PS_LOGSUMEXP       ? kernel(PS_LOGSUMEXP, __VA_ARGS__)                                \
+                                : kernel(PS_ENTROPY, __VA_ARGS__))
+
 /* 0 for a row of -inf. */
 TEMPLATE vec inverse_of_sum(vec high, vec low) {
     vec total = vadd(high, low);
@@ -35,36 +43,46 @@ TEMPLATE void finish_vector(ps_softmax_op op, size_t terms, vec max, vec high, v
     store_results(op, &(lane_sums){{max}, {high}, {low}, {moment}}, 0, log_sum, results);
 }
 
-static void short_row(ps_softmax_op op, const void *values, size_t n, const temperature *t,
-                      void *to, void *results, size_t row) {
+TEMPLATE void short_row_as(ps_softmax_op op, const void *values, size_t n, const temperature *t,
+                           void *to, void *results, size_t row) {
     assert(n <= SHORT_ROW);
     const real *x = values;
     real e[SHORT_ROW], d_times_e[SHORT_ROW], moment = 0;
-    double max = row_max(x, n);
-    shifter s = make_shifter(vsplat((real)max), t);
+    vec maxima = vload_up_to(x, n, vminus_inf());
+    for (size_t i = LANES; i < n; i += LANES)
+        maxima = vmax(maxima, vload_up_to(x + i, n - i, vminus_inf()));
+    real max = vmax_across(maxima);
+    shifter s = make_shifter(vsplat(max), t);
     for (size_t i = 0; i < n; i += LANES) {
-        vec d = shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), false), exp_d = vexp(d);
+        vec d = shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), is_simple(t, max));
+        vec exp_d = vexp(d);
         vstore(e + i, exp_d);
-        vstore(d_times_e + i, moment_term(d, exp_d));
+        if (op == PS_ENTROPY)
+            vstore(d_times_e + i, moment_term(d, exp_d));
     }
     exact_sum sum = exact_zero();
     for (size_t i = 0; i < n; i++) {
         exact_add(&sum, vsplat(e[i]));
-        moment += d_times_e[i];
+        if (op == PS_ENTROPY)
+            moment += d_times_e[i];
     }
     if (is_softmax(op)) {
         vec inverse = inverse_of_sum(exact_high(sum), sum.low);
         for (size_t i = 0; i < n; i += LANES)
             vstore_up_to((real *)to + i, vmul(vload(e + i), inverse), n - i);
-        moment = 0; /* The sum has lost nothing. */
     }
     if (op == PS_SOFTMAX)
         return;
     real *own = (real *)results + row;
     assert(row + LANES <= SHORT_BATCH);
-    finish_vector(op, n, vsplat((real)max), exact_high(sum), sum.low, vsplat(moment), own);
+    finish_vector(op, n, vsplat(max), exact_high(sum), sum.low, vsplat(moment), own);
     if (op == PS_LOG_SOFTMAX)
         log_probs(x, n, max, t, own[LOG_SUMS], to);
+}
+
+static void short_row(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
+                      void *results, size_t row) {
+    FOR_OP(short_row_as, op, x, n, t, to, results, row);
 }
 
 #endif

@@ -90,11 +90,22 @@ typedef struct {
     ptrdiff_t element_stride, run_stride;
 } lane_array;
 
-/* Runs of rows that lie side by side, each row of up to MEDIUM_ROW elements. */
+/* Runs of rows that lie side by side, each row of up to LONGEST_IN_LANES elements. */
 typedef struct {
     lane_array x, to;
     size_t runs, rows, length;
 } lane_rows;
+
+/* Plain rows that are longer than SHORT_ROW, each of its own length. `kept` is scratch: a line for
+ * each row, up to MEDIUM_LINES, that lie `pitch` apart and have room for whole pairs of vectors. */
+enum { MEDIUM_LINES = 3 };
+typedef struct {
+    matrix x, to;
+    size_t rows;
+    const size_t *lengths;
+    void *kept;
+    size_t pitch;
+} medium_job;
 
 /* For each row, the sum of b * exp(x - max). `high` has the terms at the maximum and `low` the
  * others. `largest` is the size of the largest term, by which the sum's error is judged. */
@@ -170,9 +181,8 @@ typedef struct {
      * lanes. */
     void (*short_row)(ps_softmax_op op, const void *x, size_t n, const temperature *t, void *to,
                       void *results, size_t row);
-    /* The same for plain rows that are longer than SHORT_ROW, each of its own length. */
-    void (*medium_rows)(ps_softmax_op op, const matrix *x, size_t rows, const size_t *lengths,
-                        const temperature *t, const matrix *to, void *results);
+    void (*medium_rows)(ps_softmax_op op, const medium_job *job, const temperature *t,
+                        void *results);
 
     /* The rest exist only for double. This one sums short rows that lie side by side. */
     void (*weigh_in_lanes)(const matrix *x, const matrix *b, size_t rows, size_t n,
