@@ -178,6 +178,7 @@ enum {
     STRIP_ELEMENTS = 2048,
     /* Medium rows that need no buffer come in longer strips, whose ends have none in flight. */
     FLIGHT_ELEMENTS = 128 << 10,
+    LEAST_BUFFERED_FLIGHT = 12,
     /* Rows that interleave in memory are taken this many at a time, to use whole cache lines. */
     INTERLEAVED_STRIP = 64,
     /* Fewer short rows than this are not worth transposing into lanes. */

@@ -317,3 +317,19 @@ def test_a_finite_ban_leaves_the_entropy_alone(rng, n, dtype):
         assert_allclose(
             ps.entropy(np.where(banned, ban, x)), reference.entropy(x[:, ~banned]), 1e-5
         )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [65, 96, 111, 360, 513, 1040, 4096, 4097])
+@pytest.mark.parametrize("temperature", [1, 0.7])
+def test_rows_in_flight_have_the_bits_of_a_row_alone(rng, dtype, n, temperature):
+    x = rng.normal(0, 5, (150, n)).astype(dtype)
+    x[[30, 31, 70], [0, n - 1, 5]], x[50], x[90, 7], x[110, ::2] = np.inf, -np.inf, np.nan, -np.inf
+    for function in (ps.softmax, ps.log_softmax, ps.logsumexp, ps.entropy):
+        alone = np.array([function(row, temperature=temperature) for row in x])
+        np.testing.assert_array_equal(function(x, temperature=temperature), alone)
+        if alone.ndim == 2:
+            in_place = x.copy()
+            _, lse = function(in_place, temperature=temperature, return_lse=True, out=in_place)
+            np.testing.assert_array_equal(in_place, alone)
+            np.testing.assert_allclose(lse, ps.logsumexp(x, temperature=temperature), rtol=1e-6)

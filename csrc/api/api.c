@@ -38,13 +38,11 @@ TEMPLATE bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_byt
 
 /* Softmax */
 
-enum { LONGEST_UNPLANNED = 1024 };
-
 /* A loop that calls us for each row has no time for the planning of a job. */
 TEMPLATE void run_one_row(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t n) {
     static const temperature one = TEMPERATURE_ONE;
     const real_kernels *k = dtype == PS_F64 ? current_kernels()->f64 : current_kernels()->f32;
-    double results[ROW_RESULTS], kept[LONGEST_UNPLANNED];
+    double results[ROW_RESULTS], kept[MEDIUM_ROW / 2];
     ptrdiff_t size = dtype_size(dtype);
     uint64_t callers_mode = fp_mode_get();
     bool switches = !is_fp_mode(callers_mode, fp_mode_for(op, dtype));
@@ -54,7 +52,7 @@ TEMPLATE void run_one_row(ps_softmax_op op, ps_dtype dtype, const void *x, void 
         k->short_row(op, x, n, &one, out, results, 0);
     } else {
         matrix from = {(char *)x, dtype, 0, size, NULL}, to = {out, dtype, 0, size, NULL};
-        k->medium_rows(op, &(medium_job){from, to, 1, &n, kept, 0}, &one, results);
+        k->medium_rows(op, &(medium_job){from, to, 1, &n, kept, 0, false}, &one, results);
     }
     if (switches)
         fp_mode_set(callers_mode);
@@ -70,7 +68,8 @@ TEMPLATE int run_rows(ps_softmax_op op, ps_dtype dtype, const void *x, void *out
         return status;
     if (overlap(x, rows * n * size, out, rows * width * size) && (op == PS_LOGSUMEXP || x != out))
         return PS_BAD_POINTER;
-    if (rows == 1 && n && n <= LONGEST_UNPLANNED && ((uintptr_t)x | (uintptr_t)out) % size == 0) {
+    if (rows == 1 && n && n <= longest_medium_row(dtype) &&
+        ((uintptr_t)x | (uintptr_t)out) % size == 0) {
         run_one_row(op, dtype, x, out, n);
         return PS_OK;
     }

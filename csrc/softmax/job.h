@@ -59,6 +59,10 @@ static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;
 }
 
+static inline bool has_long_rows(const softmax_job *job) {
+    return job->elements.count > longest_medium_row(job->kernels->dtype);
+}
+
 /* Such jobs compute in double, and take each row by itself unless it is short. */
 static inline bool has_second(const softmax_job *job) { return job->arrays[SECOND].dtype; }
 

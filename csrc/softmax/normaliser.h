@@ -10,7 +10,7 @@ typedef struct {
 
 static inline normaliser normaliser_of(const softmax_job *job, size_t row,
                                        const softmax_workspace *w) {
-    if (job->elements.count > MEDIUM_ROW)
+    if (has_long_rows(job))
         return (normaliser){w->row_sums[row].max, log_of_sum(&w->row_sums[row])};
     row_view results = {w->row_results, job->kernels->dtype, (ptrdiff_t)element_size(job),
                         ROW_RESULTS};

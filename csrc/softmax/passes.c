@@ -125,7 +125,7 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
         size_t lengths[MAX_STRIP];
         for (size_t row = 0; row < s->rows; row++)
             lengths[row] = n;
-        medium_job rows = {x, to, s->rows, lengths, w->kept, kept_pitch(job)};
+        medium_job rows = {x, to, s->rows, lengths, w->kept, kept_pitch(job), job->streams};
         k->medium_rows(job->op, &rows, &job->temperature, w->row_results);
     } else {
         for (size_t row = 0; row < s->rows; row++)
@@ -141,7 +141,7 @@ void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *
         (job->result == WEIGHTED ? run_weighted : run_divergence)(job, s, w);
         return;
     }
-    if (job->elements.count <= MEDIUM_ROW) {
+    if (!has_long_rows(job)) {
         run_whole_rows(job, s, w);
     } else if (needs_sums(job, s)) {
         sum_chunks(job, s, 0, job->chunks, w);

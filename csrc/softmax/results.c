@@ -68,7 +68,7 @@ void write_row_results(const softmax_job *job, const strip *s, const softmax_wor
     else if (job->result == AT_TARGET)
         for (size_t row = 0; row < s->rows; row++)
             write_at_targets(job, s, row, w);
-    else if (job->elements.count <= MEDIUM_ROW)
+    else if (!has_long_rows(job))
         write_whole_row_results(job, to, s->rows, w);
     else
         for (size_t row = 0; row < s->rows; row++)

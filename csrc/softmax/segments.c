@@ -89,7 +89,7 @@ static void run_lanes(const softmax_job *job, segment_batch *b, char *columns,
 static void run_medium(const softmax_job *job, segment_batch *b, const softmax_workspace *w) {
     ptrdiff_t offsets[2][SHORT_BATCH];
     matrix x = rows_of(job, b, X, offsets[0]), out = rows_of(job, b, OUT, offsets[1]);
-    medium_job rows = {x, out, b->count, b->lengths, w->kept, kept_pitch(job)};
+    medium_job rows = {x, out, b->count, b->lengths, w->kept, kept_pitch(job), false};
     job->kernels->medium_rows(job->op, &rows, &job->temperature, w->row_results);
     finish_batch(job, b, w);
 }
@@ -143,7 +143,7 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
         size_t length = s->starts[segment + 1] - s->starts[segment];
         if (length <= SHORT_ROW && !alone)
             add_segment(s, row, segment, &short_ones);
-        else if (length <= MEDIUM_ROW && !alone && flies_in_place(job))
+        else if (length <= longest_medium_row(job->kernels->dtype) && !alone && flies_in_place(job))
             add_segment(s, row, segment, &medium_ones);
         else
             run_alone(s, &own, row, segment, &w);

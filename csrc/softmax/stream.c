@@ -3,22 +3,24 @@
 bool should_stream(const softmax_job *job) {
     size_t row_bytes = job->elements.count * element_size(job);
     return job->op == PS_SOFTMAX && job->direct_in && job->direct_out &&
-           job->arrays[X].data != job->arrays[OUT].data && job->elements.count > MEDIUM_ROW &&
+           job->arrays[X].data != job->arrays[OUT].data && job->elements.count > LONGEST_IN_LANES &&
            row_bytes <= MOST_STREAMED_ROW_BYTES &&
            job->rows.count >= LEAST_STREAMED_BYTES / row_bytes;
 }
 
-static size_t count_chunks(const softmax_job *job) { return job->strip_rows * job->chunks; }
+size_t deferred_chunks(const softmax_job *job) {
+    return job->streams && has_long_rows(job) ? job->strip_rows * job->chunks : 0;
+}
 
 void start_stream(const softmax_job *job, const softmax_workspace *w) {
-    for (size_t i = 0; i <= count_chunks(job); i++)
+    for (size_t i = 0; i <= deferred_chunks(job); i++)
         w->deferred[i] = (deferred_write){w->values + i * job->pitch * element_size(job), NULL, 0};
 }
 
 exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, size_t row,
                              size_t chunk, const softmax_workspace *w) {
     deferred_write *own = &w->deferred[row * job->chunks + chunk], earlier = *own;
-    deferred_write *spare = &w->deferred[count_chunks(job)];
+    deferred_write *spare = &w->deferred[deferred_chunks(job)];
     own->from = spare->from;
     spare->from = earlier.from;
     size_t n = chunk_length(job, chunk);
@@ -35,7 +37,7 @@ void defer_write(const softmax_job *job, const strip *s, size_t row, size_t chun
 }
 
 void finish_stream(const softmax_job *job, const softmax_workspace *w) {
-    for (size_t i = 0; i < count_chunks(job); i++) {
+    for (size_t i = 0; i < deferred_chunks(job); i++) {
         const deferred_write *last = &w->deferred[i];
         if (!last->to)
             continue;

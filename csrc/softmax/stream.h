@@ -7,6 +7,8 @@
 #include "softmax/job.h"
 
 bool should_stream(const softmax_job *job);
+/* None for medium rows, whose kernel streams them itself. */
+size_t deferred_chunks(const softmax_job *job);
 void start_stream(const softmax_job *job, const softmax_workspace *w);
 exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, size_t row,
                              size_t chunk, const softmax_workspace *w);

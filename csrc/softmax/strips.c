@@ -115,10 +115,12 @@ static size_t rows_wanted(const softmax_job *job) {
     size_t wanted;
     if (has_short_rows(job))
         wanted = n <= SHORT_ROW / 2 ? MAX_STRIP : MAX_STRIP / 2;
-    else if (n <= MEDIUM_ROW && flies_in_place(job))
+    else if (!has_long_rows(job) && flies_in_place(job))
         wanted = min_size(FLIGHT_ELEMENTS / n, MAX_STRIP);
     else if (n <= LONGEST_IN_LANES)
         wanted = round_up(ceil_div(STRIP_ELEMENTS, n), MAX_LANES);
+    else if (!has_long_rows(job))
+        wanted = LEAST_BUFFERED_FLIGHT;
     else
         wanted = ceil_div(STRIP_ELEMENTS, n);
     bool shares_lines = interleaves(job, X) || interleaves(job, OUT);

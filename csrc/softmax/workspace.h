@@ -2,14 +2,14 @@
 #ifndef PS_SOFTMAX_WORKSPACE_H
 #define PS_SOFTMAX_WORKSPACE_H
 
+#include "softmax/stream.h"
 #include "softmax/strips.h"
 #include "softmax/top.h"
 
 static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
     size_t size = element_size(job), chunks = size_product(job->strip_rows, job->chunks);
     size_t lines = job->in_lanes         ? job->elements.count
-                   : job->streams        ? chunks + 1
-                   : flies_in_place(job) ? 1
+                   : flies_in_place(job) ? deferred_chunks(job) + 1
                                          : job->strip_rows;
     size_t buffer = max_size(lines * job->pitch, SHORT_ROW);
     softmax_workspace w;
@@ -21,7 +21,7 @@ static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena 
     w.row_results = arena_take(a, ROW_RESULTS, size);
     w.chunk_sums = arena_take(a, chunks, sizeof(exp_sums));
     w.chunk_weights = arena_take(a, chunks, sizeof(double));
-    w.deferred = arena_take(a, job->streams ? chunks + 1 : 0, sizeof(deferred_write));
+    w.deferred = arena_take(a, deferred_chunks(job) + 1, sizeof(deferred_write));
     w.row_sums = arena_take(a, job->strip_rows, sizeof(exp_sums));
     w.top = *a;
     if (job->result == AT_TOP)

@@ -68,15 +68,14 @@ static void check_long_row(void) {
     free_arrays();
 }
 
-/* Large enough to be streamed. Rows start at every alignment, and end in a very short chunk. */
-static void check_large_output(void) {
-    enum { ROWS = 1100, N = 2051 };
-    ps_array x = plain_array(PS_F32, SHAPE(ROWS, N)), out = plain_array(PS_F32, SHAPE(ROWS, N));
-    for (size_t row = 0; row < ROWS; row++)
-        ((float *)x.data)[row * N + (N - 1 - row)] = 1;
+/* Large enough to be streamed. Rows start at every alignment, and end in part of a vector. */
+static void check_large_output(size_t rows, size_t n) {
+    ps_array x = plain_array(PS_F32, SHAPE(rows, n)), out = plain_array(PS_F32, SHAPE(rows, n));
+    for (size_t row = 0; row < rows; row++)
+        ((float *)x.data)[row * n + (n - 1 - row % n)] = 1;
     CHECK(ps_softmax(PS_SOFTMAX, x, &last_axis, out, (ps_array){0}) == PS_OK);
-    double light = 1 / (N - 1 + exp(1)), heavy = exp(1) * light;
-    for (size_t i = 0; i < ROWS * N; i++)
+    double light = 1 / ((double)n - 1 + exp(1)), heavy = exp(1) * light;
+    for (size_t i = 0; i < rows * n; i++)
         CHECK(is_close(((float *)out.data)[i], ((float *)x.data)[i] ? heavy : light, 1e-6, 0));
     free_arrays();
 }
@@ -93,7 +92,8 @@ int main(int argc, char **argv) {
     for (int isa = 0; ps_isa_name(isa); isa++) {
         ps_set_isa(isa);
         wild = false;
-        check_large_output();
+        check_large_output(2100, 1027);
+        check_large_output(520, 4099);
         for (int seed = 0; seed < 2 * cases; seed++) {
             wild = seed % 2;
             CHECK(run_case(seed) == PS_OK || wild);

@@ -31,7 +31,14 @@ TEMPLATE real sum_by_halves(vec a) {
     return lanes[0];
 }
 
-typedef enum { FIND_MAX = 1, EXPONENTIATE = 2, SUM = 4, WRITE = 8, ALL_STEPS = 15 } row_steps;
+typedef enum {
+    FIND_MAX = 1,
+    EXPONENTIATE = 2,
+    SUM = 4,
+    WRITE = 8,
+    ALL_STEPS = 15,
+    STREAMING = 16
+} row_steps;
 
 /* What is known about each row. A row's exponentials are kept in one of MEDIUM_LINES lines. */
 typedef struct {
@@ -97,6 +104,7 @@ TEMPLATE vec result_at(ps_softmax_op op, bool simple, const outlet *out, size_t 
 TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *f, size_t row,
                         size_t n) {
     bool writes = steps & WRITE && op <= PS_LOG_SOFTMAX;
+    bool streams = steps & STREAMING;
     const real *next = steps & FIND_MAX ? (real *)matrix_row(&f->job->x, row + 1) : NULL;
     const real *x = steps & EXPONENTIATE ? (real *)matrix_row(&f->job->x, row) : NULL;
     real *kept = kept_line(f, row), *to_sum = kept_line(f, row + MEDIUM_LINES - 1);
@@ -111,6 +119,8 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     EACH(j, 2)
         last[j] = writes ? result_at(op, simple, &out, end + j * LANES) : vzero();
 
+    outflow past_cache = streams ? start_outflow(out.from, out.to, n, out.by) : (outflow){0};
+
     exact_sum paired = exact_zero(), single = exact_zero();
     vec moment = vzero(), earlier_low = vzero(), earlier_moment = vzero();
     for (size_t block_end = op == PS_SOFTMAX ? n : MEDIUM_BLOCK;; block_end += MEDIUM_BLOCK) {
@@ -119,7 +129,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
                 if (steps & EXPONENTIATE)
                     PREFETCH((uintptr_t)((steps & FIND_MAX ? next : x) + i) + MEDIUM_AHEAD_BYTES +
                              byte);
-                if (writes)
+                if (writes && !streams)
                     PREFETCH((uintptr_t)(out.to + i) + MEDIUM_AHEAD_BYTES + byte);
             }
             if (steps & FIND_MAX)
@@ -128,8 +138,10 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
                 exp_step(op, simple, 2, LANES, x + i, &s, kept + i, &moment);
             if (steps & SUM)
                 sum_step(op, to_sum + i, &paired, &single);
+            if (streams && i)
+                stream_out(&past_cache, i - PAIR, PAIR);
             EACH(j, 2)
-                if (writes)
+                if (writes && !streams)
                     vstore(out.to + i + j * LANES, result_at(op, simple, &out, i + j * LANES));
         }
         if (i > end)
@@ -141,8 +153,10 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     }
     if (steps & FIND_MAX)
         f->max[row + 1] = vmax_across(max);
+    if (streams)
+        finish_outflow(&past_cache, i - PAIR);
     EACH(j, 2) {
-        if (writes)
+        if (writes && !streams)
             vstore(out.to + end + j * LANES, last[j]);
         if (steps & EXPONENTIATE && ceil_div(n - i, LANES) == (size_t)j + 1)
             exp_step(op, simple, j + 1, n - i - (size_t)j * LANES, x + i, &s, kept + i, &moment);
@@ -172,7 +186,7 @@ static void finish_rows(ps_softmax_op op, const flight *f, size_t last) {
 
 TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {
     const size_t *lengths = f->job->lengths, rows = f->job->rows, lag = lag_of(op);
-    bool has_max = false;
+    bool streams = op == PS_SOFTMAX && f->job->streams, has_max = false;
     for (size_t row = 0; row < rows + lag; row++) {
         size_t n = row < rows ? lengths[row] : 0;
         if (row < rows && !has_max)
@@ -183,7 +197,11 @@ TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {
                   lengths[row - lag] == n && f->max[row] < INFINITY &&
                   (op != PS_LOG_SOFTMAX || f->max[row - lag] < INFINITY);
         bool sums = row - 1 < rows;
-        if (has_max && f->t->value == 1) {
+        if (has_max && streams && f->t->value == 1) {
+            take_turn(op, true, ALL_STEPS | STREAMING, f, row, n);
+        } else if (has_max && streams) {
+            take_turn(op, false, ALL_STEPS | STREAMING, f, row, n);
+        } else if (has_max && f->t->value == 1) {
             take_turn(op, true, ALL_STEPS, f, row, n);
         } else if (has_max) {
             take_turn(op, false, ALL_STEPS, f, row, n);
@@ -194,7 +212,9 @@ TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {
                 take_turn(op, false, EXPONENTIATE, f, row, n);
             if (sums)
                 take_turn(op, true, SUM, f, row, lengths[row - 1]);
-            if (row >= lag && is_simple(f->t, f->max[row - lag]))
+            if (row >= lag && streams)
+                take_turn(op, true, WRITE | STREAMING, f, row, lengths[row - lag]);
+            else if (row >= lag && (op != PS_LOG_SOFTMAX || is_simple(f->t, f->max[row - lag])))
                 take_turn(op, true, WRITE, f, row, lengths[row - lag]);
             else if (row >= lag)
                 take_turn(op, false, WRITE, f, row, lengths[row - lag]);

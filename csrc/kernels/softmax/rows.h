@@ -65,16 +65,37 @@ TEMPLATE vec max_of_four(const real *x) {
     return vmax(vmax(vload(x), vload(x + LANES)), vmax(vload(x + 2 * LANES), vload(x + 3 * LANES)));
 }
 
-/* Scaled elements that stream out in step with a loop. `to` is the start of a cache line. */
+/* Scaled elements that stream out in step with a loop. `to` is aligned, by at most two vectors. */
 typedef struct {
     const real *from;
     real *to;
+    size_t n;
     vec factor;
 } outflow;
 
 TEMPLATE void stream_out(const outflow *out, size_t first, size_t count) {
     for (size_t i = 0; i < count; i += LANES)
         vstream(out->to + first + i, vmul(vload(out->from + first + i), out->factor));
+}
+
+/* Partial lines are streamed too: an ordinary store would have to wait for its line. */
+TEMPLATE void stream_singly(const outflow *out, size_t first, size_t end) {
+    real factor = vmax_across(out->factor);
+    for (size_t i = first; i < end; i++)
+        vstream_one(out->to + i, out->from[i] * factor);
+}
+
+TEMPLATE outflow start_outflow(const real *from, real *to, size_t n, vec factor) {
+    size_t head =
+        min_size((0 - (uintptr_t)to) % min_size(CACHE_LINE, 2 * sizeof(vec)) / sizeof(real), n);
+    stream_singly(&(outflow){from, to, n, factor}, 0, head);
+    return (outflow){from + head, to + head, n - head, factor};
+}
+
+TEMPLATE void finish_outflow(const outflow *out, size_t done) {
+    size_t vectors_end = out->n / LANES * LANES;
+    stream_out(out, done, vectors_end - done);
+    stream_singly(out, vectors_end, out->n);
 }
 
 TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n, double max,
@@ -151,23 +172,12 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
                                   void *to, const deferred_write *earlier) {
     assert((uintptr_t)earlier->to % sizeof(real) == 0 && earlier->from != to);
     enum { STEP = 4 * LANES };
-    const real *from = earlier->from;
-    real *target = earlier->to, factor = (real)earlier->factor;
-    /* Partial lines are streamed too: an ordinary store would have to wait for its line. */
-    size_t head = min_size((0 - (uintptr_t)target) % CACHE_LINE / sizeof(real), n);
-    for (size_t i = 0; i < head; i++)
-        vstream_one(target + i, from[i] * factor);
-
-    outflow out = {from + head, target + head, vsplat(factor)};
+    outflow out = start_outflow(earlier->from, earlier->to, n, vsplat((real)earlier->factor));
     const void *ahead = (const void *)((uintptr_t)x + STREAM_AHEAD * sizeof(real));
     exp_sums sums = is_simple(t, max)
                         ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, NULL, &out)
                         : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, NULL, &out);
-
-    size_t done = n < STEP ? 0 : n / STEP * STEP - STEP, vectors_end = (n - head) / LANES * LANES;
-    stream_out(&out, done, vectors_end - done);
-    for (size_t i = head + vectors_end; i < n; i++)
-        vstream_one(target + i, from[i] * factor);
+    finish_outflow(&out, n < STEP ? 0 : n / STEP * STEP - STEP);
     return sums;
 }
 

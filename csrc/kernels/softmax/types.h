@@ -63,6 +63,11 @@ static inline fp_mode_name fp_mode_for(ps_softmax_op op, ps_dtype real) {
     return is_softmax(op) && real == PS_F32 ? FP_FLUSH : FP_IEEE;
 }
 
+/* A double's exponential is so long that longer rows do better with four of them abreast. */
+static inline size_t longest_medium_row(ps_dtype real) {
+    return real == PS_F32 ? MEDIUM_ROW : LONGEST_IN_LANES;
+}
+
 /* Exponentials that wait in a buffer, to be multiplied by a factor on their way out. */
 typedef struct {
     void *from, *to;
@@ -105,6 +110,7 @@ typedef struct {
     const size_t *lengths;
     void *kept;
     size_t pitch;
+    bool streams; /* a softmax's results past the cache */
 } medium_job;
 
 /* For each row, the sum of b * exp(x - max). `high` has the terms at the maximum and `low` the

@@ -1,6 +1,5 @@
-"""`return_lse`, `kl_divergence`, and the arguments that `entropy` shares with `logsumexp`."""
+"""The results for each row: `return_lse`, and their shapes with `lengths` and `keepdims`."""
 
-import itertools
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from numpy.testing import assert_allclose
 import pysoftmax as ps
 
 import reference
-from helpers import assert_same_bits, layouts, normal, real_logits, seeded_rngs
+from helpers import assert_same_bits, layouts, normal, seeded_rngs
 
 pytestmark = pytest.mark.usefixtures("isa")
 both = pytest.mark.parametrize("function", [ps.softmax, ps.log_softmax])
@@ -79,40 +78,3 @@ def test_keepdims_and_out(rng, function):
     out = np.empty((4, 1, 6), np.float32)
     assert function(x, y, 1, keepdims=True, out=out) is out
     assert_same_bits(out[:, 0], function(x, y, 1))
-
-
-@given(seeded_rngs, shapes, float_types, layouts, st.sampled_from([1, 1e-3]), st.booleans())
-def test_the_divergence_equals_the_reference(rng, shape, dtype, layout, noise, hides):
-    x = (6 * normal(rng, *shape)).astype(dtype)
-    y = (x + 20 + noise * normal(rng, *shape)).astype(dtype)
-    where = rng.random(shape) < 0.8 if hides else None
-    result = ps.kl_divergence(layout(x), layout(y), where=where)
-    assert result.dtype == (np.float64 if dtype == np.float64 else np.float32)
-    expected = reference.kl_divergence(x, y, where=where if hides else True)
-    assert_allclose(result, expected, rtol=1e-6, atol=1e-13)
-    assert_same_bits(ps.kl_divergence(x[0], y[0], where=where[0] if hides else None), result[0])
-
-
-@pytest.mark.parametrize("noise", [0, 1e-4, 1e-3, 1e-2])
-def test_real_logits_that_nearly_agree(rng, noise):
-    x = real_logits().astype(np.float32)
-    y = x + np.float32(noise) * normal(rng, 5, len(x))
-    expected = reference.kl_divergence(np.broadcast_to(x, y.shape), y)
-    assert_allclose(ps.kl_divergence(x, y), expected, rtol=1e-3, atol=1e-13)
-
-
-@pytest.mark.parametrize("gap", [0, 100, 5000])
-@pytest.mark.parametrize("filling", [-inf, 0])
-def test_the_divergence_of_special_values(gap, filling):
-    values = [0, 3, -2000, -inf, inf, nan]
-    corners = np.float32(list(itertools.product(values, repeat=4)))[:: 1 + gap // 1000]
-    x, y = np.full((2, len(corners), gap + 2), filling, np.float32)
-    x[:, 0], x[:, -1], y[:, 0], y[:, -1] = corners.T
-    expected = reference.kl_divergence(x, y)
-    expected[np.isnan(corners).any(1)] = nan
-    assert_allclose(ps.kl_divergence(x, y), expected, rtol=1e-6, atol=1e-13)
-
-
-def test_logits_that_do_not_broadcast_are_refused():
-    with pytest.raises(ValueError, match=r"other has shape \(4,\).*\(2, 3\)"):
-        ps.kl_divergence(np.zeros((2, 3)), np.zeros(4))
