@@ -32,17 +32,21 @@ def blocks_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
-def with_marks(page):
-    needs_model = "from_pretrained" in "".join(blocks_of(page))
-    return pytest.param(page, marks=[pytest.mark.models] * needs_model, id=page.name)
+def programs_of(page):
+    """A page's blocks run in turn, but the README's each stand alone."""
+    blocks = blocks_of(page)
+    for code in blocks if page.name == "README.md" else filter(None, ["".join(blocks)]):
+        marks = [pytest.mark.models] * ("from_pretrained" in code)
+        yield pytest.param(code, marks=marks, id=page.name)
 
 
-@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks_of(page)])
-def test_code_in_page(page):
+@pytest.mark.parametrize("code", [code for page in PAGES for code in programs_of(page)])
+def test_code_in_page(code):
     """A comment after a print is what it prints."""
-    code = "".join(blocks_of(page))
+    for module in re.findall(r"^(?:import|from) (\w+)", code, re.M):
+        pytest.importorskip(module)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        exec(compile(code, page.name, "exec"), {})
+        exec(code, {})
     promised = re.findall(r"^print\(.*\)  # (.*)", code, re.M)
     assert promised
     assert printed.getvalue().splitlines() == promised

@@ -1,6 +1,5 @@
 """Draws by Gumbel noise."""
 
-
 import numpy as np
 import pytest
 

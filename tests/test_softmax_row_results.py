@@ -1,6 +1,5 @@
 """The results for each row: `return_lse`, and their shapes with `lengths` and `keepdims`."""
 
-
 import numpy as np
 import pytest
 from hypothesis import given

@@ -1,6 +1,5 @@
 """Speculative decoding: `Sampler.verify` and `verify_draft`."""
 
-
 import numpy as np
 import pytest
 from numpy import nan

@@ -22,7 +22,7 @@ def minimax(basis: Reals, target: Reals) -> tuple[Reals, float]:
         solution = np.linalg.lstsq(basis * root[:, None], target * root, rcond=None)[0]
         error = np.abs(basis @ solution - target)
         weights *= error / (weights @ error)
-    return solution, float(error.max())
+    return solution.astype(np.float64), float(error.max())
 
 
 def fit_exp2(degree: int) -> tuple[Reals, float]:

@@ -174,14 +174,14 @@ static exp_sums weigh_chunk(candidates *c, exp_mode mode, size_t chunk) {
 /* Returns the sum of weight * log(weight) if the mode finds it. */
 static double weigh(candidates *c, exp_mode mode) {
     candidates_logits(c);
-    double total = 0, moment = 0;
+    double total = 0, entropy_sum = 0;
     for (size_t chunk = 0; chunk < count_chunks(c->count); chunk++) {
         exp_sums sums = weigh_chunk(c, mode, chunk);
         c->cache.cumulative[chunk] = total += sums.high + sums.low;
-        moment += sums.moment;
+        entropy_sum += sums.side_sum;
     }
     c->cache.weighed = c->cache.summed = true;
-    return moment;
+    return entropy_sum;
 }
 
 distribution candidates_distribution(candidates *c) {
@@ -206,8 +206,8 @@ double candidates_exact_total(candidates *c) {
 }
 
 double candidates_mean_log_weight(candidates *c) {
-    double moment = weigh(c, EXP_MOMENT);
-    return moment / candidates_total(c);
+    double entropy_sum = weigh(c, EXP_ENTROPY);
+    return entropy_sum / candidates_total(c);
 }
 
 /* Thinning */

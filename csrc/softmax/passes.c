@@ -20,7 +20,7 @@ static void sum_chunk(const softmax_job *job, const strip *s, size_t chunk, bool
     const real_kernels *k = job->kernels;
     exp_mode mode = job->op == PS_SOFTMAX           ? EXP_STORE
                     : job->op == PS_SOFTMAX_AND_LSE ? EXP_STORE_AND_LOSS
-                    : job->op == PS_ENTROPY         ? EXP_MOMENT
+                    : job->op == PS_ENTROPY         ? EXP_ENTROPY
                                                     : EXP_SUM;
     size_t n = chunk_length(job, chunk);
     size_t ahead = (s->rows * n + (finds_next_max ? n / 4 : 0)) * element_size(job);
@@ -60,8 +60,8 @@ static exp_sums merge_chunks(const softmax_job *job, const exp_sums *chunks, dou
         double d = tempered(chunks[i].max, row.max, &job->temperature);
         double sum = chunks[i].high + chunks[i].low, weight = weights[i] = exp(d);
         row.low += weight * sum;
-        double moment = chunks[i].moment + (job->op == PS_ENTROPY ? d * sum : 0);
-        row.moment += weight == 0 ? 0 : weight * moment;
+        double side_sum = chunks[i].side_sum + (job->op == PS_ENTROPY ? d * sum : 0);
+        row.side_sum += weight == 0 ? 0 : weight * side_sum;
     }
     return row;
 }

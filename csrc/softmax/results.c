@@ -41,8 +41,8 @@ static void write_at_targets(const softmax_job *job, const strip *s, size_t row,
 static double of_long_row(const softmax_job *job, exp_sums sums) {
     double sum = sums.high + sums.low;
     if (job->op == PS_ENTROPY)
-        return sum == 0 ? 0 : log_of_sum(&sums) - sums.moment / sum;
-    sums.low += sums.moment; /* Outside an entropy, that field has what the sum has lost. */
+        return sum == 0 ? 0 : log_of_sum(&sums) - sums.side_sum / sum;
+    sums.low += sums.side_sum; /* Outside an entropy, that field has what the sum has lost. */
     return sums.max / job->temperature.value + log_of_sum(&sums);
 }
 

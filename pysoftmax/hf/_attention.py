@@ -62,7 +62,7 @@ def _attention(
         reason = result
     left_to_stock(f"attention with {reason}")
     key, value = (x.tensor(None) if type(x) is StandIn else x for x in (key, value))
-    function = registered or _layer_code.eager_function(type(module))
+    function: Any = registered or _layer_code.eager_function(type(module))
     if stock == NAME:
         function = function or functools.partial(sdpa_attention_forward, is_causal=False)
         _refuse_what_is_lost(function, module, kwargs)

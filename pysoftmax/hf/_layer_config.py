@@ -18,9 +18,10 @@ class LayerConfig:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         config = state["model_config"]
+        kind: Any = type(config)
         object.__setattr__(self, "model_config", config)
         object.__setattr__(self, "__dict__", vars(config))
-        object.__setattr__(self, "__class__", _subclass(type(config), *state["_our_names"].items()))
+        object.__setattr__(self, "__class__", _subclass(kind, *state["_our_names"].items()))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return LayerConfig, (), {"model_config": self.model_config, "_our_names": self._our_names}

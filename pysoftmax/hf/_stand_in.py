@@ -24,7 +24,8 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def of(layer: Any, side: int, tokens: int) -> "StandIn":
         stand_in: StandIn = _NOTHING.as_subclass(StandIn)
-        vars(stand_in).update(layer=layer, store=layer.store, side=side, tokens=tokens)
+        stand_in.layer, stand_in.store = layer, layer.store
+        stand_in.side, stand_in.tokens = side, tokens
         return stand_in
 
     def tensor(self, reason: str | None = _USED_ELSEWHERE) -> Any:

@@ -39,8 +39,9 @@ class Store:
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
         # An operator can't be given an object, and a compiler would take a number for a constant.
-        vars(self).update(state, _address=torch.tensor(id(self), device="cpu"))
+        self._address = torch.tensor(id(self), device="cpu")
         _by_address[id(self)] = self
 
     def add(self, keys: Any, values: Any) -> None:
@@ -65,8 +66,10 @@ class Store:
     def _paged(self) -> int:
         return self.length - (self.waiting[0].shape[-2] if self.waiting else 0)
 
-    def attend(self, q: Any, mask: Any, tokens: int, *options: Any) -> Any:
-        """Return (B, L, H, Dv), over the last `tokens` positions. `options` end with `causal`."""
+    def attend(
+        self, q: Any, mask: Any, tokens: int, sinks: Any, scale: Any, softcap: Any, causal: bool
+    ) -> Any:
+        """Return (B, L, H, Dv), over the last `tokens` positions."""
         batch, _, queries, _ = q.shape
         if mask is not None and (mask.ndim < 4 or mask.shape[-1] != tokens):
             mask = mask.expand(torch.broadcast_shapes(mask.shape, (1, 1, 1, tokens)))
@@ -74,10 +77,12 @@ class Store:
             # A new token that no query of its own call sees is padding.
             self.mark_padding(_padding.shown(mask[..., -queries:]).any((1, 2)).expand(batch, -1))
         if queries == 1 or (self.rows and self._stays_in_window(mask, queries, tokens)):
-            return self._attend_to_pages(q, mask, tokens, *options)
+            return self._attend_to_pages(q, mask, tokens, sinks, scale, softcap, causal)
         precision = "int16" if self._type() == "float16" else self._type()
-        seen = last_tokens(self.tensors(), tokens)
-        output = _arrays.attend(q, *seen, mask, *options, None, precision)
+        keys, values = last_tokens(self.tensors(), tokens)
+        output = _arrays.attend(
+            q, keys, values, mask, sinks, scale, softcap, causal, None, precision
+        )
         self.page_if_long()
         return output
 

@@ -31,6 +31,7 @@ CASE_FILES := $(addprefix tests/c/,api_case.o arrays.o attention_case.o cache_ca
 CHECKED := gcc clang sanitize avx512 avx_vnni
 WRAPPED := -Wl,--wrap=malloc,--wrap=pthread_create
 
+.SUFFIXES:
 .PHONY: $(CHECKED) neon windows wine fuzz
 
 $(CHECKED): %: $(BUILD)/%/check

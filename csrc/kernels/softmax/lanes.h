@@ -68,10 +68,10 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
                         const shifter s[], size_t first, size_t step, bool paired,
                         lane_sums *sums) {
     exact_sum sum[ABREAST], single[ABREAST];
-    vec moment[ABREAST];
+    vec side_sum[ABREAST];
     EACH(j, count) {
         sum[j] = single[j] = exact_zero();
-        moment[j] = vzero();
+        side_sum[j] = vzero();
     }
     for (size_t i = first; i < g->n; i += step) {
         vec d[ABREAST], e[ABREAST];
@@ -92,7 +92,7 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
                 exact_add(&single[j], e[j]);
         if (op == PS_ENTROPY)
             EACH(j, count)
-                moment[j] = vadd(moment[j], moment_term(d[j], e[j]));
+                side_sum[j] = vadd(side_sum[j], entropy_term(d[j], e[j]));
         if (is_softmax(op) && paired && !(i & LANES) && i + LANES < g->n)
             continue; /* Term i + LANES will fetch this one. */
         if (is_softmax(op) && paired && i & LANES) {
@@ -106,8 +106,8 @@ TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_gro
     EACH(j, count) {
         sums->high[j] = exact_high(sum[j]);
         sums->low[j] = sum[j].low;
-        sums->moment[j] =
-            op == PS_SOFTMAX_AND_LSE && paired ? loss_of(sum[j], single[j]) : moment[j];
+        sums->side_sum[j] =
+            op == PS_SOFTMAX_AND_LSE && paired ? loss_of(sum[j], single[j]) : side_sum[j];
     }
 }
 
@@ -115,7 +115,7 @@ TEMPLATE void add_sums(int count, lane_sums *to, const lane_sums *more) {
     EACH(j, count) {
         to->high[j] = vadd(to->high[j], more->high[j]);
         to->low[j] = vadd(to->low[j], more->low[j]);
-        to->moment[j] = vadd(to->moment[j], more->moment[j]);
+        to->side_sum[j] = vadd(to->side_sum[j], more->side_sum[j]);
     }
 }
 
@@ -159,7 +159,8 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
     vec log_sums[ABREAST], lows[ABREAST];
     if (op != PS_SOFTMAX) {
         EACH(j, count)
-            lows[j] = op == PS_SOFTMAX_AND_LSE ? vadd(sums->low[j], sums->moment[j]) : sums->low[j];
+            lows[j] =
+                op == PS_SOFTMAX_AND_LSE ? vadd(sums->low[j], sums->side_sum[j]) : sums->low[j];
         vlog_of_sums(count, g.n, sums->high, lows, log_sums);
         EACH(j, count) {
             by[j] = log_sums[j];

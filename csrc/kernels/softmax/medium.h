@@ -44,7 +44,7 @@ typedef enum {
 typedef struct {
     const medium_job *job;
     const temperature *t;
-    real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], moment[SHORT_BATCH];
+    real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], side_sum[SHORT_BATCH];
     real *results;
 } flight;
 
@@ -59,7 +59,7 @@ TEMPLATE real *kept_line(const flight *f, size_t row) {
 
 /* Takes one or two vectors, the last of which has `last` elements, and keeps a whole pair. */
 TEMPLATE void exp_step(ps_softmax_op op, bool simple, int vectors, size_t last, const real *x,
-                       const shifter *s, real *kept, vec *moment) {
+                       const shifter *s, real *kept, vec *side_sum) {
     vec d[2], e[2] = {vzero(), vzero()};
     EACH(j, vectors)
         e[j] = d[j] = shifted(
@@ -68,7 +68,7 @@ TEMPLATE void exp_step(ps_softmax_op op, bool simple, int vectors, size_t last, 
     EACH(j, 2) {
         vstore(kept + j * LANES, e[j]);
         if (op == PS_ENTROPY && j < vectors)
-            *moment = vadd(*moment, moment_term(d[j], e[j]));
+            *side_sum = vadd(*side_sum, entropy_term(d[j], e[j]));
     }
 }
 
@@ -122,7 +122,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     outflow past_cache = streams ? start_outflow(out.from, out.to, n, out.by) : (outflow){0};
 
     exact_sum paired = exact_zero(), single = exact_zero();
-    vec moment = vzero(), earlier_low = vzero(), earlier_moment = vzero();
+    vec side_sum = vzero(), earlier_low = vzero(), earlier_side_sum = vzero();
     for (size_t block_end = op == PS_SOFTMAX ? n : MEDIUM_BLOCK;; block_end += MEDIUM_BLOCK) {
         for (size_t stop = min_size(block_end, end + 1); i < stop; i += PAIR) {
             for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
@@ -135,7 +135,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
             if (steps & FIND_MAX)
                 max = vmax(max, vmax(vload(next + i), vload(next + i + LANES)));
             if (steps & EXPONENTIATE)
-                exp_step(op, simple, 2, LANES, x + i, &s, kept + i, &moment);
+                exp_step(op, simple, 2, LANES, x + i, &s, kept + i, &side_sum);
             if (steps & SUM)
                 sum_step(op, to_sum + i, &paired, &single);
             if (streams && i)
@@ -148,8 +148,8 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
             break;
         /* Small sums restart with each block, or thousands of tiny terms would all round alike. */
         earlier_low = vadd(earlier_low, single.low);
-        earlier_moment = vadd(earlier_moment, moment);
-        single.low = moment = vzero();
+        earlier_side_sum = vadd(earlier_side_sum, side_sum);
+        single.low = side_sum = vzero();
     }
     if (steps & FIND_MAX)
         f->max[row + 1] = vmax_across(max);
@@ -159,10 +159,10 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
         if (writes && !streams)
             vstore(out.to + end + j * LANES, last[j]);
         if (steps & EXPONENTIATE && ceil_div(n - i, LANES) == (size_t)j + 1)
-            exp_step(op, simple, j + 1, n - i - (size_t)j * LANES, x + i, &s, kept + i, &moment);
+            exp_step(op, simple, j + 1, n - i - (size_t)j * LANES, x + i, &s, kept + i, &side_sum);
     }
     if (steps & EXPONENTIATE && op != PS_SOFTMAX)
-        f->moment[row] = op == PS_ENTROPY ? sum_by_halves(vadd(moment, earlier_moment)) : 0;
+        f->side_sum[row] = op == PS_ENTROPY ? sum_by_halves(vadd(side_sum, earlier_side_sum)) : 0;
     if (steps & SUM) {
         if (i < n)
             sum_step(op, to_sum + i, &paired, &single);
@@ -171,7 +171,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
         f->high[row - 1] = sum_by_halves(exact_high(is_softmax(op) ? paired : single));
         f->low[row - 1] = sum_by_halves(is_softmax(op) ? paired.low : single.low);
         if (op == PS_SOFTMAX_AND_LSE)
-            f->moment[row - 1] = sum_by_halves(loss_of(paired, single));
+            f->side_sum[row - 1] = sum_by_halves(loss_of(paired, single));
     }
 }
 
@@ -181,7 +181,7 @@ static void finish_rows(ps_softmax_op op, const flight *f, size_t last) {
     finish_vector(op, MEDIUM_ROW, vload_up_to(f->max + first, count, vzero()),
                   vload_up_to(f->high + first, count, vzero()),
                   vload_up_to(f->low + first, count, vzero()),
-                  vload_up_to(f->moment + first, count, vzero()), f->results + first);
+                  vload_up_to(f->side_sum + first, count, vzero()), f->results + first);
 }
 
 TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {

@@ -59,7 +59,7 @@ static double row_max(const void *values, size_t n) {
 }
 
 /* d * exp(d), which is 0 and not NaN at d = -inf. */
-TEMPLATE vec moment_term(vec d, vec e) { return vzero_where(vequal(e, vzero()), vmul(d, e)); }
+TEMPLATE vec entropy_term(vec d, vec e) { return vzero_where(vequal(e, vzero()), vmul(d, e)); }
 
 TEMPLATE vec max_of_four(const real *x) {
     return vmax(vmax(vload(x), vload(x + LANES)), vmax(vload(x + 2 * LANES), vload(x + 3 * LANES)));
@@ -101,11 +101,11 @@ TEMPLATE void finish_outflow(const outflow *out, size_t done) {
 TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n, double max,
                              const temperature *t, real *to, const void *ahead, double *next_max,
                              const outflow *out) {
-    bool stores = mode == EXP_MOMENT ? to != NULL : mode != EXP_SUM;
+    bool stores = mode == EXP_ENTROPY ? to != NULL : mode != EXP_SUM;
     shifter s = make_shifter(vsplat((real)max), t);
     bool pairs = mode == EXP_STORE || mode == EXP_STORE_AND_LOSS;
     exact_sum sum = exact_zero(), single = exact_zero();
-    vec moment = vzero(), next = vminus_inf();
+    vec side_sum = vzero(), next = vminus_inf();
     size_t i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
         for (size_t byte = 0; byte < 4 * sizeof(vec); byte += CACHE_LINE) {
@@ -133,9 +133,10 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
             next = vmax(next, max_of_four(x + n + i));
         if (pairs)
             exact_add(&sum, vadd(vadd(e[0], e[1]), vadd(e[2], e[3])));
-        if (mode == EXP_MOMENT)
-            moment = vadd(moment, vadd(vadd(moment_term(d[0], e[0]), moment_term(d[1], e[1])),
-                                       vadd(moment_term(d[2], e[2]), moment_term(d[3], e[3]))));
+        if (mode == EXP_ENTROPY)
+            side_sum =
+                vadd(side_sum, vadd(vadd(entropy_term(d[0], e[0]), entropy_term(d[1], e[1])),
+                                    vadd(entropy_term(d[2], e[2]), entropy_term(d[3], e[3]))));
     }
     if (next_max)
         *next_max = vmax_across(i < n ? vmax(next, vsplat((real)row_max(x + n + i, n - i))) : next);
@@ -145,17 +146,18 @@ TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n
         exact_add(&single, e);
         if (stores)
             vstore_up_to(to + i, e, n - i);
-        if (mode == EXP_MOMENT)
-            moment = vadd(moment, moment_term(d, e));
+        if (mode == EXP_ENTROPY)
+            side_sum = vadd(side_sum, entropy_term(d, e));
     }
-    moment = mode == EXP_STORE_AND_LOSS ? loss_of(sum, single) : moment;
+    side_sum = mode == EXP_STORE_AND_LOSS ? loss_of(sum, single) : side_sum;
     return (exp_sums){max, vsum_across(exact_high(sum)), vsum_across(sum.low),
-                      mode == EXP_MOMENT || mode == EXP_STORE_AND_LOSS ? vsum_across(moment) : 0};
+                      mode == EXP_ENTROPY || mode == EXP_STORE_AND_LOSS ? vsum_across(side_sum)
+                                                                        : 0};
 }
 
 static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, const temperature *t,
                         void *to, const void *ahead, double *next_max) {
-    assert(to || mode == EXP_SUM || mode == EXP_MOMENT);
+    assert(to || mode == EXP_SUM || mode == EXP_ENTROPY);
     assert(sizeof(real) == 8 || t->value >= LEAST_FLOAT_TEMPERATURE || isnan(t->value));
     bool simple = is_simple(t, max);
 #define EXP_SUM_AS(mode)                                                                           \
@@ -165,7 +167,7 @@ static exp_sums exp_sum(exp_mode mode, const void *x, size_t n, double max, cons
            : mode == EXP_STORE_AND_LOSS ? EXP_SUM_AS(EXP_STORE_AND_LOSS)
            : mode == EXP_STORE_EXACT    ? EXP_SUM_AS(EXP_STORE_EXACT)
            : mode == EXP_SUM            ? EXP_SUM_AS(EXP_SUM)
-                                        : EXP_SUM_AS(EXP_MOMENT);
+                                        : EXP_SUM_AS(EXP_ENTROPY);
 }
 
 static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const temperature *t,

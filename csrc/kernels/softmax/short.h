@@ -21,7 +21,7 @@ TEMPLATE vec inverse_of_sum(vec high, vec low) {
 
 /* The sums of some vectors of rows. */
 typedef struct {
-    vec max[ABREAST], high[ABREAST], low[ABREAST], moment[ABREAST];
+    vec max[ABREAST], high[ABREAST], low[ABREAST], side_sum[ABREAST];
 } lane_sums;
 
 /* Stores MAXIMA, LOG_SUMS and REDUCED for the rows of vector j. */
@@ -31,23 +31,23 @@ TEMPLATE void store_results(ps_softmax_op op, const lane_sums *s, int j, vec log
     vstore(results + LOG_SUMS, log_sum);
     vstore(results + REDUCED,
            op == PS_ENTROPY
-               ? vsub(log_sum, vmul(s->moment[j], inverse_of_sum(s->high[j], s->low[j])))
+               ? vsub(log_sum, vmul(s->side_sum[j], inverse_of_sum(s->high[j], s->low[j])))
                : vadd(s->max[j], log_sum));
 }
 
-TEMPLATE void finish_vector(ps_softmax_op op, size_t terms, vec max, vec high, vec low, vec moment,
-                            real *results) {
+TEMPLATE void finish_vector(ps_softmax_op op, size_t terms, vec max, vec high, vec low,
+                            vec side_sum, real *results) {
     vec log_sum;
-    low = op == PS_SOFTMAX_AND_LSE ? vadd(low, moment) : low;
+    low = op == PS_SOFTMAX_AND_LSE ? vadd(low, side_sum) : low;
     vlog_of_sums(1, terms, &high, &low, &log_sum);
-    store_results(op, &(lane_sums){{max}, {high}, {low}, {moment}}, 0, log_sum, results);
+    store_results(op, &(lane_sums){{max}, {high}, {low}, {side_sum}}, 0, log_sum, results);
 }
 
 TEMPLATE void short_row_as(ps_softmax_op op, const void *values, size_t n, const temperature *t,
                            void *to, void *results, size_t row) {
     assert(n <= SHORT_ROW);
     const real *x = values;
-    real e[SHORT_ROW], d_times_e[SHORT_ROW], moment = 0;
+    real e[SHORT_ROW], d_times_e[SHORT_ROW], side_sum = 0;
     vec maxima = vload_up_to(x, n, vminus_inf());
     for (size_t i = LANES; i < n; i += LANES)
         maxima = vmax(maxima, vload_up_to(x + i, n - i, vminus_inf()));
@@ -58,13 +58,13 @@ TEMPLATE void short_row_as(ps_softmax_op op, const void *values, size_t n, const
         vec exp_d = vexp(d);
         vstore(e + i, exp_d);
         if (op == PS_ENTROPY)
-            vstore(d_times_e + i, moment_term(d, exp_d));
+            vstore(d_times_e + i, entropy_term(d, exp_d));
     }
     exact_sum sum = exact_zero();
     for (size_t i = 0; i < n; i++) {
         exact_add(&sum, vsplat(e[i]));
         if (op == PS_ENTROPY)
-            moment += d_times_e[i];
+            side_sum += d_times_e[i];
     }
     if (is_softmax(op)) {
         vec inverse = inverse_of_sum(exact_high(sum), sum.low);
@@ -75,7 +75,7 @@ TEMPLATE void short_row_as(ps_softmax_op op, const void *values, size_t n, const
         return;
     real *own = (real *)results + row;
     assert(row + LANES <= SHORT_BATCH);
-    finish_vector(op, n, vsplat(max), exact_high(sum), sum.low, vsplat(moment), own);
+    finish_vector(op, n, vsplat(max), exact_high(sum), sum.low, vsplat(side_sum), own);
     if (op == PS_LOG_SOFTMAX)
         log_probs(x, n, max, t, own[LOG_SUMS], to);
 }

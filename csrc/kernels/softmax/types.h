@@ -36,11 +36,11 @@ static inline double tempered(double x, double max, const temperature *t) {
     return (x * t->shrink - max * t->shrink) / (t->value * t->shrink);
 }
 
-/* With d = (x - max) / temperature: high + low is the sum of exp(d), and moment that of d * exp(d).
- * (For a softmax with its log-sum-exp, moment is instead what rounding has taken from the sum.)
+/* With d = (x - max) / temperature: high + low is the sum of exp(d). Beside it, an entropy sums
+ * d * exp(d), and a softmax with its log-sum-exp what rounding has taken from the first sum.
  * high is a round number, so (high - 1) + low keeps terms that are tiny beside the maximum's 1. */
 typedef struct {
-    double max, high, low, moment;
+    double max, high, low, side_sum;
 } exp_sums;
 
 /* The log of the sum, precise also near 0. It is 0 for a row of -inf, whose d stay -inf. */
@@ -53,7 +53,7 @@ typedef enum {
     EXP_STORE_AND_LOSS, /* the same, and find what that sum has lost */
     EXP_STORE_EXACT,    /* store them, and sum with almost no rounding */
     EXP_SUM,            /* only sum them, likewise; a given place is just fetched into the cache */
-    EXP_MOMENT          /* and find the moment too; store them if given a place */
+    EXP_ENTROPY         /* and sum d * exp(d) too; store them if given a place */
 } exp_mode;
 
 static inline bool is_softmax(int op) { return op == PS_SOFTMAX || op == PS_SOFTMAX_AND_LSE; }
