@@ -313,3 +313,23 @@ def test_any_history_with_padding_anywhere_equals_stock(name, seed):
     for expected, actual in zip(*caches, strict=True):
         real = mask[:, None, -expected[0].shape[2] :, None]
         torch.testing.assert_close(actual[0] * real, expected[0] * real, atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_a_token_that_a_custom_mask_hides_for_one_call_is_no_padding():
+    def logits(model):
+        ids, seen = batch(9)["input_ids"], torch.ones(1, 1, 4, 8, dtype=torch.bool).tril(3)
+        cache = model(ids[:, :3])[CACHE]
+        model(ids[:, 3:4], **{CACHE: cache})
+        model(ids[:, 4:8], seen, **{CACHE: cache})
+        return model(ids[:, 8:], **{CACHE: cache}).logits
+
+    expected = logits(model := tiny("llama", "sdpa"))
+    torch.testing.assert_close(logits(hf.accelerate(model, "float32")), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_shallow_copy_of_a_layer_goes_its_own_way():
+    layer = hf.accelerate(tiny("llama", "sdpa"))(**batch(9))[CACHE].layers[0]
+    copy.copy(layer).update(*torch.ones(2, 1, 2, 3, 8))
+    assert layer.get_seq_length() == 9

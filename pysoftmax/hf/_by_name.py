@@ -41,8 +41,9 @@ def _admit(model: Any, being_built: bool) -> str:
     if has_table or (stock and not stock._can_set_attn_implementation()):
         left_to_stock(f"the attention of {type(model).__name__}, which computes it itself")
         return "eager"
+    for module in model.modules():
+        _default_cache.serve_callers_caches(module)
     if isinstance(model, transformers.GenerationMixin):
-        _default_cache._MarkingDefaults.install(model)
         _SwitchingToEager.install(model)
     return _attention.NAME
 

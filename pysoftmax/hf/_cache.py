@@ -40,6 +40,7 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
 
     layers: list[Any]
     layer_class_to_replicate: Any
+    _real: Any = None  # false at the padding, by the mask of the model's latest call
 
     def __init__(self, dtype: Any = None, **options: Any) -> None:
         if isinstance(dtype, Iterable) and not isinstance(
@@ -54,6 +55,19 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
             _cache_layers.take_over(layer, dtype)
         if self.layer_class_to_replicate:
             self.layer_class_to_replicate = functools.partial(_cache_layers.new_layer, dtype)
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As for ``DynamicCache``."""
+        if not torch.compiler.is_compiling() and self._real is not None:
+            new = key_states.shape[-2]
+            if new > 1 and self._real.shape == (
+                len(key_states),
+                self.get_seq_length(layer_idx) + new,
+            ):
+                kwargs["real"] = self._real[:, -new:]
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def fork(self) -> "Cache":
         """Return a cache with the same tokens. The two share pages, but not later changes.

@@ -40,6 +40,9 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     is_initialized: bool
     keys, values = _tensor_attribute("keys"), _tensor_attribute("values")
 
+    def __copy__(self) -> Any:
+        return fork(self)  # transformers' own layer never changes its tensors in place.
+
     def held_tensors(self) -> tuple[Any, ...]:
         """The keys and values that transformers' own layer would hold."""
         return self.store.move_to_tensors() or (None, None)
@@ -60,6 +63,8 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         if not self.is_initialized:
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
         self.store.add(key_states, value_states)
+        if "real" in kwargs:
+            self.store.mark_padding(kwargs["real"])
         return self._seen_by(key_states.shape[-2])
 
     def _can_take(self, keys: Any, values: Any) -> bool:
@@ -189,7 +194,7 @@ _OURS = {kind.stock: kind for kind in (FullLayer, SlidingLayer, HybridLayer)}
 def take_over(layer: Any, dtype: str | None, is_cross: bool = False) -> Any:
     """Make a layer one of ours, if it is of a kind that we know. Return it."""
     kind = _OURS.get(type(layer))
-    if kind is None:
+    if kind is None or (kind is SlidingLayer and layer.sliding_window < 2):
         return layer
     store = Store(dtype, layer.sliding_window if kind is SlidingLayer else None)
     if layer.is_initialized:

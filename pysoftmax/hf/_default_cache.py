@@ -22,13 +22,22 @@ def install(module: Any, precision: str | None) -> None:
         if _after_forward not in module._forward_hooks.values():
             module.register_forward_hook(_after_forward, with_kwargs=True)
         module._pysoftmax_precision = precision
+    serve_callers_caches(module)
+
+
+def serve_callers_caches(module: Any) -> None:
+    is_hooked = _before_forward in module._forward_pre_hooks.values()
+    if _layer_code.makes_a_cache(type(module)) and not is_hooked:
+        module.register_forward_pre_hook(_before_forward, with_kwargs=True)
     if isinstance(module, transformers.GenerationMixin):
         _MarkingDefaults.install(module)
 
 
 def uninstall(module: Any) -> None:
-    for key in [key for key, hook in module._forward_hooks.items() if hook is _after_forward]:
-        del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        hooks = getattr(module, name)
+        for key in [key for key in hooks if hooks[key] in (_before_forward, _after_forward)]:
+            del hooks[key], getattr(module, f"{name}_with_kwargs")[key]
     for name in ("_pysoftmax_precision", _MarkingDefaults.method):
         vars(module).pop(name, None)
 
@@ -53,6 +62,20 @@ def _cache_among(values: Any) -> Any:
     return next((value for value in values if isinstance(value, transformers.Cache)), None)
 
 
+def _real_tokens(kwargs: Any) -> Any:
+    """Only a mask of two axes marks padding. Any other may hide a token now, and show it later."""
+    mask = kwargs.get("attention_mask")
+    is_plain = type(mask) is torch.Tensor and mask.ndim == 2 and mask.is_cpu
+    return mask != 0 if is_plain else None
+
+
+def _before_forward(module: Any, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        cache = _cache_among((*args, *kwargs.values()))
+        if isinstance(cache, _cache.Cache):
+            cache._real = _real_tokens(kwargs)
+
+
 def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
     if torch.compiler.is_compiling():
         return
@@ -63,21 +86,21 @@ def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if any(vars(layer).pop("was_read", False) for layer in getattr(cache, "layers", ())):
             left_to_stock("a cache whose keys or values were read as tensors")
         return
-    mask = kwargs.get("attention_mask")
+    real = _real_tokens(kwargs)
     if type(cache) is transformers.EncoderDecoderCache:
         _take_over(cache.cross_attention_cache, module._pysoftmax_precision, None, is_cross=True)
-        cache, mask = cache.self_attention_cache, None  # The mask may be the encoder's.
-    _take_over(cache, module._pysoftmax_precision, mask)
+        cache, real = cache.self_attention_cache, None  # The mask may be the encoder's.
+    _take_over(cache, module._pysoftmax_precision, real)
 
 
-def _take_over(cache: Any, precision: Any, mask: Any, is_cross: bool = False) -> None:
+def _take_over(cache: Any, precision: Any, real: Any, is_cross: bool = False) -> None:
     if type(cache) is not transformers.DynamicCache:
         return
     layers = [_cache_layers.take_over(layer, precision, is_cross) for layer in cache.layers]
     for layer in layers:
         if isinstance(layer, _cache_layers.FullLayer):
             cache.__class__, cache._dtype = _cache.Cache, precision
-            store, shape = layer.store, getattr(mask, "shape", None)
+            store, shape = layer.store, getattr(real, "shape", None)
             if store.waiting and shape == (len(store.waiting[0]), layer.get_seq_length()):
-                store.mark_padding(mask[:, -store.length :] != 0)
+                store.mark_padding(real[:, -store.length :])
             layer.settle()

@@ -28,7 +28,7 @@ class LayerConfig:
 
     @property
     def _attn_implementation(self) -> Any:
-        stock = super()._attn_implementation  # type: ignore[misc]
+        stock = self.model_config._attn_implementation
         return type(self)._our_names.get(stock, stock)
 
     def __setattr__(self, name: str, value: Any) -> None:

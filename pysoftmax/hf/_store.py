@@ -70,12 +70,9 @@ class Store:
         self, q: Any, mask: Any, tokens: int, sinks: Any, scale: Any, softcap: Any, causal: bool
     ) -> Any:
         """Return (B, L, H, Dv), over the last `tokens` positions."""
-        batch, _, queries, _ = q.shape
+        queries = q.shape[2]
         if mask is not None and (mask.ndim < 4 or mask.shape[-1] != tokens):
             mask = mask.expand(torch.broadcast_shapes(mask.shape, (1, 1, 1, tokens)))
-        if mask is not None and 1 < queries <= self.length - self._paged():
-            # A new token that no query of its own call sees is padding.
-            self.mark_padding(_padding.shown(mask[..., -queries:]).any((1, 2)).expand(batch, -1))
         if queries == 1 or (self.rows and self._stays_in_window(mask, queries, tokens)):
             return self._attend_to_pages(q, mask, tokens, sinks, scale, softcap, causal)
         precision = "int16" if self._type() == "float16" else self._type()

@@ -26,8 +26,10 @@ _EAGER_KEYS = (_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr
 
 def check_precision(precision: Any) -> None:
     if precision not in PRECISIONS:
-        error = ValueError if isinstance(precision, str) else TypeError
-        raise error(f"precision must be one of {list(PRECISIONS)}, not {precision!r}")
+        is_name = isinstance(precision, str)
+        given = repr(precision) if is_name else f"a {type(precision).__name__}"
+        error = ValueError if is_name else TypeError
+        raise error(f"precision must be one of {list(PRECISIONS)}, not {given}")
 
 
 def records_gradients(*tensors: Any) -> bool:
