@@ -156,8 +156,11 @@ static int store_and_read(model *m) {
 static int count_bytes(void) {
     ps_cache *both[] = {models[0].cache, models[1].cache};
     int64_t together = ps_cache_bytes(both, 2), first = ps_cache_bytes(both, 1);
-    CHECK(together < 0 || (together >= first && together <= first + ps_cache_bytes(both + 1, 1)));
-    return together < 0 ? PS_NO_MEMORY : PS_OK;
+    int64_t second = ps_cache_bytes(both + 1, 1);
+    if (together < 0 || first < 0 || second < 0)
+        return PS_NO_MEMORY;
+    CHECK(together >= first && together <= first + second);
+    return PS_OK;
 }
 
 int cache_case(void) {
