@@ -178,7 +178,7 @@ def transformers_loops(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time whole jobs with pysoftmax and without.")
     parser.add_argument("model", nargs="?", help=f"a transformers model, such as {MODEL}")
-    parser.add_argument("--precision", default="int16", choices=["int16", "int8", "float32"])
+    parser.add_argument("--precision", choices=["int16", "int8", "float32", "bfloat16"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--context", type=int, help="time a prefill of this length, and a decode")
     parser.add_argument("--seconds", type=float, default=15, help="the least time for each row")

@@ -40,19 +40,19 @@ def main() -> None:
 
     figure = Figure(figsize=(14, 4.8), layout="constrained")
     figure.suptitle(
-        f"Lower and further left is better ({report['isa']}, {report['threads']} thread)"
+        f"Ours are red. Lower and further left is better ({report['isa']}, {report['threads']} thread)"
     )
     for axes, (title, pattern) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
         for label, (error, time) in points(report["rows"], pattern).items():
             colour = "tab:red" if label.startswith("pysoftmax") else "dimgrey"
             axes.plot(error, time, "o", color=colour)
             axes.annotate(
-                label,
+                label.removeprefix("pysoftmax "),
                 (error, time),
                 (5, 2),
                 textcoords="offset points",
                 size=8,
-                rotation=15,
+                rotation=20,
                 color=colour,
             )
         axes.set(title=title, xlabel="largest error, relative to the largest value", ylabel="ms")
@@ -61,7 +61,7 @@ def main() -> None:
         lowest, highest = axes.get_ylim()
         axes.set_ylim(top=max(highest, 4 * lowest))  # so that small gaps look small
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" * (f"{x:e}"[0] in "235"))
     figure.savefig(options.chart, dpi=100)
 
 

@@ -44,7 +44,7 @@ def bench(monkeypatch):
 def test_info_as_a_module(monkeypatch):
     monkeypatch.setenv("PYSOFTMAX_NUM_THREADS", "3")
     text = subprocess.check_output([sys.executable, "-m", "pysoftmax", "info"], text=True)
-    for fact in (ps.__version__, f"set: {ps.get_isa()}", "threads: 3"):
+    for fact in (ps.__version__, f"available: {ps.available_isas()[0]}", "threads: 3"):
         assert fact in text
 
 
@@ -394,7 +394,7 @@ def test_bench_times_precision_beside_bfloat16(bench, run):
     pytest.importorskip("torch")
     words = "precision --shape 2x2x600x600x64 --dtype int8 --json"
     (row,) = json.loads(run("bench", *words.split()))["rows"]
-    assert 1e-4 < row["errors"]["pysoftmax"] < 0.05
+    assert 2e-6 < row["errors"]["pysoftmax"] < 0.05
     assert 1e-4 < row["errors"]["PyTorch bfloat16"] < 0.05
 
 

@@ -196,7 +196,8 @@ def test_the_chart_finds_each_precision_among_the_benchmarks_rows(example):
     times = {"seconds": {"pysoftmax": 1, "peer": 2}, "errors": {"pysoftmax": 3, "peer": 4}}
     rows = [{"name": name} | times for name in standard_cases()]
     for pattern in chart.PANELS.values():
-        ours = {f"pysoftmax {precision}": (3, 1000) for precision in ("float32", "int16", "int8")}
+        types = ["float32", "int16", "int8", "bfloat16", *["float16"] * ("KVCache" in pattern)]
+        ours = {f"pysoftmax {precision}": (3, 1000) for precision in types}
         assert chart.points(rows, pattern) == ours | {"peer": (4, 2000)}
 
 

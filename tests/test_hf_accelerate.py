@@ -567,8 +567,7 @@ def test_drafts_keep_our_cache_in_sliding_layers(draft):
 @pytest.mark.parametrize("attention", [None, "eager", "pysoftmax"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
 def test_continuous_batching_attends_request_by_request(name, attention):
-    if "paged|sdpa" in transformers.AttentionInterface():
-        pytest.skip("this transformers fills its paged cache inside the attention function")
+    pytest.importorskip("psutil")  # by which transformers sizes its paged cache
 
     def tokens(model):
         sizes = transformers.ContinuousBatchingConfig(
@@ -588,6 +587,8 @@ def test_continuous_batching_attends_request_by_request(name, attention):
             == expected
         )
     assert [len(row) for row in expected] == [6, 6, 6]
+    if "cache" in inspect.signature(transformers.AttentionInterface()["sdpa"]).parameters:
+        return  # This transformers fills its paged cache inside its own attention function.
     packed = [call.kwargs for call in spy.call_args_list if "q_lengths" in call.kwargs]
     assert len(packed) >= 2 * 6
     assert all(call["mask"] is None for call in packed)
