@@ -40,7 +40,7 @@ def main() -> None:
 
     figure = Figure(figsize=(14, 4.8), layout="constrained")
     figure.suptitle(
-        f"Ours are red. Lower and further left is better ({report['isa']}, {report['threads']} thread)"
+        f"Ours are red; the lower left is best ({report['isa']}, {report['threads']} thread)"
     )
     for axes, (title, pattern) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
         for label, (error, time) in points(report["rows"], pattern).items():

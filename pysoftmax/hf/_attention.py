@@ -117,9 +117,10 @@ def _unsupported_option(stock: str, sinks: Any, softcap: Any, kwargs: Any) -> st
         return "a softcap or sinks, which SDPA does not apply"
     if sinks is not None and sinks.ndim > 1:
         return "sinks for each token"
-    return next(
-        (name for name in kwargs if name in _UNSUPPORTED and kwargs[name] is not None), None
-    )
+    for name in _UNSUPPORTED.intersection(kwargs):
+        if kwargs[name] is not None:
+            return name
+    return None
 
 
 def _are_one_store(k: Any, v: Any) -> bool:

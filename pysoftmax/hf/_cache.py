@@ -40,6 +40,7 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
 
     layers: list[Any]
     layer_class_to_replicate: Any
+    _in_plain_call = False  # of an accelerated model, without gradients or any mode
     _real: Any = None  # false at the padding, by the mask of the model's latest call
 
     def __init__(self, dtype: Any = None, **options: Any) -> None:
@@ -60,9 +61,12 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         """As for ``DynamicCache``."""
-        if not torch.compiler.is_compiling() and self._real is not None:
+        if not torch.compiler.is_compiling():
             new = key_states.shape[-2]
-            if new > 1 and self._real.shape == (
+            layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+            if self._in_plain_call and new == 1 and type(layer) is _cache_layers.FullLayer:
+                return layer.step(key_states, value_states)
+            if new > 1 and getattr(self._real, "shape", None) == (
                 len(key_states),
                 self.get_seq_length(layer_idx) + new,
             ):

@@ -67,6 +67,14 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
             self.store.mark_padding(kwargs["real"])
         return self._seen_by(key_states.shape[-2])
 
+    def step(self, keys: Any, values: Any) -> Any:
+        """`update` for a model's own next token, which needs neither its checks nor its copies."""
+        store = self.store
+        if store.waiting or not store.rows:
+            return self.update(keys, values)
+        store.waiting, store.length = (keys, values), store.length + 1
+        return StandIn.of(self, 0, store.length), StandIn.of(self, 1, store.length)
+
     def _can_take(self, keys: Any, values: Any) -> bool:
         return not obstacle(keys, values) and keys.ndim == values.ndim == 4
 

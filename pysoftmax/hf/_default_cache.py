@@ -12,6 +12,7 @@ import transformers
 from pysoftmax.hf import _cache, _cache_layers, _layer_code
 from pysoftmax.hf._log import left_to_stock
 from pysoftmax.hf._override import Override
+from pysoftmax.torch._kernel import is_plain_inference
 
 _IS_DEFAULT = "_pysoftmax_may_take_over"
 
@@ -74,6 +75,8 @@ def _before_forward(module: Any, args: Any, kwargs: Any) -> None:
         cache = _cache_among((*args, *kwargs.values()))
         if isinstance(cache, _cache.Cache):
             cache._real = _real_tokens(kwargs)
+            is_accelerated = "_pysoftmax_precision" in vars(module)  # so `_after_forward` ends it
+            cache._in_plain_call = is_accelerated and is_plain_inference()
 
 
 def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
@@ -83,6 +86,7 @@ def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
     if cache is None and isinstance(output, dict | tuple):
         cache = _cache_among(output.values() if isinstance(output, dict) else output)
     elif cache is not None and not vars(cache).pop(_IS_DEFAULT, False):
+        vars(cache).pop("_in_plain_call", None)
         if any(vars(layer).pop("was_read", False) for layer in getattr(cache, "layers", ())):
             left_to_stock("a cache whose keys or values were read as tensors")
         return

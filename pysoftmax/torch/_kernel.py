@@ -41,12 +41,20 @@ def is_in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def _has_mode() -> bool:
+    return bool(torch._C._dispatch_tls_local_include_set().raw_repr() & ~_EAGER_KEYS)
+
+
+def is_plain_inference() -> bool:
+    return not (torch.is_grad_enabled() or _has_mode())
+
+
 def obstacle(q: Any, *others: Any) -> str | None:
     """What keeps these tensors from our kernels, if anything. Any but `q` may be None."""
     if torch.compiler.is_compiling():
         if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
             return "an export or a transform"
-    elif torch._C._dispatch_tls_local_include_set().raw_repr() & ~_EAGER_KEYS:
+    elif _has_mode():
         return "a tracer, a transform or a dispatch mode"
     elif is_in_autograd_function():
         return "gradients that are checkpointed"
