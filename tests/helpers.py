@@ -114,3 +114,17 @@ def assert_follows(draws, probs):
     # Wilson and Hilferty: the cube root of the statistic is nearly normal.
     limit = freedom * (1 - 2 / (9 * freedom) + 4 * np.sqrt(2 / (9 * freedom))) ** 3
     assert ((counts - expected) ** 2 / expected).sum() < limit
+
+
+# Settings that between them use each feature of a Sampler.
+SAMPLER_KINDS = [
+    {},
+    {"temperature": 0},
+    {"top_k": 4, "top_p": 0.9, "min_p": 0.05, "order": "llama.cpp"},
+    {"typical_p": 0.8, "top_n_sigma": 2, "eta_cutoff": 0.01, "xtc_probability": 0.5},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.1, "penalty_window": 9},
+    {"dry_multiplier": 1, "dry_window": 20, "no_repeat_ngram_size": 4, "logit_bias": {2: 1}},
+    {"min_tokens": 30, "stop_ids": [0, 1], "banned_sequences": [[2, 3], [4]]},
+    {"mirostat_tau": 1.5, "dynatemp_range": 0.5},
+    {"draw": "gumbel", "top_p": 0.95},
+]

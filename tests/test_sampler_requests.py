@@ -9,22 +9,10 @@ from numpy.testing import assert_allclose
 import pysoftmax as ps
 
 import reference
-from helpers import assert_same_bits, normal
-
-KINDS = [
-    {},
-    {"temperature": 0},
-    {"top_k": 4, "top_p": 0.9, "min_p": 0.05, "order": "llama.cpp"},
-    {"typical_p": 0.8, "top_n_sigma": 2, "eta_cutoff": 0.01, "xtc_probability": 0.5},
-    {"repetition_penalty": 1.3, "frequency_penalty": 0.1, "penalty_window": 9},
-    {"dry_multiplier": 1, "dry_window": 20, "no_repeat_ngram_size": 4, "logit_bias": {2: 1}},
-    {"min_tokens": 30, "stop_ids": [0, 1], "banned_sequences": [[2, 3], [4]]},
-    {"mirostat_tau": 1.5, "dynatemp_range": 0.5},
-    {"draw": "gumbel", "top_p": 0.95},
-]
+from helpers import SAMPLER_KINDS, assert_same_bits, normal
 
 
-@pytest.mark.parametrize("settings", KINDS)
+@pytest.mark.parametrize("settings", SAMPLER_KINDS)
 def test_logprobs_are_those_of_probs(rng, settings):
     x, sampler = normal(rng, 2000), ps.Sampler(rng=0, **settings)
     probs, twin = sampler.probs(x), sampler.fork(0)

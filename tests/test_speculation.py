@@ -6,22 +6,10 @@ from numpy import nan
 
 import pysoftmax as ps
 
-from helpers import assert_follows, normal
-
-KINDS = [
-    {},
-    {"temperature": 0},
-    {"top_k": 4, "top_p": 0.9, "min_p": 0.05, "order": "llama.cpp"},
-    {"typical_p": 0.8, "top_n_sigma": 2, "eta_cutoff": 0.01, "xtc_probability": 0.5},
-    {"repetition_penalty": 1.3, "frequency_penalty": 0.1, "penalty_window": 9},
-    {"dry_multiplier": 1, "dry_window": 20, "no_repeat_ngram_size": 4, "logit_bias": {2: 1}},
-    {"min_tokens": 30, "stop_ids": [0, 1], "banned_sequences": [[2, 3], [4]]},
-    {"mirostat_tau": 1.5, "dynatemp_range": 0.5},
-    {"draw": "gumbel", "top_p": 0.95},
-]
+from helpers import SAMPLER_KINDS, assert_follows, normal
 
 
-@pytest.mark.parametrize("settings", KINDS)
+@pytest.mark.parametrize("settings", SAMPLER_KINDS)
 @pytest.mark.parametrize("make_rng", [int, np.random.default_rng])
 def test_speculation_never_changes_the_text(isa, rng, settings, make_rng):
     x, allowed = 2 * normal(rng, 90, 12), rng.random((90, 12)) < 0.9
