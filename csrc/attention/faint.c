@@ -35,13 +35,14 @@ static bool start_proof(panel *p, size_t key) {
         if (r->reach.first >= r->reach.end)
             continue;
         size_t clear = first_above(p, row, LEAST_CLEAR, r->reach.first, r->reach.end);
-        if (clear == r->reach.end || !isfinite(r->slope))
+        double slope = p->job->options->alibi_slopes.dtype ? r->slope : 0;
+        if (clear == r->reach.end || !isfinite(slope))
             return false;
         if (clear != last_clear)
             look_at_keys(p, clear, clear + 1);
         last_clear = clear;
         b->query_norm = fmax(b->query_norm, query_norm(p, row));
-        b->alibi_range = fmax(b->alibi_range, 2 * fabs(r->slope) * (double)p->plan->keys);
+        b->alibi_range = fmax(b->alibi_range, 2 * fabs(slope) * (double)p->plan->keys);
     }
     return true;
 }

@@ -44,7 +44,7 @@ TEMPLATE double normaliser(const panel *p, size_t row, double max, double sum, d
     const query_row *r = &p->row[row];
     const ps_array *all_sinks = &p->job->options->sinks;
     double share = 1;
-    if (r->slope != 0 && max > -INFINITY)
+    if (p->job->options->alibi_slopes.dtype && r->nearest && max > -INFINITY)
         max -= r->slope * (double)r->nearest;
     if (all_sinks->dtype) {
         row_view sinks = batch_row(&p->job->batch, p->plan->sequence, all_sinks);

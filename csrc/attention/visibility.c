@@ -80,7 +80,6 @@ void find_reach(panel *p, key_stretch stretch) {
             query_row *r = &p->row[row];
             r->member = member;
             r->position = position;
-            r->slope = 0; /* unless find_alibi sets it */
             key_span reach = reach_in_stretch(p, w, position);
             r->reach = r->span = reach;
             joint = join(joint, joint_of(reach));
