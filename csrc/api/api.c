@@ -1,6 +1,6 @@
 /* The public C API of pysoftmax.h. It checks its arguments, and describes them to the core. */
-#include "kernels/table.h"
 #include "sampling/settings.h"
+#include "softmax/job.h"
 
 #define MOST_ELEMENTS ((size_t)1 << 40)
 

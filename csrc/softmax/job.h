@@ -55,6 +55,11 @@ typedef struct {
     deferred_write *deferred; /* one for each of chunk_sums, and a spare buffer */
 } softmax_workspace;
 
+/* A log-probability near 0 may be subnormal, but a probability that small is allowed to be 0. */
+static inline fp_mode_name fp_mode_for(ps_softmax_op op, ps_dtype real) {
+    return is_softmax(op) && real == PS_F32 ? FP_FLUSH : FP_IEEE;
+}
+
 static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;
 }

@@ -2,7 +2,6 @@
 #ifndef PS_KERNELS_SOFTMAX_TYPES_H
 #define PS_KERNELS_SOFTMAX_TYPES_H
 
-#include "runtime/fp_mode.h"
 #include "runtime/layout.h"
 #include "tuning.h"
 
@@ -57,11 +56,6 @@ typedef enum {
 } exp_mode;
 
 static inline bool is_softmax(int op) { return op == PS_SOFTMAX || op == PS_SOFTMAX_AND_LSE; }
-
-/* A log-probability near 0 may be subnormal, but a probability that small is allowed to be 0. */
-static inline fp_mode_name fp_mode_for(ps_softmax_op op, ps_dtype real) {
-    return is_softmax(op) && real == PS_F32 ? FP_FLUSH : FP_IEEE;
-}
 
 /* A double's exponential is so long that longer rows do better with four of them abreast. */
 static inline size_t longest_medium_row(ps_dtype real) {
