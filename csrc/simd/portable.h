@@ -4,11 +4,15 @@
 #ifdef PS_DOUBLE
 typedef double real;
 typedef uint64_t real_bits;
+typedef int64_t real_integer;
 #define LANES 2
+#define IN_EACH_LANE(x) x, x
 #else
 typedef float real;
 typedef uint32_t real_bits;
+typedef int32_t real_integer;
 #define LANES 4
+#define IN_EACH_LANE(x) x, x, x, x
 #endif
 
 /* Whether vfma rounds once. */
@@ -19,39 +23,54 @@ typedef uint32_t real_bits;
 #define PREFILL_ROWS 4
 #define DECODE_ROWS 2
 
-typedef union {
-    real lane[LANES];
-    real_bits bits[LANES];
-} vec;
-typedef vec vmask;
-
 #define EACH_LANE(field, value)                                                                    \
     vec result;                                                                                    \
     for (int i = 0; i < LANES; i++)                                                                \
         result.field[i] = (value);                                                                 \
     return result
 
-TEMPLATE vec vsplat(real x) { EACH_LANE(lane, x); }
-TEMPLATE vec vadd(vec a, vec b) { EACH_LANE(lane, a.lane[i] + b.lane[i]); }
-TEMPLATE vec vsub(vec a, vec b) { EACH_LANE(lane, a.lane[i] - b.lane[i]); }
-TEMPLATE vec vmul(vec a, vec b) { EACH_LANE(lane, a.lane[i] * b.lane[i]); }
-TEMPLATE vec vdiv(vec a, vec b) { EACH_LANE(lane, a.lane[i] / b.lane[i]); }
+/* The compiler's own vectors, where it has them, compile and run in half the time of loops. */
+#if defined(__GNUC__) && !defined(PS_NO_TEMPLATES)
+#define VECTOR(name) name __attribute__((vector_size(16)))
+#define COMBINE(field, a, op, b)                                                                   \
+    return (vec) { .field = a.field op b.field }
+#define COMPARE(a, op, b)                                                                          \
+    return (vec) { .bits = (__typeof__(a.bits))(a.lane op b.lane) }
+#else
+#define VECTOR(name) name[LANES]
+#define COMBINE(field, a, op, b) EACH_LANE(field, a.field[i] op b.field[i])
+#define COMPARE(a, op, b) EACH_LANE(bits, 0 - (real_bits)(a.lane[i] op b.lane[i]))
+#endif
+
+typedef union {
+    real VECTOR(lane);
+    real_bits VECTOR(bits);
+    real_integer VECTOR(integer);
+} vec, vmask;
+
+TEMPLATE vec vsplat(real x) { return (vec){{IN_EACH_LANE(x)}}; }
+TEMPLATE vec vadd(vec a, vec b) { COMBINE(lane, a, +, b); }
+TEMPLATE vec vsub(vec a, vec b) { COMBINE(lane, a, -, b); }
+TEMPLATE vec vmul(vec a, vec b) { COMBINE(lane, a, *, b); }
+TEMPLATE vec vdiv(vec a, vec b) { COMBINE(lane, a, /, b); }
 TEMPLATE vec vfma(vec a, vec b, vec c) { return vadd(vmul(a, b), c); }
-TEMPLATE vec vabs(vec a) { EACH_LANE(bits, a.bits[i] << 1 >> 1); }
-/* NaN if b is NaN; either operand if a is. */
-TEMPLATE vec vmax(vec a, vec b) { EACH_LANE(lane, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
-TEMPLATE vec vmin(vec a, vec b) { EACH_LANE(lane, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
-/* Moves the lowest bits into the exponent field. */
-TEMPLATE vec vshift_to_exponent(vec a) { EACH_LANE(bits, a.bits[i] << (LANES == 2 ? 52 : 23)); }
+TEMPLATE vec bits_and(vec a, vec b) { COMBINE(bits, a, &, b); }
+TEMPLATE vec bits_or(vec a, vec b) { COMBINE(bits, a, |, b); }
 
 /* Comparisons with NaN are false. */
-TEMPLATE vmask vless(vec a, vec b) { EACH_LANE(bits, 0 - (real_bits)(a.lane[i] < b.lane[i])); }
-TEMPLATE vmask vat_least(vec a, vec b) { EACH_LANE(bits, 0 - (real_bits)(a.lane[i] >= b.lane[i])); }
-TEMPLATE vmask vequal(vec a, vec b) { EACH_LANE(bits, 0 - (real_bits)(a.lane[i] == b.lane[i])); }
-TEMPLATE vec vzero_where(vmask m, vec a) { EACH_LANE(bits, ~m.bits[i] & a.bits[i]); }
+TEMPLATE vmask vless(vec a, vec b) { COMPARE(a, <, b); }
+TEMPLATE vmask vat_least(vec a, vec b) { COMPARE(a, >=, b); }
+TEMPLATE vmask vequal(vec a, vec b) { COMPARE(a, ==, b); }
+TEMPLATE vec vzero_where(vmask m, vec a) { COMBINE(bits, a, &~, m); }
 TEMPLATE vec vselect(vmask m, vec yes, vec no) {
-    EACH_LANE(bits, (m.bits[i] & yes.bits[i]) | (~m.bits[i] & no.bits[i]));
+    return bits_or(bits_and(m, yes), vzero_where(m, no));
 }
+TEMPLATE vec vabs(vec a) { return vzero_where(vsplat(-0.0f), a); }
+/* NaN if b is NaN; either operand if a is. */
+TEMPLATE vec vmax(vec a, vec b) { return vselect(vless(b, a), a, b); }
+TEMPLATE vec vmin(vec a, vec b) { return vselect(vless(a, b), a, b); }
+/* Moves the lowest bits into the exponent field. */
+TEMPLATE vec vshift_to_exponent(vec a) { EACH_LANE(bits, a.bits[i] << (LANES == 2 ? 52 : 23)); }
 TEMPLATE bool vany(vmask m) {
     real_bits any = 0;
     for (int i = 0; i < LANES; i++)
@@ -76,13 +95,13 @@ TEMPLATE vec vload_first(const void *from, size_t count) {
     vec result = vsplat(0);
     for (size_t i = 0; i < LANES - 1; i++)
         if (i < count)
-            memcpy(&result.lane[i], (const char *)from + i * sizeof(real), sizeof(real));
+            memcpy((real *)&result + i, (const char *)from + i * sizeof(real), sizeof(real));
     return result;
 }
 TEMPLATE void vstore_first(void *to, vec a, size_t count) {
     for (size_t i = 0; i < LANES - 1; i++)
         if (i < count)
-            memcpy((char *)to + i * sizeof(real), &a.lane[i], sizeof(real));
+            memcpy((char *)to + i * sizeof(real), &(real){a.lane[i]}, sizeof(real));
 }
 
 TEMPLATE real vmax_across(vec a) {
@@ -137,7 +156,7 @@ TEMPLATE vmask vclear_bits(uint32_t bits) { EACH_LANE(bits, (bits >> i & 1) - 1)
 TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
     size_t count = 0;
     for (int i = 0; i < LANES; i++) {
-        memcpy((char *)to + 4 * count, &a.bits[i], 4);
+        memcpy((char *)to + 4 * count, &(real_bits){a.bits[i]}, 4);
         count += chosen.bits[i] & 1;
     }
     return count;
@@ -185,40 +204,33 @@ TEMPLATE vec vscale_by_floor(vec a, vec x) {
  * four bytes, and an isum one int32, which wraps. */
 #define INTEGER_VECTORS(bytes) 2
 
-typedef union {
-    int16_t half[2 * LANES];
-    uint16_t bits[2 * LANES];
-} iwords;
-typedef struct {
-    uint32_t half[2 * LANES];
-} isum;
+typedef vec iwords, isum;
 
-TEMPLATE iwords iload(const char *from) {
-    iwords result;
-    memcpy(&result, from, sizeof result);
-    return result;
+TEMPLATE iwords iload(const char *from) { return vload(from); }
+TEMPLATE isum istart(int32_t x) { return (vec){.integer = {IN_EACH_LANE(x)}}; }
+TEMPLATE iwords isplat(const char *word) { return istart((int32_t)read_integer(PS_I32, word)); }
+TEMPLATE vec ito_real(isum sum) { EACH_LANE(lane, (real)sum.integer[i]); }
+
+TEMPLATE vec bits_add(vec a, vec b) { COMBINE(bits, a, +, b); }
+TEMPLATE vec bits_mul(vec a, vec b) { COMBINE(bits, a, *, b); }
+TEMPLATE vec shift_left(vec a, vec by) { COMBINE(bits, a, <<, by); }
+TEMPLATE vec shift_right(vec a, vec by) { COMBINE(bits, a, >>, by); }
+TEMPLATE vec shift_signed(vec a, vec by) { COMBINE(integer, a, >>, by); }
+
+/* The index-th number of each word, where the numbers have `width` bits. */
+TEMPLATE isum number_of(iwords words, int index, int width, bool is_signed) {
+    vec at_top = shift_left(words, istart(32 - width - index * width)), down = istart(32 - width);
+    return is_signed ? shift_signed(at_top, down) : shift_right(at_top, down);
 }
-TEMPLATE iwords isplat(const char *word) {
-    iwords result;
-    for (int i = 0; i < LANES; i++)
-        memcpy(&result.half[2 * i], word, 4);
-    return result;
-}
-TEMPLATE isum istart(int32_t x) {
-    isum result = {{0}};
-    for (int i = 0; i < LANES; i++)
-        result.half[2 * i] = (uint32_t)x;
-    return result;
-}
-/* Adds both int16 products of each lane. */
-TEMPLATE isum idot(isum sum, iwords a, iwords b) {
-    for (int i = 0; i < 2 * LANES; i++)
-        sum.half[i] += (uint32_t)(a.half[i] * b.half[i]);
+TEMPLATE isum add_products(isum sum, iwords a, bool a_is_signed, iwords b, int width) {
+    UNROLL
+    for (int i = 0; i < 32 / width; i++)
+        sum = bits_add(sum,
+                       bits_mul(number_of(a, i, width, a_is_signed), number_of(b, i, width, true)));
     return sum;
 }
-TEMPLATE vec ito_real(isum sum) {
-    EACH_LANE(lane, (real)(int32_t)(sum.half[2 * i] + sum.half[2 * i + 1]));
-}
+/* Adds both int16 products of each lane. */
+TEMPLATE isum idot(isum sum, iwords a, iwords b) { return add_products(sum, a, true, b, 16); }
 
 /* A header has one of two ways with bytes. Without BYTE_PRODUCTS, it widens them for idot:
  *
@@ -239,14 +251,7 @@ TEMPLATE void vstore_bytes(char *to, vec a) {
 TEMPLATE iwords iready_bytes(iwords stored) { return stored; }
 /* Adds the four products of each lane: unsigned keys by a signed query. */
 TEMPLATE isum idot_keys(isum sum, iwords keys, iwords query) {
-    iwords keys_of[2], query_of[2];
-    for (int i = 0; i < 2 * LANES; i++) {
-        keys_of[0].bits[i] = keys.bits[i] & 0xff;
-        keys_of[1].bits[i] = keys.bits[i] >> 8;
-        query_of[0].half[i] = (int16_t)((int16_t)(query.bits[i] << 8) >> 8);
-        query_of[1].half[i] = (int16_t)(query.half[i] >> 8);
-    }
-    return idot(idot(sum, keys_of[0], query_of[0]), keys_of[1], query_of[1]);
+    return add_products(sum, keys, false, query, 8);
 }
 /* Signed values by unsigned weights. */
 TEMPLATE isum idot_values(isum sum, iwords values, iwords weights) {
