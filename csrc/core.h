@@ -3,8 +3,7 @@
  * The caller vouches for the shapes and element types given below, and that an output overlaps no
  * input, except that ps_softmax works in place. Any strides, alignment and values are safe. Every
  * function is thread-safe, and changes nothing if it fails. */
-#ifndef PS_CORE_H
-#define PS_CORE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -271,5 +270,3 @@ int ps_sampler_probs(ps_sampler *sampler, ps_array logits, ps_array allowed, int
  * the number comes from the sampler's stream. The last four have B entries. */
 int ps_sampler_step(ps_sampler *const *samplers, ps_array logits, ps_array allowed, const double *u,
                     int64_t *ids, double *logprobs /* or NULL */, ps_sampler_change *changes);
-
-#endif

@@ -1,12 +1,10 @@
 /* The thresholds that were chosen for speed. Those marked "rounding" also decide the order in which
  * numbers are summed, so changing one changes the last bits of results. */
-#ifndef PS_TUNING_H
-#define PS_TUNING_H
+#pragma once
 
 /* Threads and scratch memory */
 
-/* Waking a sleeping worker takes tens of microseconds, so each thread should have this much to do.
- */
+/* Waking a sleeping worker takes tens of microseconds, so each should have this much to do. */
 #define POOL_WORKER_NANOSECONDS 60e3
 /* A host's OpenMP workers still spin after its last operation, so they pay for less work. */
 #define OPENMP_WORKER_NANOSECONDS 10e3
@@ -29,8 +27,7 @@ enum {
     /* Rounding. Float keys are taken in tiles of this many, whose K and V fit the L1 or L2 cache.
      * It is a multiple of every kernel's step. */
     KEY_TILE = 96,
-    /* Rounding. Sums restart after this many tiles and are then folded, which bounds their error.
-     */
+    /* Rounding. Sums restart after this many tiles and are folded, which bounds their error. */
     FOLD_TILES = 64,
     FOLD_PAGES = 8,
     /* A panel's queries and accumulator should stay in the L2 cache, and share each tile widely. */
@@ -56,8 +53,7 @@ enum {
 };
 
 /* Rounding. The costs by which plan.c chooses between the float paths. They were fitted to 1,500
- * random shapes on a Zen 3, but for the first two, which are a Zen 4's and cover strided keys too.
- */
+ * random shapes on a Zen 3, but for the first two, which are a Zen 4's and cover strided keys. */
 #define PACKING_ROWS 3.0
 #define DECODE_SLOWDOWN 1.33
 #define EXP_COST 14.0
@@ -73,8 +69,7 @@ enum {
     /* Within 5% of the best on an Emerald Rapids. */
     AMX_PANEL_ROWS = 128,
     /* Packing pays from this many rows and keys, times one more than the parts. With three parts it
-     * won at that size, which was the least tried. The others follow from counts of instructions.
-     */
+     * won at that size, which was the least tried. The others follow from instruction counts. */
     AMX_ROWS_PER_PART = 16,
 };
 
@@ -85,8 +80,7 @@ enum {
     INTEGER_BLOCK_ROWS = 16,
     /* With more rows than this, folding the splits of a cache's keys costs more than it saves. */
     MOST_SPLIT_ROWS = 64,
-    /* Forks are stacked up to this many rows, by when a page's arithmetic far outweighs its read.
-     */
+    /* Forks are stacked up to this many rows, by when a page's arithmetic dwarfs its read. */
     MOST_FAMILY_ROWS = 64,
     /* A cache samples every third key of the page before: near enough to follow a drift, and far
      * enough apart to span many words of text. */
@@ -131,8 +125,7 @@ enum {
 #define FEW_NEAR_ZERO 3.0f
 #define NEAR_ZERO 0x1p-8f
 /* Or once a channel's evidence of fading has added up to the first figure. That takes two keys if
- * it is 1,000 times quieter and four if 100 times, and chance does it for one normal key in 1,000.
- */
+ * it is 1,000 times quieter and four if 100 times, and chance does it for 1 normal key in 1,000. */
 enum { EVIDENCE_OF_FADING = 12, USUAL_HALVINGS = 3, MOST_HALVINGS = 11, LEAST_FRESH_EVIDENCE = 3 };
 /* The test starts this many keys before a page. */
 enum { KEYS_RETRIED = 3 };
@@ -143,8 +136,7 @@ enum { VALUE_RUN = 8 };
 /* The KV cache */
 
 enum {
-    /* Beyond this, freed pages go back to the OS. Up to it, the next cache is spared page faults.
-     */
+    /* Beyond this, freed pages go back to the OS. Up to it, they spare the next cache faults. */
     MOST_IDLE_PAGE_BYTES = 32 << 20,
     /* A smaller stored cache is copied when it is loaded, so that its bytes can be let go. */
     LEAST_BORROWED_BYTES = 1 << 20,
@@ -167,9 +159,6 @@ enum {
     /* Rounding. A chunk of a long row stays in the cache between finding its maximum and its
      * exponentials. Shorter chunks lose more time to their sums across lanes. */
     CHUNK = 4096,
-    /* The second pass over a row goes backwards, to begin with what is still in the cache. With
-     * more chunks than this, that is too small a part of the row. */
-    CACHED_CHUNKS = 512,
     /* A long chain of dependent steps fills the CPU's scheduler, so this many vectors take each
      * step together. */
     ABREAST = 4,
@@ -213,10 +202,6 @@ enum {
      * it is seldom sorted. */
     TOP_ROOM_FACTOR = 4,
     LEAST_TOP_ROOM = 128,
-    /* Up to this k, inserting each token in its place is quicker than sorting. It pays less in a
-     * small row, which one sort takes whole. */
-    MOST_INSERTED = 8,
-    MOST_INSERTED_IN_SMALL_ROW = 5,
     /* Up to this many tokens, comparing all pairs is quicker than setting up ranges of value. */
     FEW_TOKENS = 48,
     /* The most ranges that the sort counts, which bounds the memory that it visits at random. */
@@ -248,5 +233,3 @@ enum {
     /* If penalties have lowered top-k's bound this often, it is quicker to apply them all. */
     MOST_BOUND_TRIES = 4,
 };
-
-#endif

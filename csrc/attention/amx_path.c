@@ -2,7 +2,7 @@
  * when it is first needed, and keeps it for the head's other panels. */
 #include "attention/cuts.h"
 #include "attention/float_tiles.h"
-#include "attention/paths.h"
+#include "attention/panel.h"
 #include "attention/visibility.h"
 
 static_assert((int)AMX_TILE_KEYS == (int)PAGE_TOKENS, "a tile of a cache is one of its pages");
@@ -238,14 +238,6 @@ static void close_fold(panel *p) {
     }
 }
 
-static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
-    (void)origin;
-    float bound = 0;
-    for (; first < end; first += KEY_TILE)
-        bound = fmaxf(bound, bound_float_keys(p, first, first, min_size(first + KEY_TILE, end)));
-    return bound;
-}
-
 const attention_path amx_path = {.tile_keys = AMX_TILE_KEYS,
                                  .fold_keys = FOLD_TILES * AMX_TILE_KEYS,
                                  .key_step = SLAB,
@@ -257,5 +249,5 @@ const attention_path amx_path = {.tile_keys = AMX_TILE_KEYS,
                                  .load_queries = load_queries,
                                  .attend_tile = attend_tile,
                                  .close_fold = close_fold,
-                                 .bound_keys = bound_keys,
+                                 .bound_keys = bound_float_keys,
                                  .rows_for_bound = ROWS_FOR_BOUND};

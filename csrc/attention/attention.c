@@ -1,7 +1,6 @@
-#include "attention/attention.h"
+/* Attention over any source of keys. */
+#include "attention/source.h"
 
-#include "attention/plan.h"
-#include "attention/schedule.h"
 #include "runtime/arena.h"
 
 ps_status attend_source(ps_array q, const kv_source *source, const ps_attention_options *options,

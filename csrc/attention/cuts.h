@@ -1,6 +1,5 @@
 /* The ways in which paths cut a sequence's rows and keys. */
-#ifndef PS_ATTENTION_CUTS_H
-#define PS_ATTENTION_CUTS_H
+#pragma once
 
 #include "attention/panel.h"
 #include "runtime/threads.h"
@@ -38,5 +37,3 @@ static inline size_t split_keys(const sequence_plan *plan) {
         return SIZE_MAX;
     return round_up(ceil_div(plan->keys, splits), plan->path->tile_keys);
 }
-
-#endif

@@ -1,7 +1,7 @@
 /* The path for few rows of float keys and values, and the one that stops at their weights. */
 #include "attention/cuts.h"
 #include "attention/float_tiles.h"
-#include "attention/paths.h"
+#include "attention/panel.h"
 #include "attention/visibility.h"
 
 static void decode_cut(const attention_job *job, sequence_plan *plan) {
@@ -27,49 +27,40 @@ static bool can_read_transposed(const panel *p, const key_tile *tile) {
            tile->end >= TRANSPOSED_VECTORS * p->job->table->attention->lanes;
 }
 
-/* Makes a packed copy stand in for a tile's K or V. There is nothing to fetch ahead in it. */
-static void use_packed(matrix packed, size_t end, ptrdiff_t offsets[KEY_TILE], matrix *rows,
-                       const ptrdiff_t **ahead) {
+/* Makes a packed copy stand in for the tile's K or V. There is nothing to fetch ahead in it. */
+static void use_packed(const panel *p, const kv_rows *source, size_t origin) {
     static const ptrdiff_t nothing[KEY_TILE + 1];
-    for (size_t i = 0; i < round_up(end, 4); i++)
+    key_tile *tile = &p->head->tile;
+    bool are_keys = source == &p->k;
+    matrix packed = pack_tile(p, source, origin, origin + tile->first, origin + tile->end);
+    ptrdiff_t *offsets = are_keys ? p->buffers.key_offsets : p->buffers.value_offsets;
+    for (size_t i = 0; i < round_up(tile->end, 4); i++)
         offsets[i] = (ptrdiff_t)i * packed.row_stride;
-    *rows = packed;
-    rows->row_offsets = offsets;
-    *ahead = nothing;
+    packed.row_offsets = offsets;
+    *(are_keys ? &tile->keys : &tile->values) = packed;
+    *(are_keys ? &tile->keys_ahead : &tile->values_ahead) = nothing;
 }
 
 /* Leaves the panel's head ready for its scores. */
 static void prepare_keys(const panel *p, size_t origin) {
-    size_t dim = p->job->source->key_dim;
     key_tile *tile = &p->head->tile;
     if (can_read_transposed(p, tile))
         tile->keys = submatrix(&p->k.rows, origin, 0);
-    else if (!can_read_rows(p, &tile->keys, dim))
-        use_packed(pack_rows(p, &p->k, &tile->keys, tile, dim, p->buffers.packed_keys), tile->end,
-                   p->buffers.key_offsets, &tile->keys, &tile->keys_ahead);
+    else if (!can_read_rows(p, &tile->keys, p->job->source->key_dim))
+        use_packed(p, &p->k, origin);
     p->head->block = block_at(p, 0);
     make_rule(p, 0, origin, &tile->first, &tile->end, &p->head->rule);
 }
 
-static void pack_values(const panel *p, key_tile *tile) {
-    size_t dim = p->job->source->value_dim;
-    use_packed(pack_rows(p, &p->v, &tile->values, tile, dim, p->buffers.packed_values), tile->end,
-               p->buffers.value_offsets, &tile->values, &tile->values_ahead);
-}
-
 /* For a tile whose sum a hidden value may have spoilt. */
 static void fold_carefully(panel *p, size_t origin, size_t first, size_t end) {
-    const attention_kernels *kernels = p->job->table->attention;
-    key_tile located, *tile = &p->head->tile;
-    locate_tile(p, origin, first, end, &located);
-    *tile = located;
-    pack_values(p, tile);
-    bool cleared = clear_non_finite(p, tile);
+    use_packed(p, &p->v, origin);
+    bool cleared = clear_non_finite(p, &p->head->tile);
     memset(p->tile_accumulator, 0, p->rows * p->job->value_pitch * sizeof(float));
-    kernels->decode_values(p->head, 1);
-    kernels->decode_fold(p->head);
+    p->job->table->attention->decode_values(p->head, 1);
+    p->job->table->attention->decode_fold(p->head);
     if (cleared)
-        add_non_finite(p, origin, &located);
+        add_non_finite(p, first, end);
 }
 
 static void decode_attend(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
@@ -85,7 +76,7 @@ static void decode_attend(panel *panels, size_t count, size_t origin, size_t fir
     for (panel *p = panels; p < panels + count; p++) {
         prepare_keys(p, origin);
         if (!can_read_rows(p, &p->v.rows, dim))
-            pack_values(p, &p->head->tile);
+            use_packed(p, &p->v, origin);
     }
     kernels->decode_weights(heads, count);
     kernels->decode_values(heads, count);

@@ -1,7 +1,10 @@
-/* The proof: each row has a key whose mask is at least LEAST_CLEAR, and no score is further than
+/* A finite mask, such as -1e9, is only added: it hides nothing from a NaN, from a huge score or
+ * from a row that has no better key. But where none of those is at hand, skipping its keys changes
+ * no bit.
+ *
+ * The proof: each row has a key whose mask is at least LEAST_CLEAR, and no score is further than
  * `range` from 0. So a key whose mask is lower by 2 * range + UNDERFLOW_GAP has a weight of exactly
  * 0, which adds nothing as long as its value is finite. */
-#include "attention/faint.h"
 
 #include "attention/mask.h"
 
@@ -11,9 +14,8 @@
 static void look_at_keys(panel *p, size_t first, size_t end) {
     const attention_path *path = p->plan->path;
     for (size_t stop; first < end; first = stop) {
-        size_t origin = first / path->tile_keys * path->tile_keys;
-        stop = min_size(origin + path->tile_keys, end);
-        p->bound.largest_key = fmax(p->bound.largest_key, path->bound_keys(p, origin, first, stop));
+        stop = min_size(round_up(first + 1, path->tile_keys), end);
+        p->bound.largest_key = fmax(p->bound.largest_key, path->bound_keys(p, first, stop));
     }
 }
 

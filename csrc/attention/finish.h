@@ -1,6 +1,5 @@
 /* Folds online softmaxes, and turns them into outputs. */
-#ifndef PS_ATTENTION_FINISH_H
-#define PS_ATTENTION_FINISH_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -10,5 +9,3 @@ void write_weights(const panel *p);
 /* Copies the state of a panel's rows, which in `from` begin at `first_row`. */
 void copy_state(const panel *p, const online_softmax *to, const online_softmax *from,
                 size_t first_row);
-
-#endif

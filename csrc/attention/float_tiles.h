@@ -1,6 +1,5 @@
 /* What the paths for float keys and values have in common. */
-#ifndef PS_ATTENTION_FLOAT_TILES_H
-#define PS_ATTENTION_FLOAT_TILES_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -24,19 +23,16 @@ static inline bool hides_keys(const panel *p, size_t first, size_t end) {
 }
 
 /* tiles.c */
-void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile);
-/* Copies a tile's rows to a buffer as floats, padded_pitch(dim + TILE_OVERSHOOT) apart. */
-matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
-                 size_t dim, float *buffer);
+void locate_tile(const panel *p, size_t origin, size_t first, size_t end, key_tile *tile);
 /* Copies up to a page's worth of rows of K or V as floats, wherever they lie. */
 void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
                  float *to, size_t pitch);
+/* The same for keys [first, end) of a tile, to their places in the panel's buffer for K or V. */
+matrix pack_tile(const panel *p, const kv_rows *source, size_t origin, size_t first, size_t end);
 
 /* non_finite.c. A hidden key has weight 0, but 0 * NaN is NaN. So where a tile hides keys, values
  * that are not finite are cleared from the packed copy, and later added to only the rows that see
  * them. */
 bool clear_non_finite(const panel *p, const key_tile *tile);
-void add_non_finite(const panel *p, size_t origin, const key_tile *located);
-float bound_float_keys(panel *p, size_t origin, size_t first, size_t end);
-
-#endif
+void add_non_finite(const panel *p, size_t first, size_t end);
+float bound_float_keys(panel *p, size_t first, size_t end);

@@ -17,8 +17,7 @@ static bool can_be_stacked(const sequence_plan *plan) {
            plan->queries <= plan->keys && pages_seen(plan);
 }
 
-/* Two caches that share a page share all before it too, so a binary search finds where they part.
- */
+/* Caches that share a page share all before it too, so a binary search finds where they part. */
 static size_t pages_in_common(const sequence_plan *a, const sequence_plan *b) {
     size_t low = 0, high = min_size(pages_seen(a), pages_seen(b));
     while (low < high) {
@@ -98,9 +97,8 @@ sequence_plan plan_for_stack(const sequence_plan *first) {
 
 /* Attending */
 
-/* The spare panel finds where each fork's queries lie. */
 static void open_stack(panel *stack, const sequence_plan *plan, const sequence_plan *first,
-                       const attention_job *job, size_t kv_head, panel *spare) {
+                       const attention_job *job, size_t kv_head) {
     stack->job = job;
     stack->plan = plan;
     stack->kv_head = kv_head;
@@ -108,9 +106,10 @@ static void open_stack(panel *stack, const sequence_plan *plan, const sequence_p
     stack->q = (matrix){job->q.data, job->q.dtype, 0, axis_stride(&job->q, -1), stack->q_offsets};
     stack->mask = (matrix){0};
     for (const sequence_plan *fork = first; fork; fork = fork->next_fork) {
-        panel_open(spare, job, fork, kv_head, 0);
-        for (size_t row = 0; row < spare->rows; row++)
-            stack->q_offsets[stack->rows++] = matrix_row(&spare->q, row) - stack->q.data;
+        ptrdiff_t start = first_row_in(job, fork, kv_head, &job->q, 1) - stack->q.data;
+        for (ptrdiff_t row = 0, group = (ptrdiff_t)job->group; row < (ptrdiff_t)fork->rows; row++)
+            stack->q_offsets[stack->rows++] = start + row % group * axis_stride(&job->q, -3) +
+                                              row / group * axis_stride(&job->q, -2);
     }
     job->source->find(job, first, kv_head, &stack->k, &stack->v);
     find_reach(stack, SHARED_KEYS);
@@ -121,7 +120,7 @@ void attend_family(const attention_job *job, const sequence_plan *first, size_t 
                    panel panels[FAMILY_PANELS]) {
     panel *stack = &panels[0], *own = &panels[1];
     const sequence_plan stack_plan = plan_for_stack(first);
-    open_stack(stack, &stack_plan, first, job, kv_head, own);
+    open_stack(stack, &stack_plan, first, job, kv_head);
     panel_start(stack);
     panels_advance(stack, 1, 0, first->shared_keys);
     stack->plan = NULL;

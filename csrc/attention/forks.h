@@ -1,8 +1,7 @@
 /* Forks of a cache begin with the same pages. In a batch they form a family, whose rows are stacked
  * in one panel and go through those pages together. Then each fork takes its rows' state, and goes
  * on alone. No bit changes, since on the integer path a row is the same in any block. */
-#ifndef PS_ATTENTION_FORKS_H
-#define PS_ATTENTION_FORKS_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -14,5 +13,3 @@ bool find_families(const attention_job *job, sequence_plan *plans);
 sequence_plan plan_for_stack(const sequence_plan *first);
 void attend_family(const attention_job *job, const sequence_plan *first, size_t kv_head,
                    panel panels[FAMILY_PANELS]);
-
-#endif

@@ -3,7 +3,7 @@
  * A tile is a page. Sums are folded at the same keys whether one task or many cover them, so a
  * row's bits depend neither on the chunks in which a cache got its tokens, nor on the threads. */
 #include "attention/cuts.h"
-#include "attention/paths.h"
+#include "attention/panel.h"
 #include "attention/rounded_arrays.h"
 #include "attention/visibility.h"
 #include "runtime/threads.h"
@@ -192,7 +192,8 @@ static float largest_scale(page_head page, bool of_keys, size_t first, size_t en
     return largest;
 }
 
-static float bound_keys(panel *p, size_t origin, size_t first, size_t end) {
+static float bound_keys(panel *p, size_t first, size_t end) {
+    size_t origin = first / PAGE_TOKENS * PAGE_TOKENS;
     page_head page = page_at(p, origin);
     const page_format *f = page.format;
     first -= origin;

@@ -4,8 +4,7 @@
  * K and V once and neighbouring rows see nearly the same keys. A task takes a panel of rows, in
  * blocks, through the keys of one KV split, in tiles. Every cut that rounding can see depends on
  * one sequence's own sizes, so its bits are the same in any batch and on any number of threads. */
-#ifndef PS_ATTENTION_JOB_H
-#define PS_ATTENTION_JOB_H
+#pragma once
 
 #include "attention/precision.h"
 #include "kernels/table.h"
@@ -59,9 +58,25 @@ static inline int64_t first_position(const attention_job *job, const sequence_pl
                          : (int64_t)plan->keys - (int64_t)plan->queries;
 }
 
+/* A KV head's first row, in an array of shape (..., H, L) and `tail` more axes. */
+static inline char *first_row_in(const attention_job *job, const sequence_plan *plan,
+                                 size_t kv_head, const ps_array *a, int tail) {
+    return batch_item(&job->batch, plan->sequence, a, 2 + tail) +
+           (ptrdiff_t)(kv_head * job->group) * axis_stride(a, -2 - tail) +
+           (ptrdiff_t)plan->first_query * axis_stride(a, -1 - tail);
+}
+
 /* exp(score - max), where a score of -inf has no weight even if it is the maximum. */
 static inline double weight_of(double score, double max) {
     return score == -INFINITY ? 0 : score - max == 0 ? 1 : exp(score - max);
 }
 
-#endif
+/* attention.c */
+ps_status attend_source(ps_array q, const kv_source *source, const ps_attention_options *options,
+                        ps_array out, ps_array lse, bool weights_only);
+
+/* plan.c: fills in a plan for each sequence, up to `tasks`. */
+ps_status plan_sequences(const attention_job *job, sequence_plan *plans);
+
+/* schedule.c */
+ps_status run_plans(const attention_job *job, sequence_plan *plans);

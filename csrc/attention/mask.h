@@ -1,7 +1,6 @@
 /* Reads a mask as runs of equal elements, so that stretches which it hides cost nothing more, and
  * those which it leaves alone cost what they would without it. */
-#ifndef PS_ATTENTION_MASK_H
-#define PS_ATTENTION_MASK_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -38,4 +37,5 @@ key_gap gap_around(panel *p, size_t row, size_t key);
 /* Puts keys [first, end) of a tile's mask in the bias buffer, laid out like a block's scores. */
 void load_bias(const panel *p, size_t first_row, size_t origin, size_t first, size_t end);
 
-#endif
+/* faint.c: whether keys [first, end) are sure to get a weight of exactly 0 under this bias. */
+bool provably_weightless(panel *p, double bias, size_t first, size_t end);

@@ -1,5 +1,4 @@
-/* Keeps the NaNs and infinities of float keys and values from the rows that they are hidden from.
- */
+/* Keeps the NaNs and infinities of float keys and values from rows that they are hidden from. */
 #include "attention/float_tiles.h"
 #include "attention/visibility.h"
 
@@ -15,17 +14,15 @@ bool clear_non_finite(const panel *p, const key_tile *tile) {
     return true;
 }
 
-void add_non_finite(const panel *p, size_t origin, const key_tile *located) {
-    const kernel_table *table = p->job->table;
+void add_non_finite(const panel *p, size_t first, size_t end) {
     size_t dim = p->job->source->value_dim;
     float *value = p->buffers.packed_values;
-    for (size_t key = located->first; key < located->end; key++) {
-        matrix original = submatrix(&located->values, key, 0);
-        table->f32->read(&original, 1, dim, value, 0);
-        if (table->attention->largest(value, 1, dim, 0) < INFINITY)
+    for (size_t key = first; key < end; key++) {
+        read_tokens(p, &p->v, key, 1, dim, value, 0);
+        if (p->job->table->attention->largest(value, 1, dim, 0) < INFINITY)
             continue;
         for (size_t row = 0; row < p->rows; row++) {
-            bool seen = row_sees(p, row, origin + key);
+            bool seen = row_sees(p, row, key);
             for (size_t i = 0; seen && i < dim; i++)
                 if (!isfinite(value[i])) /* No weight would change it. */
                     p->state.accumulator[accumulator_index(p, row, i)] += value[i];
@@ -33,17 +30,15 @@ void add_non_finite(const panel *p, size_t origin, const key_tile *located) {
     }
 }
 
-float bound_float_keys(panel *p, size_t origin, size_t first, size_t end) {
-    const attention_job *job = p->job;
-    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
-    key_tile tile;
-    locate_tile(p, origin, first, end, &tile);
-    matrix k = pack_rows(p, &p->k, &tile.keys, &tile, key_dim, p->buffers.packed_keys);
-    matrix v = pack_rows(p, &p->v, &tile.values, &tile, value_dim, p->buffers.packed_values);
-    const attention_kernels *kernels = job->table->attention;
-    if (kernels->largest((float *)matrix_row(&v, tile.first), end - first, value_dim,
-                         job->value_pitch) == INFINITY)
-        return INFINITY;
-    return kernels->largest((float *)matrix_row(&k, tile.first), end - first, key_dim,
-                            job->key_pitch);
+static float largest_in(const panel *p, const kv_rows *source, size_t first, size_t end,
+                        size_t dim) {
+    matrix packed = pack_tile(p, source, first, first, end);
+    return p->job->table->attention->largest((float *)packed.data, end - first, dim,
+                                             (size_t)packed.row_stride / sizeof(float));
+}
+
+float bound_float_keys(panel *p, size_t first, size_t end) {
+    return largest_in(p, &p->v, first, end, p->job->source->value_dim) == INFINITY
+               ? INFINITY
+               : largest_in(p, &p->k, first, end, p->job->source->key_dim);
 }

@@ -1,6 +1,5 @@
 /* A panel of rows on its way through the keys, and the paths that can take it there. */
-#ifndef PS_ATTENTION_PANEL_H
-#define PS_ATTENTION_PANEL_H
+#pragma once
 
 #include "attention/source.h"
 
@@ -81,8 +80,7 @@ typedef struct {
     size_t resume; /* no row sees a key between the tile at hand and this */
     score_bound bound;
     key_gap gap;
-    bool by_columns;      /* whether column_changes is filled in */
-    bool offsets_regular; /* whether the offsets are those of any whole tile */
+    bool by_columns; /* whether column_changes is filled in */
 
     query_row *row;
     joint_span *block_spans;
@@ -104,8 +102,7 @@ struct attention_path {
     /* Sums restart at each multiple of this and are then folded, which bounds their rounding. */
     size_t fold_keys;
     bool rows_in_lanes; /* a block's scores are [key][row], and its accumulator [dim][row] */
-    size_t
-        key_step; /* Its kernel takes keys by this power of two, so the rule must hide the rest. */
+    size_t key_step;    /* Its kernel takes keys by this power of two. The rule hides the rest. */
     /* Whether it can take a sequence of floats, and faster than the paths after it in plan.c. */
     bool (*is_best)(const attention_job *job, const sequence_plan *plan);
     /* Sets panel_rows, block_rows and split_keys. */
@@ -113,8 +110,7 @@ struct attention_path {
     /* Takes scratch of its own, given the most that any of its sequences needs. May be null. */
     void *(*lay_out)(const attention_job *job, const sequence_plan *largest, arena *a);
     /* Called with that scratch around each stretch of a worker's tasks. May be null. */
-    void (*enter)(const attention_job *job, void *own),
-        (*leave)(const attention_job *job, void *own);
+    void (*enter)(const attention_job *, void *own), (*leave)(const attention_job *, void *own);
     void (*load_queries)(panel *p);
     /* Folds in keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
     void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
@@ -124,7 +120,7 @@ struct attention_path {
     void (*restore)(const panel *p, float *row);
     /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are
      * not all finite. Worth calling for a panel of at least `rows_for_bound` rows. */
-    float (*bound_keys)(panel *p, size_t origin, size_t first, size_t end);
+    float (*bound_keys)(panel *p, size_t first, size_t end);
     size_t rows_for_bound;
 };
 
@@ -150,4 +146,6 @@ static inline size_t accumulator_index(const panel *p, size_t row, size_t i) {
     return row / width * width * p->job->value_pitch + i * width + row % width;
 }
 
-#endif
+extern const attention_path prefill_path, decode_path, weights_path, amx_path, integer_cache_path,
+    integer_array_path;
+enum { PATHS = 6 };

@@ -1,7 +1,8 @@
-#include "attention/plan.h"
+/* Chooses each sequence's path, and cuts its work into tasks. */
+#include "attention/job.h"
 
 #include "attention/cuts.h"
-#include "attention/paths.h"
+#include "attention/panel.h"
 
 static const attention_path *choose_path(const attention_job *job, const sequence_plan *plan) {
     static const attention_path *const paths[] = {&weights_path, &amx_path, &integer_array_path,

@@ -1,6 +1,5 @@
 /* What each precision allows, and what a cache of that type holds. */
-#ifndef PS_ATTENTION_PRECISION_H
-#define PS_ATTENTION_PRECISION_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -23,5 +22,3 @@ static inline const precision_traits *traits_of(ps_precision precision) {
     /* clang-format on */
     return &all[precision];
 }
-
-#endif

@@ -1,7 +1,7 @@
 /* The path for many rows of float keys and values. */
 #include "attention/cuts.h"
 #include "attention/float_tiles.h"
-#include "attention/paths.h"
+#include "attention/panel.h"
 #include "attention/visibility.h"
 
 /* Compares the two float paths' times for one head, counted in multiplications of one lane.
@@ -48,14 +48,12 @@ static bool is_dense(const kv_rows *r, size_t dim) {
 
 /* Packing pays only if several blocks share it. The kernel may read a little past the tile's keys
  * or a row's values, up to a multiple of TILE_OVERSHOOT, which later keys must cover. */
-static matrix prefill_rows(const panel *p, const kv_rows *r, const matrix *located,
-                           const key_tile *tile, size_t origin, size_t dim, float *buffer,
-                           bool must_pack) {
-    size_t in_kernel = r == &p->k ? tile->end - tile->first : dim;
-    size_t beyond = in_kernel % TILE_OVERSHOOT ? TILE_OVERSHOOT : 0;
-    bool in_place = !must_pack && p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
-                    origin + tile->end + beyond <= p->plan->keys && is_c_array(&r->rows, 0, PS_F32);
-    return in_place ? submatrix(&r->rows, origin, 0) : pack_rows(p, r, located, tile, dim, buffer);
+static matrix prefill_rows(const panel *p, const kv_rows *r, size_t dim, size_t origin,
+                           size_t first, size_t end) {
+    size_t beyond = (r == &p->k ? end - first : dim) % TILE_OVERSHOOT ? TILE_OVERSHOOT : 0;
+    bool in_place = p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
+                    end + beyond <= p->plan->keys && is_c_array(&r->rows, 0, PS_F32);
+    return in_place ? submatrix(&r->rows, origin, 0) : pack_tile(p, r, origin, first, end);
 }
 
 /* The next tile, or else the next head's first. The step is the size of an element. */
@@ -70,18 +68,14 @@ static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t
 static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, size_t end) {
     (void)count;
     size_t key_dim = p->job->source->key_dim, value_dim = p->job->source->value_dim;
-    key_tile located = {submatrix(&p->k.rows, origin, 0), submatrix(&p->v.rows, origin, 0),
-                        .first = first - origin, .end = end - origin};
-    if (p->k.pages.dtype)
-        locate_tile(p, origin, first, end, &located);
-    key_tile tile = located;
     bool hides = hides_keys(p, first, end);
-    tile.keys =
-        prefill_rows(p, &p->k, &tile.keys, &tile, origin, key_dim, p->buffers.packed_keys, false);
-    tile.values = prefill_rows(p, &p->v, &tile.values, &tile, origin, value_dim,
-                               p->buffers.packed_values, hides);
-    tile.next_keys = next_rows(p, &p->k, key_dim, end);
-    tile.next_values = next_rows(p, &p->v, value_dim, end);
+    key_tile tile = {.keys = prefill_rows(p, &p->k, key_dim, origin, first, end),
+                     .values = hides ? pack_tile(p, &p->v, origin, first, end)
+                                     : prefill_rows(p, &p->v, value_dim, origin, first, end),
+                     .first = first - origin,
+                     .end = end - origin,
+                     .next_keys = next_rows(p, &p->k, key_dim, end),
+                     .next_values = next_rows(p, &p->v, value_dim, end)};
     bool cleared = hides && clear_non_finite(p, &tile);
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         key_tile seen = tile;
@@ -93,7 +87,7 @@ static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, 
         }
     }
     if (cleared)
-        add_non_finite(p, origin, &located);
+        add_non_finite(p, first, end);
 }
 
 const attention_path prefill_path = {.tile_keys = KEY_TILE,

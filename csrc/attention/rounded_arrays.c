@@ -36,20 +36,15 @@ static size_t origin_of(const rounded_arrays *r, size_t index) {
 static size_t list_real_keys(const panel *p, size_t first, size_t end, size_t *keys) {
     const attention_job *job = p->job;
     const ps_array *mask = &job->options->mask;
-    row_view rows = {0};
-    if (mask->dtype)
-        rows = (row_view){batch_item(&job->batch, p->plan->sequence, mask, 3) +
-                              (ptrdiff_t)(p->kv_head * job->group) * axis_stride(mask, -3) +
-                              (ptrdiff_t)p->plan->first_query * axis_stride(mask, -2),
-                          mask->dtype, axis_stride(mask, -1), p->plan->keys};
+    char *top = mask->dtype ? first_row_in(job, p->plan, p->kv_head, mask, 1) : NULL;
     int64_t last_query = (int64_t)p->plan->queries - 1, offset = first_position(job, p->plan);
     size_t count = 0;
     for (size_t key = first; key < end; key++) {
         bool shown = !mask->dtype;
         for (int probe = 0; probe < 2 && !shown; probe++) {
-            row_view row = rows;
-            row.data += (probe ? last_query : clamp((int64_t)key - offset, 0, last_query)) *
-                        axis_stride(mask, -2);
+            int64_t query = probe ? last_query : clamp((int64_t)key - offset, 0, last_query);
+            row_view row = {top + query * axis_stride(mask, -2), mask->dtype,
+                            axis_stride(mask, -1)};
             shown = mask_value(&row, key) > FAINT;
         }
         keys[count] = key;

@@ -1,7 +1,6 @@
 /* Rounds one head of the caller's K and V into pages of integers, in a worker's scratch. A page is
  * filled when it is first read, so keys that are hidden from every row cost next to nothing. */
-#ifndef PS_ATTENTION_ROUNDED_ARRAYS_H
-#define PS_ATTENTION_ROUNDED_ARRAYS_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -19,5 +18,3 @@ typedef struct {
 rounded_arrays *lay_out_rounded_arrays(const attention_job *job, const sequence_plan *largest,
                                        arena *a);
 page_head rounded_page(rounded_arrays *r, const panel *p, size_t page);
-
-#endif

@@ -1,8 +1,9 @@
-#include "attention/schedule.h"
+/* Finds memory for the planned tasks, runs them, and folds the KV splits. */
+#include "attention/job.h"
 
 #include "attention/finish.h"
 #include "attention/forks.h"
-#include "attention/paths.h"
+#include "attention/panel.h"
 #include "attention/walk.h"
 #include "runtime/parallel.h"
 

@@ -1,6 +1,5 @@
 /* Where the keys and values are: in arrays, whole or in pages, or in KV caches. */
-#ifndef PS_ATTENTION_SOURCE_H
-#define PS_ATTENTION_SOURCE_H
+#pragma once
 
 #include "attention/job.h"
 
@@ -71,5 +70,3 @@ static inline page_head cached_page(const kv_rows *r, size_t kv_head, size_t pag
     char *const *table = (char *const *)r->pages.data;
     return (page_head){format, table[entry_of(r->gap, page)] + kv_head * format->head_bytes};
 }
-
-#endif

@@ -37,38 +37,20 @@ static matrix at_offsets(const kv_rows *r, size_t origin, const ptrdiff_t *offse
     return (matrix){start, r->rows.dtype, 0, r->rows.column_stride, offsets};
 }
 
-void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile) {
+void locate_tile(const panel *p, size_t origin, size_t first, size_t end, key_tile *tile) {
     const kv_rows *k = &p->k, *v = &p->v;
     bool alike = v->rows.row_stride == k->rows.row_stride && v->page_stride == k->page_stride &&
                  v->head_stride == k->head_stride;
     ptrdiff_t *of_keys = p->key_offsets, *of_values = alike ? of_keys : p->value_offsets;
-    /* Without pages, whole tiles differ only in where they start. */
-    bool regular = !k->pages.dtype && end - first == KEY_TILE && end + LOOKAHEAD <= p->reach.end;
-    if (!(regular && p->offsets_regular)) {
-        list_rows(p, k, origin, first, end, of_keys);
-        if (!alike && v->rows.dtype)
-            list_rows(p, v, origin, first, end, of_values);
-    }
-    p->offsets_regular = regular;
+    list_rows(p, k, origin, first, end, of_keys);
+    if (!alike && v->rows.dtype)
+        list_rows(p, v, origin, first, end, of_values);
     tile->keys = at_offsets(k, origin, of_keys);
     tile->values = at_offsets(v, origin, of_values);
     tile->first = first - origin;
     tile->end = end - origin;
     tile->keys_ahead = of_keys + lookahead(p);
     tile->values_ahead = of_values + lookahead(p);
-}
-
-matrix pack_rows(const panel *p, const kv_rows *source, const matrix *located, const key_tile *tile,
-                 size_t dim, float *buffer) {
-    size_t pitch = padded_pitch(dim + TILE_OVERSHOOT);
-    matrix rows = submatrix(located, tile->first, 0);
-    if (!source->pages.dtype) /* An even stride lets a transposed array be read along its lines. */
-        rows = (matrix){matrix_row(&rows, 0), rows.dtype, source->rows.row_stride,
-                        rows.column_stride, NULL};
-    p->job->table->f32->read(&rows, tile->end - tile->first, dim, buffer + tile->first * pitch,
-                             pitch);
-    return (matrix){(char *)buffer, PS_F32, (ptrdiff_t)(pitch * sizeof(float)), sizeof(float),
-                    NULL};
 }
 
 void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
@@ -81,4 +63,13 @@ void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t cou
     rows.row_offsets = source->pages.dtype ? offsets : NULL;
     rows = submatrix(&rows, source->pages.dtype ? 0 : first, 0);
     p->job->table->f32->read(&rows, count, dim, to, pitch);
+}
+
+matrix pack_tile(const panel *p, const kv_rows *source, size_t origin, size_t first, size_t end) {
+    bool are_keys = source == &p->k;
+    size_t dim = are_keys ? p->job->source->key_dim : p->job->source->value_dim;
+    size_t pitch = are_keys ? p->job->key_pitch : p->job->value_pitch;
+    float *buffer = are_keys ? p->buffers.packed_keys : p->buffers.packed_values;
+    read_tokens(p, source, first, end - first, dim, buffer + (first - origin) * pitch, pitch);
+    return (matrix){(char *)buffer, PS_F32, (ptrdiff_t)(pitch * sizeof(float)), sizeof(float)};
 }

@@ -1,6 +1,5 @@
 #include "attention/visibility.h"
 
-#include "attention/faint.h"
 #include "attention/mask.h"
 
 static const joint_span NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
@@ -73,7 +72,6 @@ void find_reach(panel *p, key_stretch stretch) {
     size_t row = 0, member = p->first_row % job->group;
     p->stretch = stretch;
     p->reach = NO_ROWS;
-    p->offsets_regular = false;
     for (joint_span *block = p->block_spans; row < p->rows; block++) {
         joint_span joint = NO_ROWS;
         for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
@@ -200,9 +198,8 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
         const query_row *r = &p->row[first_row + min_size(row, rows - 1)];
         rule->first[row] = (float)(int)within(r->span.first, origin, from, to);
         rule->end[row] = (float)(int)within(r->span.end, origin, from, to);
-    }
-    for (size_t row = 0; rule->alibi && row < p->plan->block_rows; row++) {
-        const query_row *r = &p->row[first_row + min_size(row, rows - 1)];
+        if (!rule->alibi)
+            continue;
         rule->left[row] = (float)(r->position - r->nearest - (int64_t)origin);
         rule->right[row] = (float)(r->position + r->nearest - (int64_t)origin);
         rule->slope[row] = (float)r->slope;

@@ -1,6 +1,5 @@
 /* Which keys each row sees, and the rule that turns its dot products into scores. */
-#ifndef PS_ATTENTION_VISIBILITY_H
-#define PS_ATTENTION_VISIBILITY_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -17,5 +16,3 @@ void view_tile(panel *p, size_t first, size_t end);
 bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
                score_rule *rule);
 bool row_sees(const panel *p, size_t row, size_t key);
-
-#endif

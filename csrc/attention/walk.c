@@ -9,9 +9,7 @@ static matrix rows_in(const panel *p, const ps_array *a, int tail, ptrdiff_t *of
         return (matrix){0};
     size_t group = p->job->group;
     ptrdiff_t head_stride = axis_stride(a, -2 - tail), query_stride = axis_stride(a, -1 - tail);
-    char *start = batch_item(&p->job->batch, p->plan->sequence, a, 2 + tail) +
-                  (ptrdiff_t)(p->kv_head * group) * head_stride +
-                  (ptrdiff_t)p->plan->first_query * query_stride;
+    char *start = first_row_in(p->job, p->plan, p->kv_head, a, tail);
     if (group == 1 || p->plan->queries == 1) {
         matrix all = {start, a->dtype, group == 1 ? query_stride : head_stride, axis_stride(a, -1),
                       NULL};
@@ -40,7 +38,6 @@ void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, s
     p->out = rows_in(p, &job->out, 1, p->out_offsets);
     p->lse = rows_in(p, &job->lse, 0, p->lse_offsets);
     p->mask = rows_in(p, &job->options->mask, 1, p->mask_offsets);
-    p->offsets_regular = false;
     job->source->find(job, plan, kv_head, &p->k, &p->v);
     if (!same_queries)
         find_reach(p, WINDOW);

@@ -1,6 +1,5 @@
 /* Takes a panel through its keys, a tile at a time, on any path. */
-#ifndef PS_ATTENTION_WALK_H
-#define PS_ATTENTION_WALK_H
+#pragma once
 
 #include "attention/panel.h"
 
@@ -15,5 +14,3 @@ void panels_attend(panel *panels, size_t count, size_t split);
 void panel_start(panel *p);
 void panels_advance(panel *panels, size_t count, size_t first, size_t end);
 void panel_finish(panel *p);
-
-#endif

@@ -1,5 +1,4 @@
 /* Appends and attends as one act: the new tokens count only once everything has succeeded. */
-#include "attention/attention.h"
 #include "cache/cache.h"
 
 typedef struct {

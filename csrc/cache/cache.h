@@ -8,8 +8,7 @@
  *                               kept    freed    window
  *     the table                | 0 | 4 | 5 |
  */
-#ifndef PS_CACHE_H
-#define PS_CACHE_H
+#pragma once
 
 #include "cache/codec.h"
 #include "runtime/guard.h"
@@ -106,5 +105,3 @@ ps_status load_integers_of_format_2(ps_cache *c, const char *records, size_t byt
 /* append.c: writes the arriving tokens. */
 ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *k,
                          const ps_array *v);
-
-#endif

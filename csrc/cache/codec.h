@@ -1,9 +1,8 @@
 /* A codec is all that the cache knows about one kind of page. attention/precision.h says which
  * kind each type of cache has. */
-#ifndef PS_CACHE_CODEC_H
-#define PS_CACHE_CODEC_H
+#pragma once
 
-#include "attention/paths.h"
+#include "attention/panel.h"
 
 /* Up to GROUP tokens on their way into one page, as floats that the codec may overwrite. */
 typedef struct {
@@ -38,5 +37,3 @@ extern const page_codec float_codec, integer_codec;
 
 /* integer_codec.c. False if memory ran out. */
 bool hold_as_misfit(char *page, size_t kv_head, page_head head, size_t slot, const float *key);
-
-#endif

@@ -1,7 +1,6 @@
 /* The memory of pages. Each counts its holders, and the last one frees it. Each of its heads may
  * have an annex, for what does not fit the page, which lives as long as the page does. */
-#ifndef PS_CACHE_PAGE_H
-#define PS_CACHE_PAGE_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -14,5 +13,3 @@ size_t page_annex_bytes(char *page);
 void page_hold(char *page);
 void page_release(char *page);
 bool page_is_shared(char *page);
-
-#endif

@@ -6,12 +6,7 @@
 #if PS_X86 && PS_KNOWS_AMX
 #include <immintrin.h>
 
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,fma,popcnt"))),      \
-                             apply_to = function)
-#elif defined(__GNUC__)
-#pragma GCC target("avx512f,avx512bw,avx512dq,fma,popcnt")
-#endif
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,fma,popcnt")
 
 #define PS_AMX
 #include "simd/amx.h"
@@ -20,8 +15,5 @@
 #define ISA(name) avx512_##name
 #define AMX_IS_ALLOWED os_allows_amx
 #include "kernels/amx/attend.h"
-
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -1,6 +1,5 @@
 /* What this CPU can do, and its OS allows. */
-#ifndef PS_ISA_FEATURES_H
-#define PS_ISA_FEATURES_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -36,6 +35,4 @@ unsigned cpu_features(void);
 #define PS_KNOWS_NEON_DOT 0
 #else
 #define PS_KNOWS_NEON_DOT 1
-#endif
-
 #endif

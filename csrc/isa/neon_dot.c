@@ -12,7 +12,7 @@
 #include <arm_neon.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+BEGIN_TARGET("dotprod")
 #endif
 
 #define PS_BYTE_DOT
@@ -20,8 +20,5 @@
 
 #define ISA(name) neon_dot_##name
 #include "kernels/integer/attend.h"
-
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

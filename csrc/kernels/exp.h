@@ -1,6 +1,5 @@
 /* The vector exponential. derive_exp.py derives the coefficients. */
-#ifndef PS_KERNELS_EXP_H
-#define PS_KERNELS_EXP_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -84,5 +83,3 @@ TEMPLATE vec vexp(vec x) {
     vexp_each(1, &x);
     return x;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The vector logarithm of a softmax's sum. */
-#ifndef PS_KERNELS_LOG_H
-#define PS_KERNELS_LOG_H
+#pragma once
 
 #include "kernels/exp.h"
 
@@ -47,5 +46,3 @@ TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec 
                               vfma(n[j], vsplat((real)0.6931471805599453), log_m));
     }
 }
-
-#endif

@@ -1,27 +1,15 @@
 /* Moves strided data of any type into and out of the plain buffers that kernels work on. */
-#ifndef PS_KERNELS_MOVE_H
-#define PS_KERNELS_MOVE_H
+#pragma once
 
 #include "kernels/vector.h"
 
 /* Calls function(dtype, ...) with a constant dtype. */
 #define WITH_DTYPE(dtype, function, ...)                                                           \
-    switch (dtype) {                                                                               \
-    case PS_F64:                                                                                   \
-        function(PS_F64, __VA_ARGS__);                                                             \
-        break;                                                                                     \
-    case PS_F16:                                                                                   \
-        function(PS_F16, __VA_ARGS__);                                                             \
-        break;                                                                                     \
-    case PS_BF16:                                                                                  \
-        function(PS_BF16, __VA_ARGS__);                                                            \
-        break;                                                                                     \
-    case PS_BOOL:                                                                                  \
-        function(PS_BOOL, __VA_ARGS__);                                                            \
-        break;                                                                                     \
-    default:                                                                                       \
-        function(PS_F32, __VA_ARGS__);                                                             \
-    }
+    ((dtype) == PS_F32    ? function(PS_F32, __VA_ARGS__)                                          \
+     : (dtype) == PS_F64  ? function(PS_F64, __VA_ARGS__)                                          \
+     : (dtype) == PS_F16  ? function(PS_F16, __VA_ARGS__)                                          \
+     : (dtype) == PS_BF16 ? function(PS_BF16, __VA_ARGS__)                                         \
+                          : function(PS_BOOL, __VA_ARGS__))
 
 TEMPLATE void gather_as(ps_dtype dtype, const char *from, ptrdiff_t stride, size_t n, real *to) {
     for (size_t i = 0; i < n; i++)
@@ -123,46 +111,27 @@ static void copy_in(const matrix *from, size_t rows, size_t columns, real *to, s
     WITH_DTYPE(from->dtype, read_rows_as, *from, rows, columns, to, pitch);
 }
 
-static void copy_out(const matrix *to, size_t rows, size_t columns, const real *from,
-                     size_t pitch) {
+static void copy_out(const matrix *to, size_t rows, size_t columns, real *from, size_t pitch) {
     WITH_DTYPE(to->dtype, write_rows_as, *to, rows, columns, from, pitch);
 }
 
 /* Transposing goes band by band: up to LANES rows, a square at a time. */
-TEMPLATE void read_square(char *const band[LANES], size_t rows, size_t column, size_t columns,
-                          real *to, size_t pitch) {
-    vec square[LANES];
-    UNROLL
-    for (size_t i = 0; i < LANES; i++)
-        square[i] = i >= rows         ? vzero()
-                    : columns < LANES ? vload_first(band[i] + column * sizeof(real), columns)
-                                      : vload(band[i] + column * sizeof(real));
-    vtranspose(square);
-    UNROLL
-    for (size_t i = 0; i < LANES; i++)
-        if (i < columns)
-            vstore(to + (column + i) * pitch, square[i]);
-}
-
-TEMPLATE void write_square(char *const band[LANES], size_t rows, size_t column, size_t columns,
-                           const real *from, size_t pitch) {
-    vec square[LANES];
-    UNROLL
-    for (size_t i = 0; i < LANES; i++)
-        square[i] = i < columns ? vload(from + (column + i) * pitch) : vzero();
-    vtranspose(square);
-    UNROLL
-    for (size_t i = 0; i < LANES; i++)
-        if (i < rows)
-            vstore_up_to(band[i] + column * sizeof(real), square[i], columns);
-}
-
 TEMPLATE void move_square(bool reading, char *const band[LANES], size_t rows, size_t column,
                           size_t columns, real *buffer, size_t pitch) {
-    if (reading)
-        read_square(band, rows, column, columns, buffer, pitch);
-    else
-        write_square(band, rows, column, columns, buffer, pitch);
+    vec square[LANES];
+    size_t start = column * sizeof(real);
+    EACH(i, LANES)
+        square[i] = (size_t)i >= (reading ? rows : columns) ? vzero()
+                    : !reading                              ? vload(buffer + (column + i) * pitch)
+                    : columns < LANES                       ? vload_first(band[i] + start, columns)
+                                                            : vload(band[i] + start);
+    vtranspose(square);
+    EACH(i, LANES) {
+        if (reading && (size_t)i < columns)
+            vstore(buffer + (column + i) * pitch, square[i]);
+        if (!reading && (size_t)i < rows)
+            vstore_up_to(band[i] + start, square[i], columns);
+    }
 }
 
 TEMPLATE void move_band(bool reading, char *const band[LANES], size_t rows, size_t columns,
@@ -200,7 +169,7 @@ TEMPLATE void move_singly(ps_dtype dtype, bool reading, matrix m, size_t rows, s
          column++, buffer += pitch, m.data += m.column_stride) {
         if (reading && rows % LANES)
             vstore(buffer + rows - rows % LANES, vzero());
-        UNROLL_FOUR_TIMES
+        UNROLL_BY(4)
         for (size_t row = 0; row < rows; row++) {
             if (reading)
                 buffer[row] = (real)read_real(dtype, matrix_row(&m, row));
@@ -227,8 +196,7 @@ TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t
         prefetch_band(&own, row, rows, columns);
         char *band[LANES];
         if (native && height == LANES) {
-            UNROLL
-            for (size_t i = 0; i < LANES; i++)
+            EACH(i, LANES)
                 band[i] = matrix_row(&own, row + i);
             move_band(reading, band, LANES, columns, buffer + row, pitch);
             continue;
@@ -251,54 +219,39 @@ static void transpose_in(const matrix *from, size_t rows, size_t columns, real *
     move_transposed(true, from, rows, columns, to, pitch);
 }
 
-static void transpose_out(const matrix *to, size_t rows, size_t columns, const real *from,
-                          size_t pitch) {
-    move_transposed(false, to, rows, columns, (real *)from, pitch);
+static void transpose_out(const matrix *to, size_t rows, size_t columns, real *from, size_t pitch) {
+    move_transposed(false, to, rows, columns, from, pitch);
 }
 
-/* If the elements of a column lie side by side, and not those of a row, the matrix is better read
+typedef void mover(const matrix *m, size_t rows, size_t columns, real *buffer, size_t pitch);
+
+/* If the elements of a column lie side by side, and not those of a row, the matrix is better moved
  * as its own transpose. Then copying and transposing trade places. */
-static bool flip(const matrix *m, size_t rows, matrix *flipped) {
+TEMPLATE void move(mover *as_it_is, mover *flipped, const matrix *m, size_t rows, size_t columns,
+                   const void *buffer, size_t pitch) {
     ptrdiff_t size = dtype_size(m->dtype);
-    *flipped = (matrix){m->data, m->dtype, m->column_stride, m->row_stride, NULL};
-    return !m->row_offsets && rows > 1 && m->row_stride == size && m->column_stride != size;
+    if (!m->row_offsets && rows > 1 && m->row_stride == size && m->column_stride != size)
+        flipped(&(matrix){m->data, m->dtype, m->column_stride, size, NULL}, columns, rows,
+                (real *)buffer, pitch);
+    else
+        as_it_is(m, rows, columns, (real *)buffer, pitch);
 }
 
-static void read_rows(const matrix *from, size_t rows, size_t columns, void *to, size_t pitch) {
+static void read_rows(const matrix *m, size_t rows, size_t columns, void *to, size_t pitch) {
     assert(rows <= 1 || pitch >= round_up(columns, LANES));
-    matrix flipped;
-    if (flip(from, rows, &flipped))
-        transpose_in(&flipped, columns, rows, to, pitch);
-    else
-        copy_in(from, rows, columns, to, pitch);
+    move(copy_in, transpose_in, m, rows, columns, to, pitch);
 }
 
-static void read_transposed(const matrix *from, size_t rows, size_t columns, void *to,
-                            size_t pitch) {
+static void read_transposed(const matrix *m, size_t rows, size_t columns, void *to, size_t pitch) {
     assert(columns <= 1 || pitch >= round_up(rows, LANES));
-    matrix flipped;
-    if (flip(from, rows, &flipped))
-        copy_in(&flipped, columns, rows, to, pitch);
-    else
-        transpose_in(from, rows, columns, to, pitch);
+    move(transpose_in, copy_in, m, rows, columns, to, pitch);
 }
 
-static void write_rows(const matrix *to, size_t rows, size_t columns, const void *from,
-                       size_t pitch) {
-    matrix flipped;
-    if (flip(to, rows, &flipped))
-        transpose_out(&flipped, columns, rows, from, pitch);
-    else
-        copy_out(to, rows, columns, from, pitch);
+static void write_rows(const matrix *m, size_t rows, size_t n, const void *from, size_t pitch) {
+    move(copy_out, transpose_out, m, rows, n, from, pitch);
 }
 
-static void write_transposed(const matrix *to, size_t rows, size_t columns, const void *from,
+static void write_transposed(const matrix *m, size_t rows, size_t n, const void *from,
                              size_t pitch) {
-    matrix flipped;
-    if (flip(to, rows, &flipped))
-        copy_out(&flipped, columns, rows, from, pitch);
-    else
-        transpose_out(to, rows, columns, from, pitch);
+    move(transpose_out, copy_out, m, rows, n, from, pitch);
 }
-
-#endif

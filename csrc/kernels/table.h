@@ -1,6 +1,5 @@
 /* What the kernels of one instruction set offer to the drivers. Kernels never allocate or fail. */
-#ifndef PS_TABLE_H
-#define PS_TABLE_H
+#pragma once
 
 #include "kernels/amx/types.h"
 #include "kernels/attention/types.h"
@@ -22,5 +21,3 @@ typedef struct {
 
 /* Call once per job: another thread may switch instruction sets at any time. */
 const kernel_table *current_kernels(void);
-
-#endif

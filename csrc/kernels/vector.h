@@ -1,6 +1,5 @@
 /* Helpers that follow from the operations of any simd header. */
-#ifndef PS_KERNELS_VECTOR_H
-#define PS_KERNELS_VECTOR_H
+#pragma once
 
 #include "kernels/table.h"
 
@@ -14,8 +13,7 @@
 #define REAL_DTYPE PS_F32
 #endif
 
-/* A loop of constant length, which is unrolled. */
-#define EACH(j, count) UNROLL for (int j = 0; j < (count); j++)
+#define FOUR_OF(a) {a, a, a, a}
 
 TEMPLATE vec vzero(void) { return vsplat(0); }
 TEMPLATE vec vminus_inf(void) { return vsplat(-INFINITY); }
@@ -68,8 +66,7 @@ TEMPLATE void exact_add_four(exact_sum *sum, const vec terms[4]) {
     sum->low = vadd(sum->low, vadd(vadd(dropped[0], dropped[1]), vadd(dropped[2], dropped[3])));
 }
 
-/* By how much a sum whose terms were first added in pairs falls short of one that had them singly.
- */
+/* By how much a sum of terms that were first added in pairs falls short of one of single terms. */
 TEMPLATE vec loss_of(exact_sum paired, exact_sum single) {
     return vadd(vsub(single.high, paired.high), vsub(single.low, paired.low));
 }
@@ -77,5 +74,3 @@ TEMPLATE vec loss_of(exact_sum paired, exact_sum single) {
 TEMPLATE double exact_total(exact_sum sum) {
     return vsum_across(exact_high(sum)) + vsum_across(sum.low);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The parts of NumPy's and DLPack's binary interfaces that we use. With these written out, the
  * build needs neither's headers, and one wheel serves NumPy 1 and 2. */
-#ifndef PS_PYTHON_ABI_H
-#define PS_PYTHON_ABI_H
+#pragma once
 
 #include "python/call.h"
 
@@ -76,5 +75,3 @@ typedef struct {
 enum { DL_INT = 0, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 enum { DL_CPU = 1, DL_PINNED = 3 };
 enum { DL_READ_ONLY = 1 };
-
-#endif

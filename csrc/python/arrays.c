@@ -209,15 +209,15 @@ ps_array read_optional(call *c, PyObject *keyword, array_kind kind) {
 ps_array read_rows(call *c, PyObject *keyword) {
     ps_array rows = read_array(c, keyword, FLOATS);
     if (!rows.ndim)
-        fail(c, PyExc_ValueError, "%U must have shape (..., V), but is a scalar", keyword);
+        refuse(c, "%U must have shape (..., V), but is a scalar", keyword);
     return rows;
 }
 
 void check_parts(call *c, const ps_array *lengths, const char *keyword, size_t total,
                  const char *whole) {
     if (lengths->ndim != 1)
-        fail(c, PyExc_ValueError, "%s must have one entry for each part, but has shape %R", keyword,
-             shown(c, shape_of(lengths)));
+        refuse(c, "%s must have one entry for each part, but has shape %R", keyword,
+               shown(c, shape_of(lengths)));
     row_view row = only_row(lengths);
     size_t left = total, i = 0;
     for (; !c->failed && i < row.length && (uint64_t)integer_at(&row, i) <= left; i++)
@@ -229,8 +229,8 @@ void check_parts(call *c, const ps_array *lengths, const char *keyword, size_t t
         PyObject *length = PyLong_FromLongLong(integer_at(&row, i));
         c->failed = !length || PyList_SetItem(listed, (Py_ssize_t)i, length) != 0;
     }
-    fail(c, PyExc_ValueError, "%s must be 0 or more and add up to %s, %zu, but %S", keyword, whole,
-         total, convert(c, "with_sum", listed, Py_None));
+    refuse(c, "%s must be 0 or more and add up to %s, %zu, but %S", keyword, whole, total,
+           convert(c, "with_sum", listed, Py_None));
 }
 
 ps_array broadcast_to(call *c, const ps_array *a, shape s) {
@@ -238,15 +238,4 @@ ps_array broadcast_to(call *c, const ps_array *a, shape s) {
     for (int axis = 0; axis < s.ndim; axis++)
         strides[axis] = axis_stride(a, axis - s.ndim);
     return (ps_array){a->data, a->dtype, s.ndim, s.sizes, strides};
-}
-
-bool is_contiguous(const ps_array *a, bool fortran) {
-    ptrdiff_t step = dtype_size(a->dtype);
-    for (int i = 0; i < a->ndim; i++) {
-        int axis = fortran ? i : a->ndim - 1 - i;
-        if (a->shape[axis] > 1 && a->strides[axis] != step)
-            return false;
-        step *= a->shape[axis];
-    }
-    return true;
 }

@@ -1,6 +1,5 @@
 /* Arrays on their way into C. */
-#ifndef PS_PYTHON_ARRAYS_H
-#define PS_PYTHON_ARRAYS_H
+#pragma once
 
 #include "python/shapes.h"
 
@@ -23,11 +22,8 @@ void check_parts(call *c, const ps_array *lengths, const char *keyword, size_t t
                  const char *whole);
 /* A view with strides of 0 along the axes that grow. */
 ps_array broadcast_to(call *c, const ps_array *a, shape s);
-bool is_contiguous(const ps_array *a, bool fortran);
 
 static inline int64_t integer_in(const ps_array *a, size_t flat_index) {
     batch_shape all = batch_of(a, 0);
     return read_integer(a->dtype, batch_item(&all, flat_index, a, 0));
 }
-
-#endif

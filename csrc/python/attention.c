@@ -81,16 +81,15 @@ static void explain_refusal(call *c, shape batch, size_t keys, const ps_array *p
     for (size_t i = 0; lengths->dtype && i < sequences.count && !c->failed; i++) {
         int64_t length = read_integer(lengths->dtype, batch_item(&sequences, i, lengths, 0));
         if ((uint64_t)length > keys)
-            fail(c, PyExc_ValueError,
-                 "kv_lengths must be from 0 to the number of keys, %zu, not %lld", keys,
-                 (long long)length);
+            refuse(c, "kv_lengths must be from 0 to the number of keys, %zu, not %lld", keys,
+                   (long long)length);
         row_view pages = batch_row(&sequences, i, table);
         for (size_t j = 0; table->dtype && !c->failed && j * axis_size(pool, -2) < (size_t)length;
              j++)
             if ((uint64_t)integer_at(&pages, j) >= axis_size(pool, -4))
-                fail(c, PyExc_ValueError, "block_table holds page %lld at %R, which the pool lacks",
-                     (long long)integer_at(&pages, j),
-                     shown_index(c, joined(c, batch, SHAPE(pages.length)), i * pages.length + j));
+                refuse(c, "block_table holds page %lld at %R, which the pool lacks",
+                       (long long)integer_at(&pages, j),
+                       shown_index(c, joined(c, batch, SHAPE(pages.length)), i * pages.length + j));
     }
     fail(c, PyExc_RuntimeError, "the lengths or block_table changed during the call");
 }
@@ -108,8 +107,7 @@ static PyObject *attend(call *c, bool weights_only) {
     options.kv_lengths = read_optional(c, name.kv_lengths, INTEGERS);
     options.q_offset = read_optional(c, name.q_offset, INTEGERS);
     if (options.block_table.dtype && !options.kv_lengths.dtype)
-        fail(c, PyExc_ValueError,
-             "block_table needs kv_lengths, the number of keys in each sequence");
+        refuse(c, "block_table needs kv_lengths, the number of keys in each sequence");
     bool packed = options.q_lengths.dtype, keys_packed = packed && k.ndim < 4;
     if (packed)
         check_packed(c, &q, &k, &v, batch, &options);
@@ -132,9 +130,8 @@ static PyObject *attend(call *c, bool weights_only) {
     shape s = joined(c, has_heads ? rows : last_axes(rows, 1),
                      SHAPE(weights_only ? keys : axis_size(&v, -1)));
     attention_results r = open_results(c, &q, s);
-    if (start_work(c, ANY_WORK) &&
-        finish_work(c, weights_only ? ps_attention_weights(q, k, &options, r.out.array)
-                                    : ps_attention(q, k, v, &options, r.out.array, r.lse.array)))
+    if (RUN(c, weights_only ? ps_attention_weights(q, k, &options, r.out.array)
+                            : ps_attention(q, k, v, &options, r.out.array, r.lse.array)))
         explain_refusal(c, batch, keys, &k, &options);
     return close_results(c, &r);
 }
@@ -150,7 +147,6 @@ PyObject *py_merge_attention(call *c) {
         return NULL;
     }
     attention_results r = open_results(c, &parts, last_axes(shape_of(&parts), parts.ndim - 1));
-    if (start_work(c, ANY_WORK))
-        finish_work(c, ps_merge_attention(parts, lses, r.out.array, r.lse.array));
+    RUN(c, ps_merge_attention(parts, lses, r.out.array, r.lse.array));
     return close_results(c, &r);
 }

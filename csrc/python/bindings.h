@@ -1,7 +1,6 @@
 /* The functions of pysoftmax._boundary.native. Each checks the arguments of the public function
  * whose name it shares, and calls the C API. */
-#ifndef PS_PYTHON_BINDINGS_H
-#define PS_PYTHON_BINDINGS_H
+#pragma once
 
 #include "python/results.h"
 
@@ -27,5 +26,3 @@
 
 #define DECLARE_BINDING(word) binding py_##word;
 BINDINGS(DECLARE_BINDING)
-
-#endif

@@ -19,10 +19,7 @@ static const object_type cache_type = {"KVCache", destroy, sizeof(ps_cache_chang
 
 static ps_cache_counts counts_of(call *c, const objects *caches, size_t index) {
     ps_cache_counts counts = {0};
-    if (start_work(c, ANY_WORK)) {
-        counts = ps_cache_count(caches->pointers[index]);
-        finish_work(c, PS_OK);
-    }
+    RUN(c, (counts = ps_cache_count(caches->pointers[index]), PS_OK));
     return counts;
 }
 
@@ -32,17 +29,15 @@ PyObject *py_cache_new(call *c) {
     int64_t left = window == Py_None ? NO_LIMIT : read_count_from(c, window, name.window);
     int64_t kept = read_count_from(c, argument(c, name.keep_first), name.keep_first);
     if (kept && window == Py_None)
-        fail(c, PyExc_ValueError, "keep_first needs a window; without one, all tokens are kept");
+        refuse(c, "keep_first needs a window; without one, all tokens are kept");
     return new_core(c, &cache_type, ps_cache_new(precision, left, c->failed ? 0 : (size_t)kept),
                     free_cache);
 }
 
 PyObject *py_cache_fork(call *c) {
     objects cache = read_object(c, name.cache, &cache_type);
-    if (!start_work(c, ANY_WORK))
-        return NULL;
-    ps_cache *fork = ps_cache_fork(cache.pointers[0]);
-    finish_work(c, PS_OK);
+    ps_cache *fork = NULL;
+    RUN(c, (fork = ps_cache_fork(cache.pointers[0]), PS_OK));
     PyObject *core = new_core(c, &cache_type, fork, free_cache);
     if (!c->failed)
         PyCapsule_SetContext(core, Py_XNewRef((PyObject *)PyCapsule_GetContext(cache.cores)));
@@ -58,10 +53,9 @@ PyObject *py_cache_counts(call *c) {
 
 PyObject *py_cache_bytes(call *c) {
     objects all = read_objects(c, name.caches, &cache_type);
-    if (!start_work(c, ANY_WORK))
-        return NULL;
-    int64_t bytes = ps_cache_bytes((ps_cache *const *)all.pointers, all.count);
-    finish_work(c, bytes < 0 ? PS_NO_MEMORY : PS_OK);
+    int64_t bytes = 0;
+    RUN(c, (bytes = ps_cache_bytes((ps_cache *const *)all.pointers, all.count)) < 0 ? PS_NO_MEMORY
+                                                                                    : PS_OK);
     return HOLD(c, PyLong_FromLongLong(bytes));
 }
 
@@ -70,15 +64,12 @@ PyObject *py_cache_rewind(call *c) {
     PyObject *given = argument(c, name.n);
     int64_t n = read_count_from(c, given, name.n);
     ps_cache_change *change = record_changes(c, &cache, &cache_type);
-    ps_status status = start_work(c, ANY_WORK)
-                           ? finish_work(c, ps_cache_rewind(cache.pointers[0], n, change))
-                           : PS_OK;
+    ps_status status = RUN(c, ps_cache_rewind(cache.pointers[0], n, change));
     if (status == PS_FREED)
-        fail(c, PyExc_ValueError,
-             "can't rewind %S tokens: the window has freed keys from before them", given);
+        refuse(c, "can't rewind %S tokens: the window has freed keys from before them", given);
     else if (status)
-        fail(c, PyExc_ValueError, "n must be at most the %lld tokens in the cache, not %S",
-             (long long)counts_of(c, &cache, 0).length, given);
+        refuse(c, "n must be at most the %lld tokens in the cache, not %S",
+               (long long)counts_of(c, &cache, 0).length, given);
     return Py_None;
 }
 
@@ -104,7 +95,7 @@ static void check_axes(call *c, const step *s, const ps_array *a, PyObject *keyw
 static void check_shapes(call *c, const step *s) {
     const ps_array *q = &s->q, *k = &s->k, *v = &s->v;
     if (!k->dtype != !v->dtype)
-        fail(c, PyExc_ValueError, "k and v must be given together");
+        refuse(c, "k and v must be given together");
     check_axes(c, s, q, name.q);
     check_axes(c, s, k, name.k);
     check_axes(c, s, v, name.v);
@@ -129,14 +120,14 @@ static size_t value_dim_of(call *c, const step *s) {
         if (counts.kv_heads)
             return (size_t)counts.value_dim;
     }
-    fail(c, PyExc_ValueError, "nothing has been appended to the cache yet, so pass k and v");
+    refuse(c, "nothing has been appended to the cache yet, so pass k and v");
     return 0;
 }
 
 /* The most that any cache will hold once the new tokens are in. */
 static size_t most_keys(call *c, const step *s) {
     size_t most = 0;
-    if (!start_work(c, ANY_WORK))
+    if (!start_work(c, SIZE_MAX))
         return 0;
     for (size_t i = 0; i < s->caches.count; i++) {
         size_t arriving = !s->k.dtype          ? 0
@@ -167,19 +158,15 @@ static void explain_shapes(call *c, const step *s, size_t value_dim) {
 static void run_step(call *c, const step *s, const ps_attention_options *options,
                      const attention_results *r) {
     ps_cache_change *changes = s->k.dtype ? record_changes(c, &s->caches, &cache_type) : NULL;
-    if (!start_work(c, ANY_WORK))
-        return;
     ps_status status =
-        finish_work(c, ps_cache_attend((ps_cache *const *)s->caches.pointers, s->caches.count, s->q,
-                                       s->k, s->v, options, r->out.array, r->lse.array, changes));
+        RUN(c, ps_cache_attend((ps_cache *const *)s->caches.pointers, s->caches.count, s->q, s->k,
+                               s->v, options, r->out.array, r->lse.array, changes));
     if (status == PS_BAD_SHAPE)
         explain_shapes(c, s, axis_size(s->v.dtype ? &s->v : &r->out.array, -1));
     else if (status == PS_FREED)
-        fail(c, PyExc_ValueError,
-             "q has queries so old that the window has freed keys which they see");
+        refuse(c, "q has queries so old that the window has freed keys which they see");
     else if (status)
-        fail(c, PyExc_ValueError,
-             "mask no longer covers the tokens of a cache that another thread uses");
+        refuse(c, "mask no longer covers the tokens of a cache that another thread uses");
 }
 
 PyObject *py_cache_append(call *c) {
@@ -227,8 +214,7 @@ PyObject *py_cache_read(call *c) {
     size_t kv_heads = (size_t)n.kv_heads, held = (size_t)(kept + n.length - n.first);
     result k = new_result(c, PS_F32, SHAPE(kv_heads, held, (size_t)n.key_dim), false);
     result v = new_result(c, PS_F32, SHAPE(kv_heads, held, (size_t)n.value_dim), false);
-    if (start_work(c, ANY_WORK))
-        finish_work(c, ps_cache_read(cache.pointers[0], k.array, v.array));
+    RUN(c, ps_cache_read(cache.pointers[0], k.array, v.array));
     return with_extra(c, k.object, v.object);
 }
 
@@ -237,10 +223,7 @@ PyObject *py_cache_save(call *c) {
     PyObject *records = HOLD(
         c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)ps_cache_save(cache.pointers[0], NULL)));
     char *bytes = c->failed ? NULL : PyBytes_AsString(records);
-    if (start_work(c, ANY_WORK)) {
-        ps_cache_save(cache.pointers[0], bytes);
-        finish_work(c, PS_OK);
-    }
+    RUN(c, (ps_cache_save(cache.pointers[0], bytes), PS_OK));
     return records;
 }
 
@@ -259,9 +242,8 @@ PyObject *py_cache_load(call *c) {
                        max_size((size_t)n.key_dim, (size_t)n.value_dim));
     check_limits(c, &(ps_array){.ndim = 3, .shape = held.sizes}, name.cache, MOST_HEADS);
     bool borrows = false;
-    if (start_work(c, ANY_WORK) && finish_work(c, ps_cache_load(cache.pointers[0], format, &n,
-                                                                records, (size_t)bytes, &borrows)))
-        fail(c, PyExc_ValueError, "its sizes don't agree");
+    if (RUN(c, ps_cache_load(cache.pointers[0], format, &n, records, (size_t)bytes, &borrows)))
+        refuse(c, "its sizes don't agree");
     if (borrows)
         PyCapsule_SetContext(cache.cores, Py_NewRef(argument(c, name.records)));
     return Py_None;

@@ -80,7 +80,7 @@ int64_t read_integer_from(call *c, PyObject *value, PyObject *keyword) {
 int64_t read_count_from(call *c, PyObject *value, PyObject *keyword) {
     int64_t number = read_integer_from(c, value, keyword);
     if (number < 0)
-        fail(c, PyExc_ValueError, "%U must be 0 or more, not %S", keyword, value);
+        refuse(c, "%U must be 0 or more, not %S", keyword, value);
     return clamp(number, 0, (int64_t)1 << 53);
 }
 
@@ -99,8 +99,7 @@ double read_number(call *c, PyObject *keyword) {
 double read_positive(call *c, PyObject *keyword) {
     double number = read_number(c, keyword);
     if (!(number > 0 && number < INFINITY))
-        fail(c, PyExc_ValueError, "%U must be a finite number above 0, not %R", keyword,
-             argument(c, keyword));
+        refuse(c, "%U must be a finite number above 0, not %R", keyword, argument(c, keyword));
     return number;
 }
 
@@ -121,6 +120,6 @@ ps_status finish_work(call *c, int status) {
         PyEval_RestoreThread(c->thread);
     if (status != PS_NO_MEMORY)
         return status;
-    fail(c, PyExc_MemoryError, "pysoftmax could not allocate its scratch memory");
+    fail(c, PyExc_MemoryError, "%s", ps_status_text(status));
     return PS_OK;
 }

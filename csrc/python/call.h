@@ -1,9 +1,8 @@
 /* One call from Python, whose arguments all have names. One that is left out counts as None.
  *
  * The first error sticks: after it, readers return nothing and checks do nothing. So a binding
- * reads and checks from top to bottom, and asks only once, in start_work, whether all went well. */
-#ifndef PS_PYTHON_CALL_H
-#define PS_PYTHON_CALL_H
+ * reads and checks from top to bottom, and asks only once, in RUN, whether all went well. */
+#pragma once
 
 #include <Python.h>
 
@@ -17,9 +16,9 @@
     X(q) X(k) X(v) X(scale) X(causal) X(mask) X(q_offset) X(q_lengths) X(kv_lengths) X(window)     \
     X(softcap) X(alibi_slopes) X(sinks) X(block_table) X(return_lse) X(outputs) X(lses)            \
     X(cache) X(caches) X(precision) X(n) X(counts) X(records) X(format) X(dtype)                  \
-    X(keep_first) X(generated) X(other) X(log) X(check_setting) X(__name__)                        \
+    X(keep_first) X(generated) X(other) X(log) X(__name__)                        \
     X(weights) X(size) X(replace) X(generator) X(u) X(target_probs) X(draft_tokens)                \
-    X(draft_probs) X(top_k) X(top_p) X(min_p) X(allowed) X(check_allowed) X(return_logprob)        \
+    X(draft_probs) X(top_k) X(top_p) X(min_p) X(allowed) X(return_logprob)        \
     X(sampler) X(samplers) X(numbers) X(order) X(bias_ids) X(biases) X(breakers) X(stop_ids)       \
     X(banned_sequences) X(shared) X(lent) X(tokens) X(mus) X(draft) X(changes) X(change)           \
     X(_core) X(random) X(bit_generator) X(state) X(requires_grad) X(is_neg)                        \
@@ -32,10 +31,10 @@ extern struct names {
     NAMES(DECLARE_NAME)
 } name;
 
-/* The module pysoftmax._boundary.convert, which gets whatever C can't read as it is. */
+/* The functions of pysoftmax._boundary's modules, which get whatever C can't read as it is. */
 extern PyObject *converters;
 
-enum { MAX_AXES = 64, MOST_ARGUMENTS = 24, MOST_HELD = 96 };
+enum { MOST_ARGUMENTS = 24, MOST_HELD = 96 };
 
 typedef struct {
     PyObject *name;
@@ -51,8 +50,7 @@ typedef struct {
     PyObject *bfloat16;       /* NumPy's type, if the first input has it */
     PyObject *out, *stand_in; /* see results.c */
     PyThreadState *thread;
-    /* Shapes and strides are copied here: without the GIL, another thread may replace an array's.
-     */
+    /* Shapes and strides are copied: without the GIL, another thread may replace an array's. */
     size_t words_used;
     intptr_t words[3 * MAX_AXES * MOST_ARGUMENTS];
 } call;
@@ -79,6 +77,7 @@ PyObject *convert(call *c, const char *function, PyObject *value, PyObject *keyw
 
 /* Formats are those of PyUnicode_FromFormat. */
 void fail(call *c, PyObject *type, const char *format, ...);
+#define refuse(c, ...) fail(c, PyExc_ValueError, __VA_ARGS__)
 
 int64_t read_integer_from(call *c, PyObject *value, PyObject *keyword);
 /* Not negative. One beyond any array's size is cut down. */
@@ -87,12 +86,11 @@ double read_number(call *c, PyObject *keyword);
 double read_positive(call *c, PyObject *keyword);
 bool read_flag(call *c, PyObject *keyword);
 
-/* False if the call has failed. Else it releases the GIL, unless the work on so few elements is
- * over sooner than another thread could take it. Work that may wait passes ANY_WORK. */
+/* Evaluates `work`, which gives a status, unless the call has failed. It releases the GIL, unless
+ * the work on so few elements is over sooner than another thread could take it. It reports a lack
+ * of memory, and gives any other status, for the binding to explain. */
+#define RUN_ON(c, elements, work) (start_work(c, elements) ? finish_work(c, work) : PS_OK)
+/* For work that may be long, or may wait. */
+#define RUN(c, work) RUN_ON(c, SIZE_MAX, work)
 bool start_work(call *c, size_t elements);
-#define ANY_WORK SIZE_MAX
-/* Takes the GIL back and reports a lack of memory. Returns any other status, for the binding to
- * explain. */
 ps_status finish_work(call *c, int status);
-
-#endif

@@ -7,17 +7,16 @@
 ps_array read_logits(call *c) {
     ps_array logits = read_rows(c, name.logits);
     if (axis_size(&logits, -1) > INT32_MAX)
-        fail(c, PyExc_ValueError, "logits has %zu tokens; at most %d are allowed",
-             axis_size(&logits, -1), INT32_MAX);
+        refuse(c, "logits has %zu tokens; at most %d are allowed", axis_size(&logits, -1),
+               INT32_MAX);
     return logits;
 }
 
 ps_array read_allowed(call *c, const ps_array *logits) {
     if (!is_given(c, name.allowed))
         return (ps_array){0};
-    PyObject *sizes = shown(c, shape_of(logits));
-    PyObject *mask = HOLD(c, PyObject_CallFunctionObjArgs(argument(c, name.check_allowed),
-                                                          argument(c, name.allowed), sizes, NULL));
+    PyObject *mask =
+        convert(c, "check_allowed", argument(c, name.allowed), shown(c, shape_of(logits)));
     ps_array allowed = read_array_from(c, mask, name.allowed, BOOLEANS_OR_BITS);
     shape wanted = joined(c, all_but_last(shape_of(logits), 1), SHAPE(axis_size(&allowed, -1)));
     check_broadcasts(c, &allowed, name.allowed, wanted, "the batch");
@@ -26,11 +25,10 @@ ps_array read_allowed(call *c, const ps_array *logits) {
 
 void check_fraction(call *c, double u) {
     if (!(u >= 0 && u <= 1))
-        fail(c, PyExc_ValueError, "u must be from 0 to 1, not %R", HOLD(c, PyFloat_FromDouble(u)));
+        refuse(c, "u must be from 0 to 1, not %R", HOLD(c, PyFloat_FromDouble(u)));
 }
 
-/* NumPy's default can step back. Any other's state must be saved, which takes longer than a draw.
- */
+/* NumPy's default can step back. Any other's state is saved, which takes longer than a draw. */
 static PyObject *state_to_go_back_to(PyObject *bits) {
     PyObject *kind = PyObject_GetAttr((PyObject *)Py_TYPE(bits), name.__name__);
     bool steps_back = kind && !PyUnicode_CompareWithASCIIString(kind, "PCG64");
@@ -61,12 +59,12 @@ static ps_array read_uniforms(call *c, shape batch) {
     bool has_size = is_given(c, name.size);
     ps_array size = read_optional(c, name.size, INTEGERS);
     if (size.ndim > 1 || axis_size(&size, -1) > MAX_AXES)
-        fail(c, PyExc_ValueError, "size must be a number or a shape");
+        refuse(c, "size must be a number or a shape");
     intptr_t sizes[MAX_AXES];
     shape draws = {has_size && !c->failed ? (int)axis_size(&size, -1) : 0, sizes};
     for (int axis = 0; axis < draws.ndim; axis++)
         if ((sizes[axis] = (intptr_t)integer_in(&size, (size_t)axis)) < 0)
-            fail(c, PyExc_ValueError, "size must be 0 or more, not %zd", sizes[axis]);
+            refuse(c, "size must be 0 or more, not %zd", sizes[axis]);
     shape wanted = joined(c, batch, draws);
     if (!is_given(c, name.u)) {
         PyObject *sizes_wanted = wanted.ndim ? shown(c, wanted) : NULL;
@@ -78,8 +76,8 @@ static ps_array read_uniforms(call *c, shape batch) {
     ps_array u = read_array(c, name.u, FLOATS);
     shape start = {has_size || u.ndim < batch.ndim ? u.ndim : batch.ndim, u.shape};
     if (!same_shape(start, wanted))
-        fail(c, PyExc_ValueError, "u has shape %R; it must %s %R", shown(c, shape_of(&u)),
-             has_size ? "be" : "start with the batch's,", shown(c, wanted));
+        refuse(c, "u has shape %R; it must %s %R", shown(c, shape_of(&u)),
+               has_size ? "be" : "start with the batch's,", shown(c, wanted));
     bool in_place = u.dtype == PS_F64 && is_contiguous(&u, false) && (uintptr_t)u.data % 8 == 0;
     ps_array numbers = in_place ? u : new_result(c, PS_F64, shape_of(&u), false).array;
     double *values = numbers.data;
@@ -144,7 +142,7 @@ PyObject *py_cdf(call *c) {
     if (!count_of(shape_of(&weights)))
         return out.object;
     result statuses = new_result(c, PS_I64, batch, false);
-    if (start_work(c, ANY_WORK) && finish_work(c, ps_cdf(weights, out.array, statuses.array)))
+    if (RUN(c, ps_cdf(weights, out.array, statuses.array)))
         fail_weights(c, name.weights, batch, first_failed(&statuses, batch));
     return out.object;
 }
@@ -157,9 +155,7 @@ PyObject *py_categorical(call *c) {
                                                     : PS_IN_ANY_WAY;
     ps_array u = read_uniforms(c, batch);
     result ids = new_result(c, PS_I64, shape_of(&u), false);
-    ps_status status = start_work(c, ANY_WORK)
-                           ? finish_work(c, ps_categorical(weights, u, how, ids.array))
-                           : PS_OK;
+    ps_status status = RUN(c, ps_categorical(weights, u, how, ids.array));
     size_t row = status ? first_failed(&ids, batch) : 0;
     if (status == PS_BAD_COUNT)
         fail_row(c, batch, row,
@@ -183,9 +179,9 @@ static void explain_draft(call *c, ps_status status, const ps_array *tokens, con
     else if (status == PS_BAD_DRAFT)
         fail_weights(c, name.draft_probs, shape_of(tokens), drafted);
     else
-        fail(c, PyExc_ValueError, "draft_tokens holds %lld; ids must be from 0 to %zu",
-             (long long)(count_of(shape_of(tokens)) ? integer_in(tokens, drafted) : 0),
-             vocabulary - 1);
+        refuse(c, "draft_tokens holds %lld; ids must be from 0 to %zu",
+               (long long)(count_of(shape_of(tokens)) ? integer_in(tokens, drafted) : 0),
+               vocabulary - 1);
 }
 
 PyObject *py_verify_draft(call *c) {
@@ -196,18 +192,15 @@ PyObject *py_verify_draft(call *c) {
     shape drafted =
         joined(c, all_but_last(shape_of(&target), 2), SHAPE(axis_size(&target, -2) - 1));
     if (target.ndim < 2 || !same_shape(shape_of(&tokens), drafted))
-        fail(c, PyExc_ValueError,
-             "target_probs must be (..., n + 1, V) and draft_tokens (..., n), not %R and %R",
-             shown(c, shape_of(&target)), shown(c, shape_of(&tokens)));
+        refuse(c, "target_probs must be (..., n + 1, V) and draft_tokens (..., n), not %R and %R",
+               shown(c, shape_of(&target)), shown(c, shape_of(&tokens)));
     if (draft.dtype && (!same_shape(all_but_last(shape_of(&draft), 1), drafted) ||
                         axis_size(&draft, -1) > vocabulary))
-        fail(c, PyExc_ValueError, "draft_probs has shape %R; it must be %R, or narrower",
-             shown(c, shape_of(&draft)), shown(c, joined(c, drafted, SHAPE(vocabulary))));
+        refuse(c, "draft_probs has shape %R; it must be %R, or narrower",
+               shown(c, shape_of(&draft)), shown(c, joined(c, drafted, SHAPE(vocabulary))));
     ps_array u = read_uniforms(c, all_but_last(shape_of(&target), 1));
     result ids = new_result(c, PS_I64, shape_of(&u), false);
-    ps_status status = start_work(c, ANY_WORK)
-                           ? finish_work(c, ps_verify_draft(target, tokens, draft, u, ids.array))
-                           : PS_OK;
+    ps_status status = RUN(c, ps_verify_draft(target, tokens, draft, u, ids.array));
     if (status)
         explain_draft(c, status, &tokens, &ids.array, vocabulary);
     return ids.object;
@@ -219,8 +212,7 @@ PyObject *py_greedy(call *c) {
     ps_array logits = read_rows(c, name.logits), allowed = read_allowed(c, &logits);
     shape batch = all_but_last(shape_of(&logits), 1);
     result ids = new_result(c, PS_I64, batch, false);
-    ps_status status =
-        start_work(c, ANY_WORK) ? finish_work(c, ps_greedy(logits, allowed, ids.array)) : PS_OK;
+    ps_status status = RUN(c, ps_greedy(logits, allowed, ids.array));
     if (status)
         fail_logits(c, status, batch, first_failed(&ids, batch));
     return as_python_scalar(c, &ids);
@@ -234,8 +226,7 @@ static ps_array read_setting(call *c, ps_setting which, PyObject *keyword) {
                                                                     : NAN;
     if (is_row_setting(which, value) && value < 0x1p53)
         return as_array(c, value);
-    given = HOLD(
-        c, PyObject_CallFunctionObjArgs(argument(c, name.check_setting), given, keyword, NULL));
+    given = convert(c, "row_setting", given, keyword);
     return read_array_from(c, given, keyword, which == PS_TOP_K ? INTEGERS : FLOATS);
 }
 
@@ -253,9 +244,7 @@ static ps_sampling_options read_settings(call *c, const ps_array *logits) {
 static void run_sample(call *c, ps_array logits, const ps_sampling_options *options, ps_array u,
                        const result *ids, ps_array logprobs, ps_array probs) {
     shape batch = all_but_last(shape_of(&logits), 1);
-    if (!start_work(c, ANY_WORK))
-        return;
-    ps_status status = finish_work(c, ps_sample(logits, options, u, ids->array, logprobs, probs));
+    ps_status status = RUN(c, ps_sample(logits, options, u, ids->array, logprobs, probs));
     if (status)
         fail_logits(c, status, batch, first_failed(ids, batch));
 }

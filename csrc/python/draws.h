@@ -1,6 +1,5 @@
 /* The arguments that all kinds of sampling have in common. */
-#ifndef PS_PYTHON_DRAWS_H
-#define PS_PYTHON_DRAWS_H
+#pragma once
 
 #include "python/arrays.h"
 
@@ -20,5 +19,3 @@ PyObject *row_name(call *c, shape batch, size_t row);
 /* The first row that the core has marked with a status. */
 size_t failed_row(const int64_t *ids, size_t count, shape batch);
 void fail_logits(call *c, ps_status status, shape batch, size_t row);
-
-#endif

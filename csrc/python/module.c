@@ -32,21 +32,20 @@ static bool find_numpy(void **table) {
     return true;
 }
 
-static const char *set_up(PyObject *native, PyObject *convert_module, PyObject *numpy_api) {
+static const char *set_up(PyObject *native, PyObject *checks, PyObject *numpy_api) {
     void **table = PyCapsule_GetPointer(numpy_api, NULL);
     if (!table || !find_numpy(table))
         return "this NumPy has a binary interface that pysoftmax does not know; upgrade pysoftmax";
-    converters = Py_NewRef(convert_module);
+    converters = Py_NewRef(checks);
     bool whole = PyModule_AddFunctions(native, functions) == 0;
 #define INTERN(word) whole = whole && (name.word = PyUnicode_InternFromString(#word));
     NAMES(INTERN)
     return whole ? NULL : "pysoftmax ran out of memory";
 }
 
-const char *pysoftmax_set_up(uintptr_t native, uintptr_t convert_module, uintptr_t numpy_api) {
+const char *pysoftmax_set_up(uintptr_t native, uintptr_t checks, uintptr_t numpy_api) {
     PyGILState_STATE state = PyGILState_Ensure(); /* cffi has released it. */
-    const char *problem =
-        set_up((PyObject *)native, (PyObject *)convert_module, (PyObject *)numpy_api);
+    const char *problem = set_up((PyObject *)native, (PyObject *)checks, (PyObject *)numpy_api);
     PyErr_Clear();
     PyGILState_Release(state);
     return problem;

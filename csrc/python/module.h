@@ -2,4 +2,4 @@
  *
  * Adds the functions of bindings.h to the module `native`. Each argument is a Python object's
  * address. Returns NULL, or what went wrong. */
-const char *pysoftmax_set_up(uintptr_t native, uintptr_t convert_module, uintptr_t numpy_api);
+const char *pysoftmax_set_up(uintptr_t native, uintptr_t checks, uintptr_t numpy_api);

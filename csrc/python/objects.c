@@ -49,8 +49,7 @@ objects read_objects(call *c, PyObject *keyword, const object_type *type) {
     }
     PyObject *distinct = count > 1 ? HOLD(c, PySet_New(all.cores)) : Py_None;
     if (distinct != Py_None && (size_t)PySet_Size(distinct) < count)
-        fail(c, PyExc_ValueError, "%U holds one %s twice; each sequence needs its own", keyword,
-             type->class_name);
+        refuse(c, "%U holds one %s twice; each sequence needs its own", keyword, type->class_name);
     all.count = c->failed ? 0 : count;
     return all;
 }
@@ -91,7 +90,7 @@ void *record_changes(call *c, const objects *changed, const object_type *type) {
 PyObject *py_undo(call *c) {
     record *r = PyCapsule_GetPointer(argument(c, name.change), "change");
     c->failed = !r;
-    if (start_work(c, ANY_WORK)) {
+    if (start_work(c, SIZE_MAX)) {
         for (size_t i = 0; i < r->count; i++)
             r->type->undo(change_at(r, i));
         finish_work(c, PS_OK);

@@ -2,8 +2,7 @@
  *
  * Python runs a signal's handler only once a call of C has returned, and the handler may raise. So
  * a call that changes an object adds the change to its list `changes`, where Python can undo it. */
-#ifndef PS_PYTHON_OBJECTS_H
-#define PS_PYTHON_OBJECTS_H
+#pragma once
 
 #include "python/call.h"
 
@@ -28,5 +27,3 @@ objects read_object(call *c, PyObject *keyword, const object_type *type);
 objects read_objects(call *c, PyObject *keyword, const object_type *type);
 /* Room for a change to each, already listed in `changes`. NULL if the call has failed. */
 void *record_changes(call *c, const objects *changed, const object_type *type);
-
-#endif

@@ -78,10 +78,9 @@ static void check_output(call *c, const ps_array *out, bool writeable, ps_dtype 
         fail(c, PyExc_TypeError, "out has type %s; it must be %s%s", types[out->dtype].name,
              types[dtype].name, may_widen ? " or float32" : "");
     if (!same_shape(shape_of(out), s))
-        fail(c, PyExc_ValueError, "out has shape %R; it must have shape %R",
-             shown(c, shape_of(out)), shown(c, s));
+        refuse(c, "out has shape %R; it must have shape %R", shown(c, shape_of(out)), shown(c, s));
     if (!writeable)
-        fail(c, PyExc_ValueError, "out is read-only; it must be writeable");
+        refuse(c, "out is read-only; it must be writeable");
     if (!c->failed && count_of(s) && !axes_nest(out))
         convert(c, "check_elements_apart", as_ndarray(c, out), name.out);
 }

@@ -1,6 +1,5 @@
 /* Arrays on their way out of C. */
-#ifndef PS_PYTHON_RESULTS_H
-#define PS_PYTHON_RESULTS_H
+#pragma once
 
 #include "python/arrays.h"
 
@@ -27,5 +26,3 @@ PyObject *as_scalar(call *c, PyObject *array);
 PyObject *as_python_scalar(call *c, const result *r);
 /* Both as a tuple, or the first alone if the second is None. */
 PyObject *with_extra(call *c, PyObject *first, PyObject *second);
-
-#endif

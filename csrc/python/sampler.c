@@ -50,11 +50,9 @@ PyObject *py_sampler_new(call *c) { return new_handle(c, ps_sampler_new(), NAN);
 /* The copy has no generator yet. */
 PyObject *py_sampler_copy(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
-    if (!start_work(c, ANY_WORK))
-        return NULL;
-    ps_sampler *copy = ps_sampler_copy(sampler_at(&one, 0));
-    finish_work(c, PS_OK);
-    return new_handle(c, copy, ((handle *)one.pointers[0])->lent);
+    ps_sampler *copy = NULL;
+    RUN(c, (copy = ps_sampler_copy(sampler_at(&one, 0)), PS_OK));
+    return c->failed ? NULL : new_handle(c, copy, ((handle *)one.pointers[0])->lent);
 }
 
 /* For a sampler that no other thread knows. */
@@ -70,10 +68,8 @@ PyObject *py_sampler_use(call *c) {
     handle *h = one.pointers[0];
     hold(c, h->generator ? h->generator : Py_NewRef(Py_None));
     *h = (handle){h->sampler, Py_NewRef(generator), read_flag(c, name.shared), lent};
-    if (start_work(c, ANY_WORK)) {
-        ps_sampler_start_stream(h->sampler, (ps_stream){bitgen->state, bitgen->next_double});
-        finish_work(c, PS_OK);
-    }
+    ps_stream stream = {bitgen->state, bitgen->next_double};
+    RUN(c, (ps_sampler_start_stream(h->sampler, stream), PS_OK));
     return Py_None;
 }
 
@@ -100,8 +96,7 @@ PyObject *py_sampler_configure(call *c) {
         read_array(c, name.bias_ids, INTEGERS),        read_array(c, name.biases, FLOATS),
         read_array(c, name.breakers, INTEGERS),        read_array(c, name.stop_ids, INTEGERS),
         read_array(c, name.banned_sequences, INTEGERS)};
-    if (start_work(c, ANY_WORK))
-        finish_work(c, ps_sampler_configure(sampler_at(&one, 0), &settings));
+    RUN(c, ps_sampler_configure(sampler_at(&one, 0), &settings));
     return Py_None;
 }
 
@@ -112,15 +107,12 @@ PyObject *py_sampler_tokens(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     enum { SPARE_TOKENS = 4096 };
     bool generated = read_flag(c, name.generated);
-    for (size_t room = 0, count = 0;; room = count) {
+    for (size_t room = 0, count = 0;; room = count + SPARE_TOKENS) {
         result ids = new_result(c, PS_I32, SHAPE(room), false);
-        if (!start_work(c, ANY_WORK))
-            return NULL;
-        count = ps_sampler_tokens(sampler_at(&one, 0), generated, ids.array.data, room);
-        finish_work(c, PS_OK);
-        if (count <= room)
+        int32_t *tokens = ids.array.data;
+        RUN(c, (count = ps_sampler_tokens(sampler_at(&one, 0), generated, tokens, room), PS_OK));
+        if (count <= room || c->failed)
             return HOLD(c, PySequence_GetSlice(ids.object, 0, (Py_ssize_t)count));
-        count += SPARE_TOKENS;
     }
 }
 
@@ -128,8 +120,7 @@ PyObject *py_sampler_reset(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     ps_array prompt = read_array(c, name.tokens, INTEGERS);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
-    if (start_work(c, ANY_WORK))
-        finish_work(c, ps_sampler_reset(sampler_at(&one, 0), prompt, change));
+    RUN(c, ps_sampler_reset(sampler_at(&one, 0), prompt, change));
     return Py_None;
 }
 
@@ -138,8 +129,7 @@ PyObject *py_sampler_accept(call *c) {
     ps_array tokens = read_array(c, name.tokens, INTEGERS),
              mus = read_optional(c, name.mus, FLOATS);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
-    if (start_work(c, ANY_WORK))
-        finish_work(c, ps_sampler_accept(sampler_at(&one, 0), tokens, mus, change));
+    RUN(c, ps_sampler_accept(sampler_at(&one, 0), tokens, mus, change));
     return Py_None;
 }
 
@@ -148,10 +138,7 @@ PyObject *py_sampler_rewind(call *c) {
     objects one = read_object(c, name.sampler, &sampler_type);
     int64_t n = read_count_from(c, argument(c, name.n), name.n);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
-    return start_work(c, ANY_WORK) &&
-                   finish_work(c, ps_sampler_rewind(sampler_at(&one, 0), n, change))
-               ? Py_False
-               : Py_True;
+    return RUN(c, ps_sampler_rewind(sampler_at(&one, 0), n, change)) ? Py_False : Py_True;
 }
 
 /* Steps */
@@ -186,17 +173,14 @@ static ps_status step_one(call *c, const objects *one, ps_array logits, ps_array
     ps_sampler *sampler = sampler_at(one, 0);
     u = isnan(u) ? next_number(c, one->pointers[0]) : u;
     ps_sampler_change *change = record_changes(c, one, &sampler_type);
-    return start_work(c, ANY_WORK) ? finish_work(c, ps_sampler_step(&sampler, logits, allowed, &u,
-                                                                    token, logprob, change))
-                                   : PS_OK;
+    return RUN(c, ps_sampler_step(&sampler, logits, allowed, &u, token, logprob, change));
 }
 
 static ps_array read_one_row(call *c) {
     ps_array logits = read_logits(c);
     if (logits.ndim > 2 || axis_size(&logits, -2) != 1)
-        fail(c, PyExc_ValueError,
-             "logits has shape %R; a Sampler takes (V,) or (1, V), so use sample_batch",
-             shown(c, shape_of(&logits)));
+        refuse(c, "logits has shape %R; a Sampler takes (V,) or (1, V), so use sample_batch",
+               shown(c, shape_of(&logits)));
     return logits;
 }
 
@@ -205,10 +189,8 @@ PyObject *py_sampler_probs(call *c) {
     ps_array logits = read_one_row(c), allowed = read_allowed(c, &logits);
     bool as_logs = is_given(c, name.log);
     result probs = new_result(c, at_least_float32(logits.dtype), shape_of(&logits), false);
-    if (!start_work(c, ANY_WORK))
-        return NULL;
-    ps_status status = finish_work(
-        c, ps_sampler_probs(sampler_at(&one, 0), logits, allowed, as_logs, probs.array));
+    ps_status status =
+        RUN(c, ps_sampler_probs(sampler_at(&one, 0), logits, allowed, as_logs, probs.array));
     if (status)
         fail_step(c, status, one.owners, &logits, 0);
     return probs.object;
@@ -251,8 +233,8 @@ PyObject *py_sampler_verify(call *c) {
     size_t steps = axis_size(&draft, -1) + 1;
     shape batch = all_but_last(shape_of(&logits), 1);
     if (!same_shape(batch, SHAPE(steps)) && !same_shape(batch, SHAPE(1, steps)))
-        fail(c, PyExc_ValueError, "logits has shape %R; a draft of %zu needs (%zu, V)",
-             shown(c, shape_of(&logits)), steps - 1, steps);
+        refuse(c, "logits has shape %R; a draft of %zu needs (%zu, V)", shown(c, shape_of(&logits)),
+               steps - 1, steps);
     logits = item_of(&logits, 2, 0);
     ps_array allowed = read_allowed(c, &logits);
     int64_t *tokens = take_memory(c, steps, sizeof *tokens);
@@ -277,8 +259,8 @@ PyObject *py_sample_batch(call *c) {
     ps_array logits = read_logits(c);
     shape batch = SHAPE(all.count);
     if (!same_shape(all_but_last(shape_of(&logits), 1), batch))
-        fail(c, PyExc_ValueError, "logits has shape %R; %zu samplers need (%zu, V)",
-             shown(c, shape_of(&logits)), all.count, all.count);
+        refuse(c, "logits has shape %R; %zu samplers need (%zu, V)", shown(c, shape_of(&logits)),
+               all.count, all.count);
     ps_array allowed = read_allowed(c, &logits);
     result ids = new_result(c, PS_I64, batch, false), logprobs = NO_RESULT;
     if (read_flag(c, name.return_logprob))
@@ -291,10 +273,8 @@ PyObject *py_sample_batch(call *c) {
         u[i] = next_number(c, all.pointers[i]);
     }
     ps_sampler_change *changes = record_changes(c, &all, &sampler_type);
-    if (!start_work(c, ANY_WORK))
-        return NULL;
-    ps_status status = finish_work(c, ps_sampler_step(samplers, logits, allowed, u, ids.array.data,
-                                                      logprobs.array.data, changes));
+    ps_status status = RUN(c, ps_sampler_step(samplers, logits, allowed, u, ids.array.data,
+                                              logprobs.array.data, changes));
     if (status) {
         size_t row = failed_row(ids.array.data, all.count, batch);
         fail_step(c, status, PyTuple_GetItem(all.owners, (Py_ssize_t)row), &logits, row);

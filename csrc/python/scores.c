@@ -4,9 +4,8 @@
 
 void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most) {
     if (axis_size(a, -3) > most || axis_size(a, -1) > most || axis_size(a, -2) > PS_MOST_TOKENS)
-        fail(c, PyExc_ValueError,
-             "%U has shape %R, past the limit of %zu heads, %zu tokens and a head size of %zu",
-             keyword, shown(c, shape_of(a)), most, PS_MOST_TOKENS, most);
+        refuse(c, "%U has shape %R, past the limit of %zu heads, %zu tokens and a head size of %zu",
+               keyword, shown(c, shape_of(a)), most, PS_MOST_TOKENS, most);
 }
 
 ps_precision read_precision(call *c, PyObject *keyword, bool of_cache) {
@@ -16,16 +15,16 @@ ps_precision read_precision(call *c, PyObject *keyword, bool of_cache) {
         if (!PyUnicode_CompareWithASCIIString(text, traits_of(precision)->name) &&
             (of_cache || !traits_of(precision)->only_for_caches))
             return precision;
-    fail(c, PyExc_ValueError, "%U must be 'float32', 'bfloat16', %s'int16' or 'int8', not %R",
-         keyword, of_cache ? "'float16', " : "", given);
+    refuse(c, "%U must be 'float32', 'bfloat16', %s'int16' or 'int8', not %R", keyword,
+           of_cache ? "'float16', " : "", given);
     return PS_FLOAT32;
 }
 
 static ps_array read_per_head(call *c, PyObject *keyword, shape batch, size_t heads) {
     ps_array a = read_optional(c, keyword, FLOATS);
     if (a.ndim && axis_size(&a, -1) != heads)
-        fail(c, PyExc_ValueError, "%U has shape %R; it must be (H,), which is (%zu,)", keyword,
-             shown(c, shape_of(&a)), heads);
+        refuse(c, "%U has shape %R; it must be (H,), which is (%zu,)", keyword,
+               shown(c, shape_of(&a)), heads);
     if (a.ndim)
         check_broadcasts(c, &a, keyword, joined(c, batch, SHAPE(heads)), "(..., H)");
     return a;
@@ -35,7 +34,7 @@ void read_score_options(call *c, const ps_array *q, shape batch, ps_attention_op
     options->scale = is_given(c, name.scale) ? read_number(c, name.scale)
                                              : 1 / sqrt((double)max_size(axis_size(q, -1), 1));
     if (!isfinite(options->scale))
-        fail(c, PyExc_ValueError, "scale must be finite, not %S", argument(c, name.scale));
+        refuse(c, "scale must be finite, not %S", argument(c, name.scale));
     options->softcap = is_given(c, name.softcap) ? read_positive(c, name.softcap) : 0;
     if (read_flag(c, name.causal))
         options->right = 0;

@@ -1,13 +1,12 @@
 /* The arguments that attention on arrays and on caches have in common. */
-#ifndef PS_PYTHON_SCORES_H
-#define PS_PYTHON_SCORES_H
+#pragma once
 
 #include "python/results.h"
 
 enum { NO_LIMIT = -1 };
-/* Far above any model's. Empty and broadcast arrays can be of any size without using memory. */
 
-/* `most` is the limit on both the heads and their size. An absent array passes. */
+/* Empty and broadcast arrays can be of any size without using memory. `most` is the limit on both
+ * the heads and their size. An absent array passes. */
 void check_limits(call *c, const ps_array *a, PyObject *keyword, size_t most);
 ps_precision read_precision(call *c, PyObject *keyword, bool of_cache);
 /* Reads scale, softcap, causal, alibi_slopes and sinks. */
@@ -21,5 +20,3 @@ typedef struct {
 
 attention_results open_results(call *c, const ps_array *q, shape s);
 PyObject *close_results(call *c, const attention_results *r);
-
-#endif

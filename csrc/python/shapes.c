@@ -40,8 +40,8 @@ void check_broadcasts(call *c, const ps_array *a, PyObject *keyword, shape to,
     for (int axis = -own.ndim; fits && axis < 0; axis++)
         fits = size_at(own, axis) == 1 || size_at(own, axis) == size_at(to, axis);
     if (!fits)
-        fail(c, PyExc_ValueError, "%U has shape %R, which does not broadcast to %s, %R", keyword,
-             shown(c, own), meaning, shown(c, to));
+        refuse(c, "%U has shape %R, which does not broadcast to %s, %R", keyword, shown(c, own),
+               meaning, shown(c, to));
 }
 
 PyObject *shown(call *c, shape s) {
@@ -68,5 +68,5 @@ void fail_shapes(call *c, const char *format, ...) {
     for (int i = 0; i < c->input_count; i++)
         text = HOLD(c, PyUnicode_FromFormat("%U%s %U is %R", text, i ? "," : ":", c->inputs[i].name,
                                             shown(c, shape_of(&c->inputs[i].array))));
-    fail(c, PyExc_ValueError, "%U", text);
+    refuse(c, "%U", text);
 }

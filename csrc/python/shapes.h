@@ -1,6 +1,5 @@
 /* NumPy's rules for shapes, and errors that show them. */
-#ifndef PS_PYTHON_SHAPES_H
-#define PS_PYTHON_SHAPES_H
+#pragma once
 
 #include "python/call.h"
 
@@ -37,5 +36,3 @@ PyObject *shown(call *c, shape s);
 PyObject *shown_index(call *c, shape s, size_t flat_index);
 /* A ValueError that ends with the shape of every array read so far. */
 void fail_shapes(call *c, const char *format, ...);
-
-#endif

@@ -21,7 +21,7 @@ static uint64_t read_axes(call *c, int ndim) {
     for (Py_ssize_t i = 0; !c->failed && i < PyTuple_Size(entries); i++) {
         uint64_t bit = axis_bit(c, PyTuple_GetItem(entries, i), ndim);
         if (axes & bit)
-            fail(c, PyExc_ValueError, "axis names an axis twice: %S", given);
+            refuse(c, "axis names an axis twice: %S", given);
         axes |= bit;
     }
     return axes;
@@ -41,8 +41,8 @@ static ps_array read_where(call *c, const ps_array *x) {
 static ps_array read_segments(call *c, const ps_array *x, uint64_t axes) {
     ps_array lengths = read_optional(c, name.lengths, INTEGERS);
     if (lengths.dtype && !(x->ndim && is_one_axis(axes)))
-        fail(c, PyExc_ValueError, "lengths cuts one axis, but axis is %S and x has shape %R",
-             argument(c, name.axis), shown(c, shape_of(x)));
+        refuse(c, "lengths cuts one axis, but axis is %S and x has shape %R",
+               argument(c, name.axis), shown(c, shape_of(x)));
     for (int axis = 0; lengths.dtype && axis < x->ndim; axis++)
         if (in_row(x, axes, axis))
             check_parts(c, &lengths, "lengths", (size_t)x->shape[axis], "the axis's size");
@@ -115,8 +115,7 @@ static PyObject *run(call *c, ps_softmax_op op, ps_array x, ps_array second, ps_
         extra = new_result(c, dtype, reduced_shape(c, &x, &options, keepdims), false);
         op = op == PS_SOFTMAX ? PS_SOFTMAX_AND_LSE : op;
     }
-    if (start_work(c, count_of(shape_of(&x))) &&
-        finish_work(c, ps_softmax(op, x, &options, out.array, extra.array)))
+    if (RUN_ON(c, count_of(shape_of(&x)), ps_softmax(op, x, &options, out.array, extra.array)))
         fail(c, PyExc_RuntimeError, "lengths changed during the call");
     return with_extra(c, close_output(c, &out), as_scalar(c, extra.object));
 }
@@ -141,8 +140,8 @@ static ps_array widened_by(call *c, ps_array x, const ps_array *second, PyObject
     shape both;
     if (broadcast(c, shape_of(&x), shape_of(second), &both))
         return broadcast_to(c, &x, both);
-    fail(c, PyExc_ValueError, "%U has shape %R, and does not broadcast with %R", keyword,
-         shown(c, shape_of(second)), shown(c, shape_of(&x)));
+    refuse(c, "%U has shape %R, and does not broadcast with %R", keyword,
+           shown(c, shape_of(second)), shown(c, shape_of(&x)));
     return x;
 }
 
@@ -168,9 +167,9 @@ static ps_array read_targets(call *c, const ps_array *logits) {
     ps_array given = read_array(c, name.targets, INTEGERS);
     shape batch = all_but_last(shape_of(logits), 1);
     if (!broadcast(c, batch, shape_of(&given), &batch) || batch.ndim == MAX_AXES)
-        fail(c, PyExc_ValueError,
-             "targets has shape %R, which does not broadcast with the rows of logits of shape %R",
-             shown(c, shape_of(&given)), shown(c, shape_of(logits)));
+        refuse(c,
+               "targets has shape %R, which does not broadcast with the rows of logits of shape %R",
+               shown(c, shape_of(&given)), shown(c, shape_of(logits)));
     PyObject *ignore_index = argument(c, name.ignore_index);
     bool ignores = ignore_index != Py_None;
     int64_t ignored = ignores ? read_integer_from(c, ignore_index, name.ignore_index) : 0;
@@ -182,9 +181,8 @@ static ps_array read_targets(call *c, const ps_array *logits) {
         if (ignores && ids[i] == ignored)
             ids[i] = -1;
         else if (ids[i] < 0 || ids[i] >= vocabulary)
-            fail(c, PyExc_ValueError,
-                 "targets holds %lld; ids must be from 0 to %lld, or ignore_index",
-                 (long long)ids[i], (long long)vocabulary - 1);
+            refuse(c, "targets holds %lld; ids must be from 0 to %lld, or ignore_index",
+                   (long long)ids[i], (long long)vocabulary - 1);
     }
     return c->failed ? copy : broadcast_to(c, &copy, batch);
 }
@@ -200,8 +198,8 @@ PyObject *py_token_logprobs(call *c) {
     ps_softmax_options options = {.axes = 1};
     ps_dtype dtype = read_options(c, &x, at_least_float32(x.dtype), &options);
     result out = new_result(c, dtype, shape_of(&targets), false);
-    if (start_work(c, max_size(count_of(shape_of(&x)), count_of(shape_of(&targets)))))
-        finish_work(c, ps_token_logprobs(x, targets, &options, out.array));
+    RUN_ON(c, max_size(count_of(shape_of(&x)), count_of(shape_of(&targets))),
+           ps_token_logprobs(x, targets, &options, out.array));
     return as_scalar(c, out.object);
 }
 
@@ -211,12 +209,11 @@ PyObject *py_top_logprobs(call *c) {
     ps_dtype dtype = read_options(c, &x, at_least_float32(x.dtype), &options);
     size_t k = (size_t)read_count_from(c, argument(c, name.k), name.k);
     if (k > axis_size(&x, -1))
-        fail(c, PyExc_ValueError, "k must be at most the vocabulary size, %zu, not %S",
-             axis_size(&x, -1), argument(c, name.k));
+        refuse(c, "k must be at most the vocabulary size, %zu, not %S", axis_size(&x, -1),
+               argument(c, name.k));
     shape s = joined(c, all_but_last(shape_of(&x), 1), SHAPE(k));
     result out = new_result(c, dtype, s, false);
     result ids = new_result(c, PS_I64, s, false);
-    if (start_work(c, count_of(shape_of(&x))))
-        finish_work(c, ps_top_logprobs(x, &options, out.array, ids.array));
+    RUN_ON(c, count_of(shape_of(&x)), ps_top_logprobs(x, &options, out.array, ids.array));
     return with_extra(c, out.object, ids.object);
 }

@@ -1,7 +1,6 @@
 /* Lays buffers out in scratch memory. A driver does so twice with the same code: on an empty arena,
  * which only adds up the sizes, and then on each worker's share of the allocation. */
-#ifndef PS_ARENA_H
-#define PS_ARENA_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -23,5 +22,3 @@ static inline void *arena_take(arena *a, size_t count, size_t item_size) {
     a->used = min_size(a->used + round_up(size_product(count, item_size), CACHE_LINE), TOO_LARGE);
     return start;
 }
-
-#endif

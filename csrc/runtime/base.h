@@ -1,6 +1,5 @@
 /* What every file needs: compiler spellings and small integer helpers. */
-#ifndef PS_BASE_H
-#define PS_BASE_H
+#pragma once
 
 /* Kernels state their preconditions, which a build with -DPS_CHECKED tests. */
 #undef NDEBUG
@@ -42,23 +41,36 @@
 #if defined(PS_NO_TEMPLATES) || defined(PS_SANITIZED)
 #define TEMPLATE static inline __attribute__((unused))
 #define UNROLL
-#define UNROLL_TWICE
-#define UNROLL_FOUR_TIMES
+#define UNROLL_BY(count)
 #elif defined(__clang__)
 #define TEMPLATE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("clang loop unroll(full)")
-#define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
-#define UNROLL_FOUR_TIMES _Pragma("clang loop unroll_count(4)")
+#define UNROLL PRAGMA(clang loop unroll(full))
+#define UNROLL_BY(count) PRAGMA(clang loop unroll_count(count))
 #elif defined(__GNUC__)
 #define TEMPLATE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
-#define UNROLL_TWICE _Pragma("GCC unroll 2")
-#define UNROLL_FOUR_TIMES _Pragma("GCC unroll 4")
+#define UNROLL UNROLL_BY(32)
+#define UNROLL_BY(count) PRAGMA(GCC unroll count)
 #else
 #define TEMPLATE static __forceinline
 #define UNROLL
-#define UNROLL_TWICE
-#define UNROLL_FOUR_TIMES
+#define UNROLL_BY(count)
+#endif
+#define PRAGMA(text) _Pragma(#text)
+
+/* A loop of constant length, which is unrolled. */
+#define EACH(j, count) UNROLL for (int j = 0; j < (int)(count); j++)
+
+/* The functions between these two may use more instructions. build.py tells MSVC of those. */
+#ifdef __clang__
+#define BEGIN_TARGET(features)                                                                     \
+    PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#elif defined(__GNUC__)
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#else
+#define BEGIN_TARGET(features)
+#define END_TARGET
 #endif
 
 #if defined(__GNUC__) || defined(__clang__)
@@ -79,7 +91,7 @@
 #endif
 #endif
 
-enum { CACHE_LINE = 64, MEMORY_PAGE = 4096, MAX_LANES = 16 };
+enum { CACHE_LINE = 64, MEMORY_PAGE = 4096, MAX_LANES = 16, MAX_AXES = 64 };
 
 static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
@@ -104,5 +116,3 @@ static inline int64_t clamp(int64_t x, int64_t low, int64_t high) {
 /* A row length that has room for whole vectors and is an odd number of cache lines, so that
  * successive rows fall in different cache sets. */
 static inline size_t padded_pitch(size_t length) { return round_up(length, MAX_LANES) | MAX_LANES; }
-
-#endif

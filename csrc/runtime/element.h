@@ -1,6 +1,5 @@
 /* Reads and writes one element of any type at any alignment. */
-#ifndef PS_ELEMENT_H
-#define PS_ELEMENT_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -92,5 +91,3 @@ static inline int64_t read_integer(ps_dtype dtype, const char *from) {
     memcpy(&bits.i64, from, 8);
     return bits.i64;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The floating-point mode. Work runs in a known one, whatever the caller's is. */
-#ifndef PS_FP_MODE_H
-#define PS_FP_MODE_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -43,5 +42,3 @@ static inline uint64_t fp_mode_enter(fp_mode_name mode) {
     fp_mode_set(mode);
     return callers;
 }
-
-#endif

@@ -2,8 +2,7 @@
  *
  * A guard is held only within one C call, so no Python code, signal handler or exception ever finds
  * one held. A fork waits until none is, so a child's objects are whole and free. */
-#ifndef PS_GUARD_H
-#define PS_GUARD_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -22,5 +21,3 @@ void unguard_all(const void *objects, size_t count);
 
 static inline void guard_one(void *object) { guard_all(&object, 1); }
 static inline void unguard_one(void *object) { unguard_all(&object, 1); }
-
-#endif

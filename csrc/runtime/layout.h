@@ -1,6 +1,5 @@
 /* Finds things in strided, broadcast arrays. Axes count from the end: -1 is the last. */
-#ifndef PS_LAYOUT_H
-#define PS_LAYOUT_H
+#pragma once
 
 #include "runtime/element.h"
 
@@ -34,6 +33,17 @@ static inline size_t axis_size(const ps_array *a, int axis) {
 /* 0 for an axis that broadcasts. */
 static inline ptrdiff_t axis_stride(const ps_array *a, int axis) {
     return axis_size(a, axis) == 1 ? 0 : a->strides[a->ndim + axis];
+}
+
+static inline bool is_contiguous(const ps_array *a, bool fortran) {
+    ptrdiff_t step = dtype_size(a->dtype);
+    for (int i = 0; i < a->ndim; i++) {
+        int axis = fortran ? i : a->ndim - 1 - i;
+        if (a->shape[axis] > 1 && a->strides[axis] != step)
+            return false;
+        step *= a->shape[axis];
+    }
+    return true;
 }
 
 /* The addresses that an array with some elements spans. */
@@ -115,5 +125,3 @@ static inline bool is_c_array(const matrix *m, size_t row, ps_dtype wanted) {
     return m->dtype == wanted && m->column_stride == dtype_size(wanted) &&
            ((uintptr_t)matrix_row(m, row) & (uintptr_t)(dtype_size(wanted) - 1)) == 0;
 }
-
-#endif

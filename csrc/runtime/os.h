@@ -1,6 +1,5 @@
 /* The little that the pool, the guards and the cache need from Linux, macOS and Windows. */
-#ifndef PS_OS_H
-#define PS_OS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -22,8 +21,7 @@ int os_current_cpu(void);
 void os_leave_cpu(int cpu);
 
 /* Asks, the first time, whether this process may use AMX. Linux refuses while any thread has a
- * small stack for signals, and refuses such stacks afterwards, so call it only when AMX is needed.
- */
+ * small stack for signals, and refuses such stacks afterwards, so call it only if AMX is needed. */
 bool os_allows_amx(void);
 
 /* Lets the OS take back the memory behind these bytes, whose contents are no longer needed. */
@@ -40,5 +38,3 @@ typedef enum { GUARD_HOOKS, POOL_HOOKS, HOOK_OWNERS } hook_owner;
 
 /* Has the hooks called around every fork. Call without the lock. False if memory ran out. */
 bool os_on_fork(hook_owner owner, const fork_hooks *hooks);
-
-#endif

@@ -1,7 +1,6 @@
 /* The one way that drivers run loops: on a team of workers, each with scratch memory, in a known
  * floating-point mode. The memory is found before any work begins, so a loop can't fail. */
-#ifndef PS_PARALLEL_H
-#define PS_PARALLEL_H
+#pragma once
 
 #include "runtime/arena.h"
 #include "runtime/fp_mode.h"
@@ -34,5 +33,3 @@ static inline arena team_shared(const team *t) { return (arena){t->memory, 0}; }
 /* A team for one loop. */
 ps_status parallel_for(loop_body *body, const void *job, size_t items, double nanoseconds,
                        size_t bytes_each, fp_mode_name mode);
-
-#endif

@@ -1,6 +1,5 @@
 /* A small thread pool. Tasks must not depend on which thread runs them, or in what order. */
-#ifndef PS_POOL_H
-#define PS_POOL_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -13,5 +12,3 @@ bool pool_ready(void);
 
 /* Runs tasks [0, tasks) on at most `workers` threads, the caller's among them, in its FP mode. */
 void pool_run(task_function *function, const void *job, size_t tasks, size_t workers);
-
-#endif

@@ -1,6 +1,5 @@
 /* How many threads a job gets, and whose they are: our pool's, or those that the caller brings. */
-#ifndef PS_THREADS_H
-#define PS_THREADS_H
+#pragma once
 
 #include "runtime/base.h"
 #include "runtime/pool.h"
@@ -13,5 +12,3 @@ size_t workers_for(size_t tasks, double nanoseconds);
  * thread had before our call. */
 void run_tasks(task_function *function, const void *job, size_t tasks, size_t workers,
                uint64_t callers_mode);
-
-#endif

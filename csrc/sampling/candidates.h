@@ -2,8 +2,7 @@
  *
  * It starts as the caller's own row and is copied only when it must be. What stages ask about it is
  * computed on demand and remembered. Nothing is ever sorted. */
-#ifndef PS_CANDIDATES_H
-#define PS_CANDIDATES_H
+#pragma once
 
 #include "runtime/arena.h"
 #include "sampling/distribution.h"
@@ -75,5 +74,3 @@ void candidates_keep_best(candidates *c);
 void candidates_keep_count(candidates *c, double count);
 void candidates_keep_weight(candidates *c, double weight);
 void candidates_keep_weight_by_spare(candidates *c, double weight);
-
-#endif

@@ -1,6 +1,6 @@
 /* CDFs of rows of weights, and draws from them. */
 #include "sampling/cdf.h"
-#include "sampling/without_replacement.h"
+#include "sampling/weights.h"
 
 /* The running sums in one pass. False for a row that needs more care, or is bad. */
 TEMPLATE bool accumulate_as(ps_dtype dtype, row_view row, double *sums, size_t *last) {
@@ -19,7 +19,7 @@ TEMPLATE bool accumulate_as(ps_dtype dtype, row_view row, double *sums, size_t *
 }
 
 static ps_status draw_from_row(const weights_job *job, size_t index, const weights_workspace *w) {
-    enum { FEW = 8 };
+    enum { FEW = 8 }; /* below which the kernel is not worth its call */
     row_view row = batch_row(&job->batch, index, &job->weights);
     size_t n = job->n, first = index * job->ids_per_row, last;
     double *sums = job->cdf ? job->cdf + index * n : w->weights;

@@ -1,11 +1,9 @@
 /* Draws by searching a CDF. */
-#ifndef PS_CDF_H
-#define PS_CDF_H
+#pragma once
 
 #include "runtime/base.h"
 
-/* The first place in [first, last) whose cumulative weight, over the total, is above u; or `last`.
- */
+/* The first place in [first, last) whose cumulative share of the total is above u; or `last`. */
 TEMPLATE size_t search(const double *cumulative, double total, size_t first, size_t last,
                        double u) {
     for (size_t n = last - first; n > 0; n /= 2)
@@ -19,5 +17,3 @@ size_t guide_size(size_t n, size_t draws);
 /* `last` is the last place that has any weight. The guide has room for size + 1. */
 void draw_many(const double *cdf, size_t last, uint32_t *guide, size_t size, const double *u,
                size_t draws, int64_t *places);
-
-#endif

@@ -1,5 +1,7 @@
 #include "sampling/distribution.h"
 
+#include "sampling/cdf.h"
+
 void distribution_sum(const distribution *d, const sampling_kernels *kernels) {
     double total = 0;
     for (size_t chunk = 0; chunk < count_chunks(d->count); chunk++)
@@ -15,14 +17,7 @@ static size_t last_with_weight(const distribution *d, size_t end) {
 
 size_t distribution_draw(const distribution *d, double u) {
     double target = u * distribution_total(d);
-    size_t chunk = 0;
-    for (size_t end = count_chunks(d->count); chunk < end;) {
-        size_t middle = (chunk + end) / 2;
-        if (d->cumulative[middle] > target)
-            end = middle;
-        else
-            chunk = middle + 1;
-    }
+    size_t chunk = search(d->cumulative, 1, 0, count_chunks(d->count), target);
     if (chunk == count_chunks(d->count))
         return last_with_weight(d, d->count);
     double rest = target - (chunk ? d->cumulative[chunk - 1] : 0), sum = 0;

@@ -1,6 +1,5 @@
 /* What the stages leave: tokens in id order, and their weights. */
-#ifndef PS_DISTRIBUTION_H
-#define PS_DISTRIBUTION_H
+#pragma once
 
 #include "kernels/table.h"
 
@@ -35,8 +34,7 @@ void distribution_sum(const distribution *d, const sampling_kernels *kernels);
 size_t distribution_draw(const distribution *d, double u);
 /* The place with the largest log(weight) + Gumbel noise, which depends only on u and the id. */
 size_t distribution_race(const distribution *d, const kernel_table *table, double u);
-/* Keeps the tokens of at least this probability, or else the likeliest. `ids` is room for theirs.
- */
+/* Keeps the tokens of at least this probability, or else the likeliest. Their ids go to `ids`. */
 void distribution_keep(distribution *d, const kernel_table *table, double probability,
                        int32_t *ids);
 /* Fills a CDF over the places, on which a search gives what distribution_draw does. Returns the
@@ -45,5 +43,3 @@ size_t distribution_cdf(const distribution *d, const real_kernels *f64, double *
 /* Adds share * probability to each token's place in an array over the vocabulary. */
 void distribution_add(const distribution *d, double share, float *probs);
 void distribution_write(const distribution *d, row_view probs); /* adjacent floats or doubles */
-
-#endif

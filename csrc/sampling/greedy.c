@@ -37,15 +37,12 @@ static choice best_of_pieces(const kernel_table *table, const logits_source *sou
                              : table->sampling->bucket_maxima(floats, n, bucket_max);
         for (size_t i = 0; doubles && i < n; i++)
             max = isnan(buffer.doubles[i]) ? NAN : max;
-        if (isnan(max))
-            best.logit = max;
-        else if (max > best.logit && doubles)
-            best =
-                (choice){max, (int64_t)(first + table->f64->find_above(buffer.doubles, n - 1,
-                                                                       nextafter(max, -INFINITY)))};
-        else if (max > best.logit)
-            best = (choice){
-                max, (int64_t)(first + table->sampling->find_equal(floats, n - 1, (float)max))};
+        if (max <= best.logit)
+            continue;
+        size_t place =
+            doubles ? table->f64->find_above(buffer.doubles, n - 1, nextafter(max, -INFINITY))
+                    : table->sampling->find_equal(floats, n - 1, (float)max);
+        best = (choice){max, (int64_t)(first + place)};
     }
     return best;
 }

@@ -1,6 +1,5 @@
 /* Fresh random numbers from given ones, by Steele, Lea and Flood's SplitMix64. */
-#ifndef PS_HASH_H
-#define PS_HASH_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -17,5 +16,3 @@ static inline double scrambled(double u, uint64_t step) {
     uint64_t seed = (uint64_t)(int64_t)((u > 0 ? u < 1 ? u : 1 : 0) * 0x1p53);
     return (double)(int64_t)(mixed(seed + step * GOLDEN_GAMMA) >> 11) * 0x1p-53;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A sequence's tokens. */
-#ifndef PS_HISTORY_H
-#define PS_HISTORY_H
+#pragma once
 
 #include "runtime/base.h"
 
@@ -31,5 +30,3 @@ static inline size_t window_start(const history *h, double window) {
 /* For each i from 1 to n - 1, matches[i] is how many tokens, going back from i places before the
  * last, equal those going back from the last. Only the last n tokens count. */
 void history_matches(const history *h, size_t n, uint32_t *matches);
-
-#endif

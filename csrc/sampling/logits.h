@@ -1,6 +1,5 @@
 /* Turns a caller's row of logits into plain floats, with bans and penalties applied. */
-#ifndef PS_LOGITS_H
-#define PS_LOGITS_H
+#pragma once
 
 #include "sampling/penalties.h"
 
@@ -11,8 +10,7 @@ typedef struct {
 
 /* Whether the row can be used where it lies, but for its penalties. */
 bool logits_are_ready(const logits_source *source);
-/* Without penalties: up to LOGITS_PIECE logits, from a multiple of that on, in the type of `real`.
- */
+/* Up to LOGITS_PIECE logits, from a multiple of that on, in `real`'s type, without penalties. */
 void read_allowed_piece(const kernel_table *table, const real_kernels *real,
                         const logits_source *source, size_t first, size_t n, void *to);
 /* Each needs room for MAX_LANES elements more than the row has. */
@@ -20,5 +18,3 @@ void load_logits(const kernel_table *table, const logits_source *source, float *
 /* Leaves (z - max) * unit, so that what counts survives the narrowing, and z itself in `exact`. */
 void load_double_logits(const kernel_table *table, const logits_source *source, double unit,
                         double *exact, float *to);
-
-#endif

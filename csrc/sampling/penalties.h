@@ -2,8 +2,7 @@
  *
  * A tally of the tokens in the penalty window follows it one token at a time. Tallies are chained
  * by the bucket of their id, so a step pays only for the buckets that it reads. */
-#ifndef PS_PENALTIES_H
-#define PS_PENALTIES_H
+#pragma once
 
 #include "kernels/table.h"
 #include "sampling/history.h"
@@ -51,5 +50,3 @@ static inline bool penalties_touch(const penalties *p, size_t bucket) {
 void penalise_bucket(const penalties *p, size_t bucket, float *logits);
 void penalise_floats(const penalties *p, float *logits);
 void penalise_doubles(const penalties *p, double *logits);
-
-#endif

@@ -1,6 +1,5 @@
 /* Shared by the functions that give ids for a batch of rows. */
-#ifndef PS_ROWS_H
-#define PS_ROWS_H
+#pragma once
 
 #include "kernels/table.h"
 
@@ -37,5 +36,3 @@ static inline ps_status first_failure(const int64_t *ids, size_t count, size_t p
             return (ps_status)ids[i];
     return PS_OK;
 }
-
-#endif

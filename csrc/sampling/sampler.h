@@ -1,6 +1,5 @@
 /* A sampler: settings, a history, and a stream of uniform numbers. */
-#ifndef PS_SAMPLER_H
-#define PS_SAMPLER_H
+#pragma once
 
 #include "runtime/guard.h"
 #include "sampling/penalties.h"
@@ -28,5 +27,3 @@ bool reserve_number(ps_sampler *s);
 static inline ps_sampler_change begin_change(ps_sampler *s) {
     return (ps_sampler_change){.sampler = s, .version = ++s->version, .length = s->history.length};
 }
-
-#endif

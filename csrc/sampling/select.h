@@ -1,6 +1,5 @@
 /* Selection by count or by mass, in expected linear time: a quickselect with vector passes. */
-#ifndef PS_SELECT_H
-#define PS_SELECT_H
+#pragma once
 
 #include "kernels/table.h"
 
@@ -19,5 +18,3 @@ typedef struct {
  * and `mass` is their sum. */
 cut find_cut(const selector *s, const float *keys, const float *weights, size_t n, double mass,
              double target);
-
-#endif

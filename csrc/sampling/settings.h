@@ -1,6 +1,5 @@
 /* The settings of sampling. */
-#ifndef PS_SETTINGS_H
-#define PS_SETTINGS_H
+#pragma once
 
 #include "runtime/layout.h"
 
@@ -39,5 +38,3 @@ static inline bool is_row_setting(ps_setting which, double value) {
     return value >= 0 &&
            (which == PS_TEMPERATURE || which == PS_TOP_K ? value < INFINITY : value <= 1);
 }
-
-#endif

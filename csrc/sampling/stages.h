@@ -1,6 +1,5 @@
 /* The stages of sampling, and the one pipeline that runs them. */
-#ifndef PS_STAGES_H
-#define PS_STAGES_H
+#pragma once
 
 #include "sampling/candidates.h"
 
@@ -18,5 +17,3 @@ extern const stage stages[PS_STAGES];
 /* The result lives in the candidate set's memory. */
 ps_status run_pipeline(candidates *c, const recipe *r, const logits_source *source,
                        distribution *result);
-
-#endif

@@ -33,8 +33,7 @@ static double next_number(ps_sampler *s) {
     return s->unused[s->unused_count - 1];
 }
 
-/* Mirostat 2 keeps the tokens whose surprise, in bits, is at most mu, and steers that toward tau.
- */
+/* Mirostat 2 keeps the tokens whose surprise, in bits, is at most mu, and steers it to tau. */
 static bool has_mirostat(const ps_sampler *s) {
     return s->settings->recipe.settings[PS_MIROSTAT_TAU] > 0;
 }

@@ -1,6 +1,5 @@
 /* Rows of weights, in double precision, and the job that goes through a batch of them. */
-#ifndef PS_WEIGHTS_H
-#define PS_WEIGHTS_H
+#pragma once
 
 #include "kernels/table.h"
 
@@ -32,4 +31,7 @@ double load_weights(const real_kernels *f64, const row_view *row, double *to);
 /* The running sums, which may replace the weights. Returns the last id that has any weight. */
 size_t accumulate(const double *weights, size_t n, double *sums);
 
-#endif
+/* without_replacement.c: the spare doubles that a row of n weights needs. */
+size_t room_without_replacement(size_t n);
+ps_status draw_without_replacement(const weights_job *job, size_t index,
+                                   const weights_workspace *w);

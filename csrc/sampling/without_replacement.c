@@ -1,4 +1,5 @@
-#include "sampling/without_replacement.h"
+/* Draws from a row of weights, of which none may be drawn twice. */
+#include "sampling/weights.h"
 
 #include "sampling/cdf.h"
 #include "sampling/hash.h"

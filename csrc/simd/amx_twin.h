@@ -26,8 +26,7 @@ static void twin_move(int r, bool loads, char *memory, size_t stride) {
 }
 
 /* c[i][j] += the dot product of row i of a, and column j of b. The words' lower and upper halves
- * are summed apart. Products of bfloat16 are exact, and our callers flush subnormals as AMX does.
- */
+ * are summed apart. Products of bfloat16 are exact, and callers flush subnormals as AMX does. */
 static void twin_multiply(int c, int a, int b) {
     twin_check(c, NULL, 0);
     float lower[16][16], upper[16][16];

@@ -12,6 +12,11 @@ typedef __m256 vec;
 #define OP(name) _mm256_##name##_ps
 #endif
 typedef vec vmask;
+typedef __m256i iwords, isum;
+#define WIDE(name) _mm256_##name
+#define WHOLE(name) _mm256_##name##_si256
+#define DOT(name) _mm256_##name##_avx_epi32
+#define FROM_WORDS OP(castsi256)
 
 #include "simd/x86.h"
 
@@ -19,6 +24,7 @@ typedef vec vmask;
 #define PREFILL_VECTORS 2
 #define PREFILL_ROWS 6
 #define DECODE_ROWS 3
+#define INTEGER_VECTORS(bytes) 2
 
 TEMPLATE vec vabs(vec a) { return OP(andnot)(vsplat(-0.0f), a); }
 
@@ -37,18 +43,28 @@ TEMPLATE vec vload_first(const void *from, size_t count) {
 }
 
 /* In pieces, because AMD's masked stores are slow. */
-TEMPLATE void store_bytes(char *to, __m256i a, size_t bytes) {
-    __m128i rest = _mm256_castsi256_si128(a);
+TEMPLATE void vstore_first(void *to, vec a, size_t count) {
+    size_t bytes = count * sizeof(real);
+    __m128i rest = _mm256_castsi256_si128(AS_WORDS(a));
     if (bytes & 16) {
-        _mm_storeu_si128((void *)to, rest);
-        rest = _mm256_extracti128_si256(a, 1);
+        _mm_storeu_si128(to, rest);
+        rest = _mm256_extracti128_si256(AS_WORDS(a), 1);
     }
     if (bytes & 8) {
-        memcpy(to + (bytes & 16), &(int64_t){_mm_cvtsi128_si64(rest)}, 8);
+        memcpy((char *)to + (bytes & 16), &(int64_t){_mm_cvtsi128_si64(rest)}, 8);
         rest = _mm_unpackhi_epi64(rest, rest);
     }
     if (bytes & 4)
-        memcpy(to + (bytes & 24), &(int32_t){_mm_cvtsi128_si32(rest)}, 4);
+        memcpy((char *)to + (bytes & 24), &(int32_t){_mm_cvtsi128_si32(rest)}, 4);
+}
+
+TEMPLATE void vtranspose(vec rows[LANES]) {
+    vec halves[LANES];
+    transpose_within_128_bits(rows, halves);
+    for (int i = 0; i < LANES / 2; i++) {
+        rows[i] = OP(permute2f128)(halves[i], halves[i + LANES / 2], 0x20);
+        rows[i + LANES / 2] = OP(permute2f128)(halves[i], halves[i + LANES / 2], 0x31);
+    }
 }
 
 TEMPLATE double sum_of_doubles(__m256d a) {
@@ -58,35 +74,14 @@ TEMPLATE double sum_of_doubles(__m256d a) {
 
 #ifdef PS_DOUBLE
 
-TEMPLATE void vstore_first(void *to, vec a, size_t count) {
-    store_bytes(to, _mm256_castpd_si256(a), 8 * count);
-}
-TEMPLATE vec vshift_to_exponent(vec a) {
-    return _mm256_castsi256_pd(_mm256_slli_epi64(_mm256_castpd_si256(a), 52));
-}
 TEMPLATE real vmax_across(vec a) {
     a = vmax(a, _mm256_permute2f128_pd(a, a, 1));
     return _mm256_cvtsd_f64(vmax(a, _mm256_permute_pd(a, 5)));
 }
 TEMPLATE double vsum_across(vec a) { return sum_of_doubles(a); }
 
-TEMPLATE void vtranspose(vec rows[LANES]) {
-    vec pairs[4] = {_mm256_unpacklo_pd(rows[0], rows[1]), _mm256_unpackhi_pd(rows[0], rows[1]),
-                    _mm256_unpacklo_pd(rows[2], rows[3]), _mm256_unpackhi_pd(rows[2], rows[3])};
-    for (int i = 0; i < 2; i++) {
-        rows[i] = _mm256_permute2f128_pd(pairs[i], pairs[i + 2], 0x20);
-        rows[i + 2] = _mm256_permute2f128_pd(pairs[i], pairs[i + 2], 0x31);
-    }
-}
-
 #else
 
-TEMPLATE void vstore_first(void *to, vec a, size_t count) {
-    store_bytes(to, _mm256_castps_si256(a), 4 * count);
-}
-TEMPLATE vec vshift_to_exponent(vec a) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 23));
-}
 TEMPLATE real vmax_across(vec a) {
     a = vmax(a, _mm256_permute2f128_ps(a, a, 1));
     a = vmax(a, _mm256_permute_ps(a, 0x4e));
@@ -95,23 +90,6 @@ TEMPLATE real vmax_across(vec a) {
 TEMPLATE double vsum_across(vec a) {
     return sum_of_doubles(_mm256_add_pd(_mm256_cvtps_pd(_mm256_castps256_ps128(a)),
                                         _mm256_cvtps_pd(_mm256_extractf128_ps(a, 1))));
-}
-
-TEMPLATE void vtranspose(vec rows[LANES]) {
-    vec pairs[8], quads[8];
-    for (int i = 0; i < 8; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    }
-    for (int i = 0; i < 8; i += 4)
-        for (int j = 0; j < 2; j++) {
-            quads[i + 2 * j] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0x44);
-            quads[i + 2 * j + 1] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0xee);
-        }
-    for (int i = 0; i < 4; i++) {
-        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
-    }
 }
 
 TEMPLATE vec vload_f16(const char *from) {
@@ -132,11 +110,10 @@ TEMPLATE void vstore_f16(char *to, vec a) {
 
 #define SUM_FOUR_DISTANCES {2, 1, 4}
 TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
-    vec low = vadd(_mm256_unpacklo_ps(a[0], a[1]), _mm256_unpackhi_ps(a[0], a[1]));
-    vec high = vadd(_mm256_unpacklo_ps(a[2], a[3]), _mm256_unpackhi_ps(a[2], a[3]));
-    vec halves = vadd(_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee));
-    _mm_storeu_ps(sums,
-                  _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+    store_halves_reduced(false, sums, reduce_within_128_bits(false, a));
+}
+TEMPLATE void vmax_four(float maxima[4], const vec a[4]) {
+    store_halves_reduced(true, maxima, reduce_within_128_bits(true, a));
 }
 
 TEMPLATE vec vcount_from(uint32_t first) {
@@ -165,73 +142,19 @@ TEMPLATE size_t vstore_chosen(void *to, vmask chosen, vec a) {
     return (size_t)_mm_popcnt_u32(mask);
 }
 
-TEMPLATE void vmax_four(float maxima[4], const vec a[4]) {
-    vec low = vmax(_mm256_unpacklo_ps(a[0], a[1]), _mm256_unpackhi_ps(a[0], a[1]));
-    vec high = vmax(_mm256_unpacklo_ps(a[2], a[3]), _mm256_unpackhi_ps(a[2], a[3]));
-    vec halves = vmax(_mm256_shuffle_ps(low, high, 0x44), _mm256_shuffle_ps(low, high, 0xee));
-    _mm_storeu_ps(maxima,
-                  _mm_max_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
-}
 TEMPLATE vec vswap_lanes(vec a, int distance) {
     return distance == 1   ? _mm256_permute_ps(a, 0xb1)
            : distance == 2 ? _mm256_permute_ps(a, 0x4e)
                            : _mm256_permute2f128_ps(a, a, 1);
 }
-TEMPLATE void vstore_i16(int16_t *to, vec a) {
+
+TEMPLATE __m128i as_int16(vec a) {
     __m256i words = _mm256_cvtps_epi32(a);
-    _mm_storeu_si128((void *)to, _mm_packs_epi32(_mm256_castsi256_si128(words),
-                                                 _mm256_extracti128_si256(words, 1)));
+    return _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
 }
-
-#define INTEGER_VECTORS(bytes) 2
-
-typedef __m256i iwords, isum;
-
-TEMPLATE iwords iload(const char *from) { return _mm256_loadu_si256((const void *)from); }
-TEMPLATE iwords isplat(const char *word) {
-    return _mm256_set1_epi32((int)read_integer(PS_I32, word));
-}
-TEMPLATE isum istart(int32_t x) { return _mm256_set1_epi32(x); }
-TEMPLATE vec ito_real(isum sum) { return _mm256_cvtepi32_ps(sum); }
-TEMPLATE isum ihold(isum sum) {
-    KEEP_IN_REGISTER(sum);
-    return sum;
-}
-
-#define FLIPS_BYTES 0
-#ifdef PS_BYTE_DOT
-#define BYTE_PRODUCTS 1
-
-TEMPLATE isum idot(isum sum, iwords a, iwords b) {
-    return ihold(_mm256_dpwssd_avx_epi32(sum, a, b));
-}
+TEMPLATE void vstore_i16(int16_t *to, vec a) { _mm_storeu_si128((void *)to, as_int16(a)); }
 TEMPLATE void vstore_bytes(char *to, vec a) {
-    __m256i words = _mm256_cvtps_epi32(a);
-    __m128i halves =
-        _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    memcpy(to, &(int64_t){_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves))}, 8);
+    memcpy(to, &(int64_t){_mm_cvtsi128_si64(_mm_packus_epi16(as_int16(a), as_int16(a)))}, 8);
 }
-TEMPLATE iwords iready_bytes(iwords stored) { return stored; }
-TEMPLATE isum idot_keys(isum sum, iwords keys, iwords query) {
-    return ihold(_mm256_dpbusd_avx_epi32(sum, keys, query));
-}
-TEMPLATE isum idot_values(isum sum, iwords values, iwords weights) {
-    return idot_keys(sum, weights, values);
-}
-
-#else
-/* The one product of bytes that these CPUs have saturates. */
-#define BYTE_PRODUCTS 0
-
-TEMPLATE isum idot(isum sum, iwords a, iwords b) {
-    return ihold(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
-}
-TEMPLATE iwords iwiden_bytes(iwords words, bool odd, bool is_signed) {
-    if (is_signed)
-        return _mm256_srai_epi16(odd ? words : _mm256_slli_epi16(words, 8), 8);
-    return odd ? _mm256_srli_epi16(words, 8) : _mm256_and_si256(words, _mm256_set1_epi16(0xff));
-}
-TEMPLATE vec vswap_middle_lanes(vec a) { return _mm256_shuffle_ps(a, a, 0xd8); }
-#endif
 
 #endif

@@ -223,8 +223,7 @@ TEMPLATE isum number_of(iwords words, int index, int width, bool is_signed) {
     return is_signed ? shift_signed(at_top, down) : shift_right(at_top, down);
 }
 TEMPLATE isum add_products(isum sum, iwords a, bool a_is_signed, iwords b, int width) {
-    UNROLL
-    for (int i = 0; i < 32 / width; i++)
+    EACH(i, 32 / width)
         sum = bits_add(sum,
                        bits_mul(number_of(a, i, width, a_is_signed), number_of(b, i, width, true)));
     return sum;

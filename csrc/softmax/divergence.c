@@ -1,4 +1,5 @@
-#include "softmax/divergence.h"
+/* KL(softmax(x) || softmax(y)), where y is the job's second array. */
+#include "softmax/passes.h"
 
 #include "softmax/strips.h"
 

@@ -2,8 +2,7 @@
  *
  * Rows are taken a strip at a time, and long rows a chunk at a time. The arithmetic on a row
  * depends on its length alone, so its bits are the same in any layout, batch or thread. */
-#ifndef PS_SOFTMAX_JOB_H
-#define PS_SOFTMAX_JOB_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -60,6 +59,19 @@ static inline fp_mode_name fp_mode_for(ps_softmax_op op, ps_dtype real) {
     return is_softmax(op) && real == PS_F32 ? FP_FLUSH : FP_IEEE;
 }
 
+static inline fp_mode_name mode_of(const softmax_job *job) {
+    return fp_mode_for(job->op, job->kernels->dtype);
+}
+
+/* Chooses the kernels. The temperature's other fields are found later, in the job's own mode. */
+static inline void set_temperature(softmax_job *job, double divisor) {
+    /* Without FMA, dividing by a temperature would cost float one rounding too many. */
+    bool in_double = job->needs_double || divisor < LEAST_FLOAT_TEMPERATURE ||
+                     (divisor != 1 && !job->table->f32->fused_fma);
+    job->kernels = in_double ? job->table->f64 : job->table->f32;
+    job->temperature.value = divisor;
+}
+
 static inline bool has_short_rows(const softmax_job *job) {
     return job->elements.count <= SHORT_ROW;
 }
@@ -102,5 +114,3 @@ static inline matrix buffered_rows(const softmax_job *job, char *buffer) {
 static inline char *output_chunk(const softmax_job *job, const strip *s, size_t row, size_t chunk) {
     return matrix_row(&s->of[OUT], row) + chunk * CHUNK * element_size(job);
 }
-
-#endif

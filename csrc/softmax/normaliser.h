@@ -1,6 +1,5 @@
 /* What turns a logit into a log-probability, once its row has been summed. */
-#ifndef PS_SOFTMAX_NORMALISER_H
-#define PS_SOFTMAX_NORMALISER_H
+#pragma once
 
 #include "softmax/job.h"
 
@@ -22,5 +21,3 @@ static inline double log_probability(const softmax_job *job, normaliser n, doubl
         return (logit - n.max) - n.log_sum;
     return tempered(logit, n.max, &job->temperature) - n.log_sum;
 }
-
-#endif

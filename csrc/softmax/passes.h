@@ -1,7 +1,6 @@
 /* The passes over a strip. A long row takes two: the first sums each chunk against the chunk's own
  * maximum, and once those sums are merged, the second writes the results. */
-#ifndef PS_SOFTMAX_PASSES_H
-#define PS_SOFTMAX_PASSES_H
+#pragma once
 
 #include "softmax/job.h"
 
@@ -13,4 +12,19 @@ void merge_rows(const softmax_job *job, const strip *s, const softmax_workspace 
 void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
                   const softmax_workspace *w);
 
-#endif
+/* results.c */
+bool needs_sums(const softmax_job *job, const strip *s);
+void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w);
+/* The log-sum-exps or entropies of rows that a kernel has taken whole. */
+void write_whole_row_results(const softmax_job *job, const matrix *to, size_t rows,
+                             const softmax_workspace *w);
+
+/* top.c */
+void measure_top(const softmax_job *job, arena *a);
+void write_top(const softmax_job *job, const strip *s, const softmax_workspace *w);
+
+/* weighted.c */
+void run_weighted(const softmax_job *job, const strip *s, const softmax_workspace *w);
+
+/* divergence.c */
+void run_divergence(const softmax_job *job, const strip *s, const softmax_workspace *w);

@@ -1,12 +1,5 @@
-#include "softmax/reorder.h"
-
-bool is_c_contiguous(const ps_array *a) {
-    ptrdiff_t expected = dtype_size(a->dtype);
-    for (int axis = a->ndim - 1; axis >= 0; expected *= a->shape[axis--])
-        if (a->shape[axis] != 1 && a->strides[axis] != expected)
-            return false;
-    return true;
-}
+/* Copies an array of any layout into C order, without losing cache lines between their uses. */
+#include "softmax/strips.h"
 
 /* Copies `count` elements to adjacent places, for each of `turns` steps along an outer axis. The
  * longer of the two loops goes inside. */
@@ -15,14 +8,14 @@ TEMPLATE void copy_block(size_t size, const char *from, ptrdiff_t from_step, cha
     if (count < LEAST_INNER_COPY && count < turns) {
         for (size_t i = 0; i < count; i++, to += size) {
             const char *source = from + offsets[i];
-            UNROLL_FOUR_TIMES
+            UNROLL_BY(4)
             for (ptrdiff_t turn = 0; turn < (ptrdiff_t)turns; turn++)
                 memcpy(to + turn * to_step, source + turn * from_step, size);
         }
         return;
     }
     for (; turns--; from += from_step, to += to_step) {
-        UNROLL_FOUR_TIMES
+        UNROLL_BY(4)
         for (size_t i = 0; i < count; i++)
             memcpy(to + i * size, from + offsets[i], size);
     }

@@ -1,7 +1,7 @@
-#include "softmax/results.h"
+/* The results that follow from a row's sums: log-sum-exp, entropy and chosen log-probabilities. */
+#include "softmax/passes.h"
 
 #include "softmax/normaliser.h"
-#include "softmax/top.h"
 
 static uint64_t target_of(const softmax_job *job, const strip *s, size_t row, size_t index) {
     const matrix *targets = &s->of[EXTRA];

@@ -1,10 +1,11 @@
-#include "softmax/segments.h"
-
+/* Rows that are cut into segments, or that each have a temperature, which makes each one segment.
+ *
+ * A segment gets the bits that it would in a call of its own: short ones share the lanes, filled up
+ * with -inf, plain medium ones share a kernel call, and the others go one by one. So do all with
+ * their own temperatures, since a temperature decides which kernels a row gets. */
 #include "runtime/parallel.h"
 #include "softmax/passes.h"
-#include "softmax/results.h"
 #include "softmax/strips.h"
-#include "softmax/temperatures.h"
 #include "softmax/workspace.h"
 
 typedef struct {
@@ -106,6 +107,7 @@ static void add_segment(const segment_job *s, size_t row, size_t segment, segmen
     b->longest = max_size(b->longest, length);
 }
 
+/* `own` is the worker's copy of the job. This changes it, and perhaps the floating-point mode. */
 static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t segment,
                       const softmax_workspace *w) {
     strip one;
@@ -115,9 +117,20 @@ static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t
         one.of[i] = (matrix){dtype ? start_of(s, i, row, segment) : NULL, dtype, 0,
                              own->elements.run_strides[i], NULL};
     }
-    own->elements.count = own->elements.run = s->starts[segment + 1] - s->starts[segment];
-    own->chunks = ceil_div(own->elements.count, CHUNK);
-    run_row_alone(own, &one, w);
+    if (s->segments > 1) {
+        own->elements.count = own->elements.run = s->starts[segment + 1] - s->starts[segment];
+        own->chunks = ceil_div(own->elements.count, CHUNK);
+    }
+    if (one.of[TEMPERATURES].dtype) {
+        const real_kernels *before = own->kernels;
+        set_temperature(own, read_real(one.of[TEMPERATURES].dtype, one.of[TEMPERATURES].data));
+        own->temperature = make_temperature(own->temperature.value);
+        if (own->kernels != before) {
+            find_direct_operands(own);
+            fp_mode_enter(mode_of(own));
+        }
+    }
+    run_strip(own, &one, w);
 }
 
 static char *lay_out_columns(const softmax_job *job, arena *a) {
@@ -156,7 +169,7 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
             slow++;
         }
     }
-    fp_mode_enter(fp_mode_for(job->op, job->kernels->dtype));
+    fp_mode_enter(mode_of(job));
 }
 
 static bool find_starts(const row_view *lengths, size_t total, size_t *starts) {
@@ -169,17 +182,14 @@ static bool find_starts(const row_view *lengths, size_t total, size_t *starts) {
     return starts[lengths->length] == total;
 }
 
-ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths,
-                       fp_mode_name mode) {
-    int axis = -1;
-    while (!(axes >> (-1 - axis) & 1))
-        axis--;
+ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths) {
     /* The walk knows no stride for an axis of size 1, which may yet have many empty segments. */
-    for (operand i = OUT; i < OPERANDS; i++)
-        job->elements.run_strides[i] = axis_stride(&job->arrays[i], axis);
+    for (operand i = OUT; lengths->dtype && i < OPERANDS; i++)
+        job->elements.run_strides[i] = axis_stride(&job->arrays[i], -1 - (int)lowest_bit(axes));
     plan_single_rows(job);
 
-    row_view row = only_row(lengths);
+    int64_t whole = (int64_t)job->elements.count;
+    row_view row = lengths->dtype ? only_row(lengths) : (row_view){(char *)&whole, PS_I64, 0, 1};
     size_t items = size_product(row.length, job->rows.count);
     double time = NANOSECONDS_PER_SEGMENT * (double)items +
                   2 * NANOSECONDS_PER_ELEMENT * (double)(job->rows.count * job->elements.count);
@@ -190,7 +200,7 @@ ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths,
     team t = {.workers = workers_for(items, time),
               .bytes_each = own.used,
               .shared_bytes = shared.used,
-              .mode = mode};
+              .mode = mode_of(job)};
     if (!team_start(&t))
         return PS_NO_MEMORY;
     size_t *starts = (size_t *)team_shared(&t).base;

@@ -1,12 +1,8 @@
 /* Plans a job of the softmax family, and runs it on a team. */
 #include "runtime/parallel.h"
 #include "softmax/passes.h"
-#include "softmax/reorder.h"
-#include "softmax/results.h"
-#include "softmax/segments.h"
 #include "softmax/stream.h"
 #include "softmax/strips.h"
-#include "softmax/temperatures.h"
 #include "softmax/workspace.h"
 
 static softmax_workspace workspace_of(const softmax_job *job, const team *t, size_t worker) {
@@ -69,7 +65,7 @@ static void share_each_strip(const softmax_job *job, const team *t, double strip
     }
 }
 
-static ps_status run_plan(softmax_job *job, fp_mode_name mode) {
+static ps_status run_plan(softmax_job *job) {
     double strip_time =
         NANOSECONDS_PER_ELEMENT * (double)(job->strip_runs * job->strip_rows * job->elements.count);
     /* With too few strips to go round, the workers share the chunks of each. That wakes them for
@@ -81,7 +77,7 @@ static ps_status run_plan(softmax_job *job, fp_mode_name mode) {
     team t = {.workers =
                   share ? sharers : workers_for(job->strips, strip_time * (double)job->strips),
               .bytes_each = measured.used,
-              .mode = mode};
+              .mode = mode_of(job)};
     if (!team_start(&t))
         return PS_NO_MEMORY;
     job->temperature = make_temperature(job->temperature.value);
@@ -97,7 +93,7 @@ static size_t bytes_of(const ps_array *a) {
 static bool output_can_hold_copy(const softmax_job *job) {
     const ps_array *x = &job->arrays[X], *out = &job->arrays[OUT];
     return job->result == EVERY_ELEMENT && out->dtype == x->dtype && out->data != x->data &&
-           is_c_contiguous(out);
+           is_contiguous(out, false);
 }
 
 /* A row that spans several axes is summed in C order, however it lies. If that would be in short or
@@ -106,14 +102,14 @@ static bool wants_copy(const softmax_job *job) {
     const ps_array *x = &job->arrays[X];
     bool slow = job->elements.run < LEAST_UNCOPIED_RUN ||
                 job->elements.run_strides[X] != dtype_size(x->dtype);
-    return slow && job->elements.count && !is_c_contiguous(x) &&
+    return slow && job->elements.count && !is_contiguous(x, false) &&
            (bytes_of(x) <= MOST_COPIED_BYTES || output_can_hold_copy(job));
 }
 
-static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode) {
+static ps_status run_on_copy(softmax_job *job, uint64_t axes) {
     ps_array *x = &job->arrays[X], *out = &job->arrays[OUT];
     bool in_out = output_can_hold_copy(job);
-    team copy = {.workers = 1, .shared_bytes = in_out ? 0 : bytes_of(x), .mode = mode};
+    team copy = {.workers = 1, .shared_bytes = in_out ? 0 : bytes_of(x), .mode = mode_of(job)};
     if (!team_start(&copy))
         return PS_NO_MEMORY;
     intptr_t strides[MAX_AXES];
@@ -125,7 +121,7 @@ static ps_status run_on_copy(softmax_job *job, uint64_t axes, fp_mode_name mode)
     *x = (ps_array){data, x->dtype, x->ndim, x->shape, strides};
     split_axes(job, axes);
     plan_strips(job);
-    ps_status status = run_plan(job, mode);
+    ps_status status = run_plan(job);
     team_finish(&copy);
     return status;
 }
@@ -148,19 +144,18 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     job.needs_double = options->in_double || x.dtype == PS_F64 || options->second.dtype;
     bool each_its_own = options->temperatures.dtype;
     set_temperature(&job, each_its_own ? DBL_MIN : options->temperature);
-    fp_mode_name mode = fp_mode_for(op, job.kernels->dtype);
     atomic_bool out_of_memory = false;
     job.out_of_memory = &out_of_memory;
 
     ps_status status;
     split_axes(&job, options->axes);
     if (job.elements.ndim && !each_its_own && wants_copy(&job)) {
-        status = run_on_copy(&job, options->axes, mode);
+        status = run_on_copy(&job, options->axes);
     } else {
         plan_strips(&job);
-        status = options->lengths.dtype ? run_segments(&job, options->axes, &options->lengths, mode)
-                 : each_its_own         ? run_with_temperatures(&job)
-                                        : run_plan(&job, mode);
+        status = options->lengths.dtype || each_its_own
+                     ? run_segments(&job, options->axes, &options->lengths)
+                     : run_plan(&job);
     }
     return atomic_load(&out_of_memory) ? PS_NO_MEMORY : status;
 }

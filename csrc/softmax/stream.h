@@ -1,8 +1,7 @@
 /* An output too large for the cache is written past it, which spares reading each line only to
  * overwrite it. A strip's exponentials wait in the buffer, and leave while those of the thread's
  * next strip are computed, so that memory and arithmetic work at the same time. */
-#ifndef PS_SOFTMAX_STREAM_H
-#define PS_SOFTMAX_STREAM_H
+#pragma once
 
 #include "softmax/job.h"
 
@@ -15,5 +14,3 @@ exp_sums sum_while_streaming(const softmax_job *job, const void *x, double max, 
 void defer_write(const softmax_job *job, const strip *s, size_t row, size_t chunk, double factor,
                  const softmax_workspace *w);
 void finish_stream(const softmax_job *job, const softmax_workspace *w);
-
-#endif

@@ -205,8 +205,7 @@ void find_strip(const softmax_job *job, size_t index, strip *s) {
     }
     s->rows = min_size(job->strip_rows, end - first);
 
-    /* Point each operand at those rows: by a start and a stride, or else by a list of offsets,
-     * which operands that are laid out like x share with it. */
+    /* Point each operand at those rows: by a start and a stride, or else by a list of offsets. */
     for (operand i = 0; i < OPERANDS; i++) {
         const ps_array *a = &job->arrays[i];
         matrix *m = &s->of[i];
@@ -215,8 +214,6 @@ void find_strip(const softmax_job *job, size_t index, strip *s) {
             continue;
         if (job->follows_runs) {
             m->data += walk_offset(rows, first, i);
-        } else if (i != X && walk_alike(rows, i, X)) {
-            m->row_offsets = s->offsets[X];
         } else {
             walk_offsets(rows, first, s->rows, i, s->offsets[i]);
             m->row_offsets = s->offsets[i];

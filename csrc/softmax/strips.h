@@ -1,6 +1,5 @@
 /* Cuts arrays of any layout into strips of rows, and moves them to and from the kernels. */
-#ifndef PS_SOFTMAX_STRIPS_H
-#define PS_SOFTMAX_STRIPS_H
+#pragma once
 
 #include "softmax/job.h"
 
@@ -25,4 +24,8 @@ matrix load_second(const softmax_job *job, const strip *s, size_t first, size_t 
 void store_elements(const softmax_job *job, const strip *s, size_t first, size_t count,
                     const softmax_workspace *w);
 
-#endif
+/* reorder.c */
+void copy_in_c_order(const ps_array *from, char *to);
+
+/* segments.c. A job with temperatures starts in double, so that it has room for either type. */
+ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths);

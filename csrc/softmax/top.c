@@ -1,6 +1,7 @@
-#include "softmax/top.h"
-
+/* The k best tokens of each row. A list takes in the tokens that beat the k-th best so far, so
+ * memory is O(k), and time is O(n) in any order of the logits. */
 #include "softmax/normaliser.h"
+#include "softmax/passes.h"
 
 typedef struct {
     token_list list;
@@ -88,13 +89,6 @@ TEMPLATE double sort_list(ps_dtype dtype, const softmax_job *job, top_workspace 
     return number_at(dtype, top->list.logits, k - 1);
 }
 
-/* Adds a token to a sorted list, at `last` or as far before it as its logit deserves. */
-TEMPLATE void insert(ps_dtype dtype, token_list list, size_t last, double logit, int64_t id) {
-    for (; last && number_at(dtype, list.logits, last - 1) < logit; last--)
-        put_token(dtype, list, last, number_at(dtype, list.logits, last - 1), list.ids[last - 1]);
-    put_token(dtype, list, last, logit, id);
-}
-
 /* Copies n tokens, from id `first` on, to the same places in the list. Compilers vectorise it. */
 TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size_t first,
                        size_t n) {
@@ -120,42 +114,9 @@ TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const st
     return w->values;
 }
 
-/* Moves `i` on to the next of n logits that is above the bar, and says whether it got there. In a
- * short row the kernel is not worth its call, so only logit i is tried. */
-TEMPLATE bool reach_contender(ps_dtype dtype, const softmax_job *job, const char *logits, size_t n,
-                              double bar, size_t *i) {
-    if (number_at(dtype, logits, *i) > bar)
-        return true;
-    if (has_short_rows(job))
-        return false;
-    *i += job->kernels->find_above(logits + *i * (size_t)dtype_size(dtype), n - *i, bar);
-    return *i < n;
-}
-
-/* For a very small k, the list holds the k best so far, and is always sorted. */
-TEMPLATE void find_best_by_inserting(ps_dtype dtype, const softmax_job *job, const strip *s,
-                                     size_t row, size_t k, const softmax_workspace *w,
-                                     token_list list) {
-    double bar = 0;
-    for (size_t chunk = 0; chunk < job->chunks; chunk++) {
-        size_t first = chunk * CHUNK, n = chunk_length(job, chunk);
-        const char *logits = load_chunk(dtype, job, s, row, first, n, w);
-        for (size_t i = 0; i < n; i++) {
-            /* The first k tokens fill the list. A later one must beat the last, and evicts it. */
-            if (first + i >= k && !reach_contender(dtype, job, logits, n, bar, &i))
-                continue;
-            size_t last = min_size(first + i, k - 1);
-            insert(dtype, list, last, comparable(number_at(dtype, logits, i)),
-                   (int64_t)(first + i));
-            bar = number_at(dtype, list.logits, last);
-        }
-    }
-}
-
-/* Otherwise tokens are appended in any order, and the list is sorted only when it is full. */
-TEMPLATE void find_best_by_sorting(ps_dtype dtype, const softmax_job *job, const strip *s,
-                                   size_t row, size_t k, const softmax_workspace *w,
-                                   top_workspace *top) {
+/* Leaves the row's k best at the start of the list, in order. */
+TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
+                        size_t k, const softmax_workspace *w, top_workspace *top) {
     size_t count = 0, room = top->room;
     double bar = 0;
     for (size_t chunk = 0; chunk < job->chunks; chunk++) {
@@ -174,7 +135,9 @@ TEMPLATE void find_best_by_sorting(ps_dtype dtype, const softmax_job *job, const
                 bar = sort_list(dtype, job, top, count, k);
                 count = k;
             }
-            if (reach_contender(dtype, job, logits, n, bar, &i))
+            if (!(number_at(dtype, logits, i) > bar))
+                i += job->kernels->find_above(logits + i * (size_t)dtype_size(dtype), n - i, bar);
+            if (i < n)
                 put_token(dtype, top->list, count++, comparable(number_at(dtype, logits, i)),
                           (int64_t)(first + i));
         }
@@ -204,16 +167,8 @@ TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *
     ptrdiff_t id_stride = axis_stride(&job->arrays[EXTRA], -1);
     arena scratch = w->top;
     top_workspace top = lay_out(job, &scratch);
-    bool small_row = job->elements.count <= LEAST_TOP_ROOM;
-    bool inserts = k <= (small_row ? MOST_INSERTED_IN_SMALL_ROW : MOST_INSERTED);
     for (size_t row = 0; row < s->rows; row++) {
-        /* Leave the row's k best at the start of the list, in order. */
-        if (inserts)
-            find_best_by_inserting(dtype, job, s, row, k, w, top.list);
-        else
-            find_best_by_sorting(dtype, job, s, row, k, w, &top);
-
-        /* Write their log-probabilities, and then their ids. */
+        find_best(dtype, job, s, row, k, w, &top);
         write_logprobs(dtype, job, top.list.logits, k, normaliser_of(job, row, w),
                        matrix_row(&s->of[OUT], row));
         char *to = matrix_row(&s->of[EXTRA], row);

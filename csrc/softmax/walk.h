@@ -1,16 +1,13 @@
 /* Steps through some of the axes of several arrays at once, in C order. */
-#ifndef PS_WALK_H
-#define PS_WALK_H
+#pragma once
 
 #include "runtime/base.h"
 
 /* SECOND is logsumexp's b, or the other logits of a divergence. EXTRA goes with the results:
  * targets, ids, signs or log-sum-exps. TEMPERATURES is laid out like a result for each row. */
 typedef enum { X, WHERE, SECOND, OUT, EXTRA, TEMPERATURES, OPERANDS } operand;
-enum { MAX_AXES = 64 };
 
-/* A run is the items along the last axis, which are evenly spaced. The other axes are in `shape`.
- */
+/* A run is the items along the last axis, which are evenly spaced. `shape` has the others. */
 typedef struct {
     size_t count, run;
     ptrdiff_t run_strides[OPERANDS];
@@ -54,13 +51,6 @@ static inline ptrdiff_t walk_offset(const walk *w, size_t index, operand which) 
     return offset;
 }
 
-static inline bool walk_alike(const walk *w, operand a, operand b) {
-    bool alike = w->run_strides[a] == w->run_strides[b];
-    for (int axis = 0; axis < w->ndim; axis++)
-        alike &= w->strides[axis][a] == w->strides[axis][b];
-    return alike;
-}
-
 /* The axis before the last: how many runs follow each other evenly, and how far apart. */
 static inline size_t walk_runs(const walk *w) { return w->ndim ? w->shape[w->ndim - 1] : 1; }
 
@@ -81,5 +71,3 @@ static inline void walk_offsets(const walk *w, size_t first, size_t count, opera
                 offsets[done] = start + (ptrdiff_t)place * step;
     }
 }
-
-#endif

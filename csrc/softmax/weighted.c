@@ -1,6 +1,8 @@
-/* Kernels sum each row against its maximum, and say which sums they can't vouch for. Those rare
+/* log |sum of b * exp(x)|, and its sign.
+ *
+ * Kernels sum each row against its maximum, and say which sums they can't vouch for. Those rare
  * rows are summed again here, with more care. */
-#include "softmax/weighted.h"
+#include "softmax/passes.h"
 
 #include "softmax/strips.h"
 

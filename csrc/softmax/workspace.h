@@ -1,10 +1,9 @@
 /* Divides a worker's scratch memory. An empty arena only measures it. */
-#ifndef PS_SOFTMAX_WORKSPACE_H
-#define PS_SOFTMAX_WORKSPACE_H
+#pragma once
 
+#include "softmax/passes.h"
 #include "softmax/stream.h"
 #include "softmax/strips.h"
-#include "softmax/top.h"
 
 static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
     size_t size = element_size(job), chunks = size_product(job->strip_rows, job->chunks);
@@ -28,5 +27,3 @@ static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena 
         measure_top(job, a);
     return w;
 }
-
-#endif

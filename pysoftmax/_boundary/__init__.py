@@ -8,20 +8,21 @@ import copy
 import pickle
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import _cffi_backend  # noqa: F401  (C imports it, where PyInstaller and its kin can't see)
 import numpy as np
 
-from pysoftmax._boundary import convert
+from pysoftmax._boundary import allowed, convert, rules
 from pysoftmax._core import ffi, lib
 
 native: Any = ModuleType("pysoftmax._boundary.native")
 
+_converters = SimpleNamespace(**vars(convert) | vars(allowed) | vars(rules))  # C calls these.
 _numpy_core = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 _numpy_api = sys.modules[f"{_numpy_core}._multiarray_umath"]._ARRAY_API
-if _problem := lib.pysoftmax_set_up(id(native), id(convert), id(_numpy_api)):
+if _problem := lib.pysoftmax_set_up(id(native), id(_converters), id(_numpy_api)):
     raise ImportError(ffi.string(_problem).decode())
 
 

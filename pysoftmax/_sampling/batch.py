@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from pysoftmax._boundary import all_or_nothing, native
-from pysoftmax._sampling.allowed import check_allowed
 from pysoftmax._sampling.sampler import Sampler
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag
 
@@ -66,6 +65,5 @@ def sample_batch(
         samplers=samplers,
         logits=logits,
         allowed=allowed,
-        check_allowed=check_allowed,
         return_logprob=return_logprob,
     )

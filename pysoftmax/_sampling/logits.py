@@ -3,22 +3,8 @@
 from typing import Any
 
 from pysoftmax._boundary import native, undo
-from pysoftmax._sampling.allowed import check_allowed
 from pysoftmax._sampling.random import generator_for
-from pysoftmax._sampling.rules import COUNT_OR_OFF, FRACTION, NOT_NEGATIVE
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag, PerRow, Seed, Size
-
-_STAGES = {
-    "temperature": (NOT_NEGATIVE, 1.0),
-    "top_k": (COUNT_OR_OFF, 0),
-    "top_p": (FRACTION, 1.0),
-    "min_p": (FRACTION, 0.0),
-}
-
-
-def _check_setting(value: Any, name: str) -> Any:
-    allowed, off = _STAGES[name]
-    return allowed.per_row(value, name, off)
 
 
 def greedy(logits: ArrayLike, *, allowed: Allowed = None) -> PerRow:
@@ -44,7 +30,7 @@ def greedy(logits: ArrayLike, *, allowed: Allowed = None) -> PerRow:
     >>> ps.greedy([1.0, 4.0, 4.0])
     1
     """
-    return native.greedy(logits=logits, allowed=allowed, check_allowed=check_allowed)
+    return native.greedy(logits=logits, allowed=allowed)
 
 
 def sample(
@@ -112,9 +98,7 @@ def sample(
             top_k=top_k,
             top_p=top_p,
             min_p=min_p,
-            check_setting=_check_setting,
             allowed=allowed,
-            check_allowed=check_allowed,
             size=size,
             generator=generator_for(rng, u),
             u=u,
@@ -155,10 +139,8 @@ def sampling_probs(
     return native.sampling_probs(
         logits=logits,
         allowed=allowed,
-        check_allowed=check_allowed,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         min_p=min_p,
-        check_setting=_check_setting,
     )

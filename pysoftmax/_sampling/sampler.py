@@ -9,9 +9,8 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from pysoftmax._boundary import all_or_nothing, native
-from pysoftmax._sampling.allowed import check_allowed
+from pysoftmax._boundary.rules import id_vector, token_id, token_ids
 from pysoftmax._sampling.random import after_drawing, generator_of, is_shared
-from pysoftmax._sampling.rules import id_vector, token_id, token_ids
 from pysoftmax._sampling.settings import Settings, checked_arguments, describe, for_c, named_ids
 from pysoftmax._stored import ReadOnly, Stored
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, Real, Seed
@@ -202,7 +201,6 @@ class Sampler(Settings, Stored):
             sampler=self,
             logits=logits,
             allowed=allowed,
-            check_allowed=check_allowed,
             u=u,
             return_logprob=return_logprob,
         )
@@ -267,7 +265,6 @@ class Sampler(Settings, Stored):
             draft=id_vector(draft, "draft"),
             return_logprob=return_logprob,
             allowed=allowed,
-            check_allowed=check_allowed,
         )
 
     def fork(self, rng: Seed = None) -> "Sampler":
@@ -301,9 +298,7 @@ class Sampler(Settings, Stored):
         >>> ps.Sampler(logit_bias={0: -np.inf}).probs([1, 1, 1])
         array([0. , 0.5, 0.5])
         """
-        return native.sampler_probs(
-            sampler=self, logits=logits, allowed=allowed, check_allowed=check_allowed
-        )
+        return native.sampler_probs(sampler=self, logits=logits, allowed=allowed)
 
     def accept(self, token: Integer) -> None:
         """Add a token that was chosen elsewhere, as a generated one.

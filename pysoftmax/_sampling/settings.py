@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from pysoftmax._boundary import native
-from pysoftmax._sampling.rules import (
+from pysoftmax._boundary.rules import (
     AT_LEAST_ONE,
     COUNT,
     COUNT_OR_OFF,

@@ -63,8 +63,8 @@ static void total(const amx_block *b, float *max, float *sum) {
             four[j] = vload(s->sums[s->current][row + j]);
         vsum_four(sum + row, four);
     }
-    for (size_t row = 0; row < b->rows;
-         row += LANES) { /* A mask of the lowest float stays finite. */
+    /* A mask of the lowest float stays finite. */
+    for (size_t row = 0; row < b->rows; row += LANES) {
         vec shift = vload(s->shifts + row),
             scaled = vmax(vsplat(-FLT_MAX), vmul(shift, vsplat(b->scale)));
         vstore(max + row, vselect(vequal(shift, vminus_inf()), shift, scaled));

@@ -1,6 +1,5 @@
 /* Splits floats into bfloat16 parts, and lays those out as slabs. */
-#ifndef PS_KERNELS_AMX_PACK_H
-#define PS_KERNELS_AMX_PACK_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -34,7 +33,7 @@ static uint32_t find_outliers(slab_role role, const float *rows, size_t count, s
                               size_t pitch) {
     float squares[SLAB] = {0};
     for (size_t row = 0; row < count; row += 4) {
-        vec sums[4] = {vzero(), vzero(), vzero(), vzero()};
+        vec sums[4] = FOUR_OF(vzero());
         for (size_t i = 0; i < dim; i += LANES) {
             EACH(j, 4) { /* Past the last row, it repeats that. */
                 vec x = vload(rows + min_size(row + j, count - 1) * pitch + i);
@@ -104,5 +103,3 @@ static uint32_t pack(slab_role role, int parts, const float *rows, size_t count,
         transpose_register(to[i / 2].half[i % 2]);
     return outliers;
 }
-
-#endif

@@ -8,8 +8,7 @@
  *                   +-----+-----+
  *
  * A narrow square, for a head's last 16 values, is only the left column. */
-#ifndef PS_KERNELS_AMX_PRODUCTS_H
-#define PS_KERNELS_AMX_PRODUCTS_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -129,5 +128,3 @@ static double amx_peak_flops(int64_t steps) {
     leave(&hosts);
     return 2.0 * SLAB * SLAB * SLAB * (double)steps;
 }
-
-#endif

@@ -3,15 +3,13 @@
  * AMX multiplies bfloat16 and sums in float32. A number is held as up to three bfloat16 parts, each
  * what the ones before have left, so that three are exactly a float32. Summing the products of
  * parts gives one kernel for every precision. */
-#ifndef PS_KERNELS_AMX_TYPES_H
-#define PS_KERNELS_AMX_TYPES_H
+#pragma once
 
 #include "kernels/attention/types.h"
 
 enum {
     REGISTER_ROWS = 16,
-    /* A slab is two registers' worth: 32 x 32 of one part. It is the step of rows, keys and dims.
-     */
+    /* A slab is two registers' worth, 32 x 32 of one part: the step of rows, keys and dims. */
     SLAB = 2 * REGISTER_ROWS,
     AMX_TILE_KEYS = 4 * SLAB,
     MOST_PARTS = 3
@@ -51,9 +49,8 @@ typedef struct {
 /* A row's weights are exp(scale * (score - shift)). bfloat16 has float32's range, so the shift need
  * not be the maximum, and is raised only for a score far above it. */
 typedef struct {
-    float shifts[SLAB]; /* -inf until a row has seen a key */
-    float sums[2][SLAB]
-              [MAX_LANES]; /* Of each lane's weights. A tile reads one and writes the other. */
+    float shifts[SLAB];             /* -inf until a row has seen a key */
+    float sums[2][SLAB][MAX_LANES]; /* of weights: a tile reads one and writes the other */
     uint32_t current;
     bool expects_raise;
 } amx_softmax;
@@ -99,5 +96,3 @@ typedef struct {
     void (*total)(const amx_block *block, float *max, float *sum);
     double (*peak_flops)(int64_t steps);
 } amx_kernels;
-
-#endif

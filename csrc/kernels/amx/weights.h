@@ -1,6 +1,5 @@
 /* Turns a block's scores into weights. With one part, this takes longer than the products. */
-#ifndef PS_KERNELS_AMX_WEIGHTS_H
-#define PS_KERNELS_AMX_WEIGHTS_H
+#pragma once
 
 #include "kernels/amx/pack.h"
 #include "kernels/attention/score.h"
@@ -45,7 +44,7 @@ static NOINLINE void raise_shifts(const amx_block *b, const amx_tile *tile) {
     amx_softmax *s = b->softmax;
     float maxima[SLAB], headroom = HEADROOM / b->scale;
     for (size_t row = 0; row < b->rows; row += 4) {
-        vec max[4] = {vminus_inf(), vminus_inf(), vminus_inf(), vminus_inf()};
+        vec max[4] = FOUR_OF(vminus_inf());
         for (size_t key = tile->first; key < tile->end; key += LANES)
             EACH(j, 4)
                 max[j] = vmax(max[j], vload(b->scores + (row + j) * AMX_TILE_KEYS + key));
@@ -92,9 +91,8 @@ TEMPLATE bool weigh_slabs(int parts, size_t slabs, amx_block b, const float *sco
     float *sums_after = b.softmax->sums[!b.softmax->current][0];
     vec scale = vsplat(b.scale * LOG2_E), largest_sum = vzero();
     for (size_t row = 0; row < b.rows; row++, scores += AMX_TILE_KEYS) {
-        vec offset = vsplat(offsets[row]),
-            sum = vsplat(-0.0f); /* Adding to -0 compiles to nothing. */
-        UNROLL_FOUR_TIMES
+        vec offset = vsplat(offsets[row]), sum = vsplat(-0.0f); /* Adding to -0 is no step. */
+        UNROLL_BY(4)
         for (size_t i = 0; i < slabs; i++) {
             for (size_t word = 0; word < REGISTER_ROWS; word += LANES) {
                 const float *pair = scores + i * SLAB + word;
@@ -137,5 +135,3 @@ static void find_weights(const amx_block *b, const amx_tile *tile) {
     }
     b->softmax->current ^= 1;
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* Attention for few queries. Lanes run along the head dimension, and K and V are read where they
  * lie, once for all rows. Memory is the limit, so each cache line that is read is paired with a
  * prefetch of one that will be read later. Prefetching in bursts would stall the arithmetic. */
-#ifndef PS_KERNELS_ATTENTION_DECODE_H
-#define PS_KERNELS_ATTENTION_DECODE_H
+#pragma once
 
 #include "kernels/attention/dots.h"
 #include "kernels/attention/score.h"
@@ -17,8 +16,7 @@ static void decode_scores(const head_tile *heads, size_t count) {
                            &h->rule);
 }
 
-/* Turns one row's scores into weights, and gives the factor by which the accumulator must shrink.
- */
+/* Turns a row's scores into weights, and gives the factor by which the accumulator shrinks. */
 TEMPLATE float weigh_row(const query_block *block, size_t row, size_t first, size_t end) {
     float *scores = block->scores + row * KEY_TILE, old_max = block->max[row];
     vec max = vsplat(old_max), sum = vzero();
@@ -55,26 +53,21 @@ TEMPLATE void add_values(size_t rows, size_t vectors, ps_dtype dtype, const head
     const char *values = h->tile.values.data + i * size;
     const ptrdiff_t *offsets = h->tile.values.row_offsets, *ahead = h->tile.values_ahead;
     vec sums[DECODE_ROWS][4];
-    UNROLL
-    for (size_t row = 0; row < rows; row++)
+    EACH(row, rows)
         for (size_t j = 0; j < vectors; j++)
             sums[row][j] = vzero();
     for (size_t key = first; key < end; key++) {
         UNROLL
         for (size_t byte = 0; byte < vectors * LANES * size; byte += CACHE_LINE)
             PREFETCH_TO_L2((uintptr_t)values + (uintptr_t)ahead[key] + byte);
-        UNROLL
-        for (size_t j = 0; j < vectors; j++) {
+        EACH(j, vectors) {
             vec value = vhold(vload_as(dtype, values + offsets[key] + j * LANES * size));
-            UNROLL
-            for (size_t row = 0; row < rows; row++)
+            EACH(row, rows)
                 sums[row][j] = vfma(vsplat(weights[row * KEY_TILE + key]), value, sums[row][j]);
         }
     }
-    UNROLL
-    for (size_t row = 0; row < rows; row++) {
-        UNROLL
-        for (size_t j = 0; j < vectors; j++) {
+    EACH(row, rows) {
+        EACH(j, vectors) {
             float *total = totals + row * pitch + j * LANES;
             vstore(total, vadd(vload(total), without_overlap(sums[row][j], overlap)));
         }
@@ -129,5 +122,3 @@ static void decode_fold(const head_tile *h) {
         }
     }
 }
-
-#endif

@@ -1,28 +1,20 @@
 /* The dot products of a few queries with a tile of keys, whether K lies by rows or transposed. */
-#ifndef PS_KERNELS_ATTENTION_DOTS_H
-#define PS_KERNELS_ATTENTION_DOTS_H
+#pragma once
 
 #include "kernels/move.h"
 
 /* Calls function(dtype, ...) with a constant dtype, one of those that decode reads in place. */
 #define WITH_KV_DTYPE(dtype, function, ...)                                                        \
-    if (dtype == PS_F16)                                                                           \
-        function(PS_F16, __VA_ARGS__);                                                             \
-    else if (dtype == PS_BF16)                                                                     \
-        function(PS_BF16, __VA_ARGS__);                                                            \
-    else                                                                                           \
-        function(PS_F32, __VA_ARGS__)
+    (dtype == PS_F16    ? function(PS_F16, __VA_ARGS__)                                            \
+     : dtype == PS_BF16 ? function(PS_BF16, __VA_ARGS__)                                           \
+                        : function(PS_F32, __VA_ARGS__))
 
 /* Calls function(rows, ...) with a constant number of rows. */
 #define WITH_ROWS(rows, function, ...)                                                             \
-    if (rows == 1)                                                                                 \
-        function(1, __VA_ARGS__);                                                                  \
-    else if (rows == 2)                                                                            \
-        function(2, __VA_ARGS__);                                                                  \
-    else if (rows == 3 && DECODE_ROWS > 3)                                                         \
-        function(min_size(3, DECODE_ROWS), __VA_ARGS__);                                           \
-    else                                                                                           \
-        function(DECODE_ROWS, __VA_ARGS__)
+    (rows == 1                      ? function(1, __VA_ARGS__)                                     \
+     : rows == 2                    ? function(2, __VA_ARGS__)                                     \
+     : rows == 3 && DECODE_ROWS > 3 ? function(min_size(3, DECODE_ROWS), __VA_ARGS__)              \
+                                    : function(DECODE_ROWS, __VA_ARGS__))
 
 /* How many of the rows that are left to take next. One row alone makes the least of each load. */
 TEMPLATE size_t next_rows(size_t left) {
@@ -58,11 +50,9 @@ TEMPLATE vec without_overlap(vec a, size_t overlap) {
 TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], size_t i,
                        size_t overlap, const float *queries, size_t pitch,
                        vec sums[DECODE_ROWS][4]) {
-    UNROLL
-    for (int j = 0; j < 4; j++) {
+    EACH(j, 4) {
         vec key = vhold(vload_as(dtype, keys[j] + i * (size_t)dtype_size(dtype)));
-        UNROLL
-        for (size_t row = 0; row < rows; row++)
+        EACH(row, rows)
             sums[row][j] =
                 vfma(without_overlap(key, overlap),
                      without_overlap(vload(queries + row * pitch + i), overlap), sums[row][j]);
@@ -70,8 +60,7 @@ TEMPLATE void dot_step(size_t rows, ps_dtype dtype, const char *const keys[4], s
 }
 
 TEMPLATE void prefetch_four(const uintptr_t rows[4], size_t byte) {
-    UNROLL
-    for (int j = 0; j < 4; j++)
+    EACH(j, 4)
         PREFETCH_TO_L2(rows[j] + byte);
 }
 
@@ -82,18 +71,16 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const char *data, const
     const char *keys[4];
     uintptr_t later[4];
     vec sums[DECODE_ROWS][4];
-    UNROLL
-    for (int j = 0; j < 4; j++) {
+    EACH(j, 4) {
         keys[j] = data + offsets[j];
         later[j] = (uintptr_t)data + (uintptr_t)ahead[j];
-        UNROLL
-        for (size_t row = 0; row < rows; row++)
+        EACH(row, rows)
             sums[row][j] = vzero();
     }
     size_t i = 0;
     for (; i + line <= dim; i += line) {
         prefetch_four(later, i * size);
-        UNROLL_TWICE
+        UNROLL_BY(2)
         for (size_t step = 0; step < line; step += LANES)
             dot_step(rows, dtype, keys, i + step, 0, queries, pitch, sums);
     }
@@ -104,8 +91,7 @@ TEMPLATE void dot_four_keys(size_t rows, ps_dtype dtype, const char *data, const
         if (i < dim)
             dot_step(rows, dtype, keys, dim - LANES, i + LANES - dim, queries, pitch, sums);
     }
-    UNROLL
-    for (size_t row = 0; row < rows; row++)
+    EACH(row, rows)
         vsum_four(scores + row * KEY_TILE, sums[row]);
 }
 
@@ -155,8 +141,7 @@ TEMPLATE void sum_lane(size_t rows, ps_dtype dtype, const head_tile *h, size_t f
     size_t dim = h->block.key_dim, pitch = h->block.query_pitch, size = (size_t)dtype_size(dtype);
     const float *queries = h->block.queries + first_row * pitch;
     key_sums sums;
-    UNROLL
-    for (size_t row = 0; row < rows; row++)
+    EACH(row, rows)
         for (int j = 0; j < TRANSPOSED_VECTORS; j++)
             sums[row][j] = vzero();
     for (size_t start = 0; start < dim; start += LANES) {
@@ -168,16 +153,13 @@ TEMPLATE void sum_lane(size_t rows, ps_dtype dtype, const head_tile *h, size_t f
         UNROLL
         for (size_t byte = 0; byte < ACROSS * size; byte += CACHE_LINE)
             PREFETCH_TO_L2((uintptr_t)from + KEY_TILE * size + byte + CACHE_LINE - 1);
-        UNROLL
-        for (int j = 0; j < TRANSPOSED_VECTORS; j++) {
+        EACH(j, TRANSPOSED_VECTORS) {
             vec keys = vhold(vload_as(dtype, from + j * LANES * size));
-            UNROLL
-            for (size_t row = 0; row < rows; row++)
+            EACH(row, rows)
                 sums[row][j] = vfma(keys, vsplat(queries[row * pitch + i]), sums[row][j]);
         }
     }
-    UNROLL
-    for (size_t row = 0; row < rows; row++)
+    EACH(row, rows)
         for (int j = 0; j < TRANSPOSED_VECTORS; j++)
             to[row][j] = sums[row][j];
 }
@@ -186,13 +168,10 @@ TEMPLATE void sum_lane(size_t rows, ps_dtype dtype, const head_tile *h, size_t f
 TEMPLATE vec add_lanes(key_sums of_lane[LANES], size_t row, int j) {
     static const int distances[] = SUM_FOUR_DISTANCES;
     vec sums[LANES];
-    UNROLL
-    for (int lane = 0; lane < LANES; lane++)
+    EACH(lane, LANES)
         sums[lane] = of_lane[lane][row][j];
-    UNROLL
-    for (size_t stage = 0; stage < sizeof distances / sizeof *distances; stage++) {
-        UNROLL
-        for (int lane = 0; lane < LANES; lane++)
+    EACH(stage, sizeof distances / sizeof *distances) {
+        EACH(lane, LANES)
             if (!(lane & distances[stage]))
                 sums[lane] = vadd(sums[lane], sums[lane | distances[stage]]);
     }
@@ -206,9 +185,8 @@ TEMPLATE void dots_transposed(ps_dtype dtype, const head_tile *h) {
         for (size_t first_row = 0, rows; first_row < h->block.rows; first_row += rows) {
             rows = next_rows(h->block.rows - first_row);
             key_sums of_lane[LANES];
-            for (size_t lane = 0; lane < LANES; lane++) {
+            for (size_t lane = 0; lane < LANES; lane++)
                 WITH_ROWS(rows, sum_lane, dtype, h, first_row, key, lane, of_lane[lane]);
-            }
             for (size_t row = 0; row < rows; row++)
                 for (int j = 0; j < TRANSPOSED_VECTORS; j++)
                     vstore(h->block.scores + (first_row + row) * KEY_TILE + key + j * LANES,
@@ -219,13 +197,9 @@ TEMPLATE void dots_transposed(ps_dtype dtype, const head_tile *h) {
 
 static void decode_dots(const head_tile *heads, size_t count) {
     const matrix *keys = &heads->tile.keys;
-    if (keys->column_stride == dtype_size(keys->dtype)) {
+    if (keys->column_stride == dtype_size(keys->dtype))
         dots_by_rows(heads, count);
-        return;
-    }
-    for (size_t i = 0; i < count; i++) {
-        WITH_KV_DTYPE(keys->dtype, dots_transposed, &heads[i]);
-    }
+    else
+        for (size_t i = 0; i < count; i++)
+            WITH_KV_DTYPE(keys->dtype, dots_transposed, &heads[i]);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The most arithmetic that a core can do: as many independent chains as a register tile has. */
-#ifndef PS_KERNELS_ATTENTION_PEAK_H
-#define PS_KERNELS_ATTENTION_PEAK_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -8,18 +7,13 @@ static double peak_flops(int64_t steps) {
     enum { CHAINS = PREFILL_VECTORS * PREFILL_ROWS };
     volatile float opaque = 0.5f; /* keeps the compiler from working the result out */
     vec half = vsplat(opaque), chains[CHAINS];
-    UNROLL
-    for (int i = 0; i < CHAINS; i++)
+    EACH(i, CHAINS)
         chains[i] = vsplat(opaque);
     for (int64_t step = 0; step < steps; step++) {
-        UNROLL
-        for (int i = 0; i < CHAINS; i++)
+        EACH(i, CHAINS)
             chains[i] = vfma(chains[i], half, half);
     }
-    UNROLL
-    for (int i = 0; i < CHAINS; i++)
+    EACH(i, CHAINS)
         opaque = (float)vsum_across(chains[i]);
     return 2.0 * LANES * CHAINS * (double)steps;
 }
-
-#endif

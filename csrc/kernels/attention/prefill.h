@@ -1,7 +1,6 @@
 /* Attention for many queries. Each lane holds one query row, so K and V are only ever broadcast
  * and the softmax has no step across lanes. */
-#ifndef PS_KERNELS_ATTENTION_PREFILL_H
-#define PS_KERNELS_ATTENTION_PREFILL_H
+#pragma once
 
 #include "kernels/attention/score.h"
 #include "kernels/softmax/rows.h"
@@ -19,12 +18,11 @@ TEMPLATE void add_terms(size_t rows, int first_vector, int end_vector, const flo
                         size_t a_step, const float *b, size_t count, prefetcher *ahead,
                         vec sums[PREFILL_ROWS][PREFILL_VECTORS]) {
     const float *b_end = b + count * PREFILL_BLOCK;
-    UNROLL_TWICE
+    UNROLL_BY(2)
     for (; b < b_end; a += a_step, b += PREFILL_BLOCK) {
         if (ahead)
             PREFETCH_TO_L2(ahead->address += rows * ahead->step);
-        UNROLL
-        for (size_t i = 0; i < rows; i++) {
+        EACH(i, rows) {
             vec factor = vsplat(a[i * a_row]);
             UNROLL
             for (int j = first_vector; j < end_vector; j++)
@@ -38,8 +36,7 @@ TEMPLATE void add_terms(size_t rows, int first_vector, int end_vector, const flo
 TEMPLATE void microkernel(size_t rows, const float *a, size_t a_row, size_t a_step, const float *b,
                           term_count depth, const vec *carry, float *out, prefetcher *ahead) {
     vec sums[PREFILL_ROWS][PREFILL_VECTORS];
-    UNROLL
-    for (size_t i = 0; i < rows; i++)
+    EACH(i, rows)
         for (int j = 0; j < PREFILL_VECTORS; j++)
             sums[i][j] = vzero();
     add_terms(rows, 0, PREFILL_VECTORS, a, a_row, a_step, b, depth.shared, ahead, sums);
@@ -51,10 +48,8 @@ TEMPLATE void microkernel(size_t rows, const float *a, size_t a_row, size_t a_st
     else if (rest)
         add_terms(rows, PREFILL_VECTORS / 2, PREFILL_VECTORS, a, a_row, a_step, b, rest, ahead,
                   sums);
-    UNROLL
-    for (size_t i = 0; i < rows; i++) {
-        UNROLL
-        for (int j = 0; j < PREFILL_VECTORS; j++) {
+    EACH(i, rows) {
+        EACH(j, PREFILL_VECTORS) {
             float *to = out + i * PREFILL_BLOCK + j * LANES;
             vstore(to, carry ? vfma(vload(to), carry[j], sums[i][j]) : sums[i][j]);
         }
@@ -150,7 +145,7 @@ TEMPLATE void weigh_vectors(int vectors, const query_block *block, float *scores
         vstore(block->max + j * LANES, max[j]);
         sum[j] = vzero();
     }
-    UNROLL_TWICE
+    UNROLL_BY(2)
     for (size_t key = 0; key < keys; key++) {
         EACH(j, vectors) {
             float *at = scores + key * PREFILL_BLOCK + j * LANES;
@@ -205,5 +200,3 @@ static void scale_lanes(float *accumulator, size_t dim, const float *factors) {
         for (size_t lane = 0; lane < PREFILL_BLOCK; lane += LANES)
             vstore(accumulator + lane, vmul(vload(accumulator + lane), vload(factors + lane)));
 }
-
-#endif

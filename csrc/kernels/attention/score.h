@@ -1,7 +1,6 @@
 /* The one definition of a score, shared by all attention paths. A vector holds many rows and one
  * key on the prefill path, and one row and many keys on the others. */
-#ifndef PS_KERNELS_ATTENTION_SCORE_H
-#define PS_KERNELS_ATTENTION_SCORE_H
+#pragma once
 
 #include "kernels/exp.h"
 
@@ -92,5 +91,3 @@ static inline float largest(const float *rows, size_t count, size_t length, size
     }
     return vsum_across(poison) == 0 ? vmax_across(max) : INFINITY;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What the attention kernels and their driver hand to each other. */
-#ifndef PS_KERNELS_ATTENTION_TYPES_H
-#define PS_KERNELS_ATTENTION_TYPES_H
+#pragma once
 
 #include "runtime/layout.h"
 #include "tuning.h"
@@ -79,5 +78,3 @@ typedef struct {
     void (*scale_lanes)(float *accumulator, size_t dim, const float *factors);
     double (*peak_flops)(int64_t steps);
 } attention_kernels;
-
-#endif

@@ -1,7 +1,6 @@
 /* Attention on a page of integers, for any number of rows. Integer sums are exact and each row's
  * float steps are its own, so a row has the same bits in any block. */
-#ifndef PS_KERNELS_INTEGER_ATTEND_H
-#define PS_KERNELS_INTEGER_ATTEND_H
+#pragma once
 
 #include "kernels/attention/score.h"
 #include "kernels/integer/products.h"
@@ -60,7 +59,7 @@ static NOINLINE void score_exact_keys(const integer_block *b, page_head head, si
 TEMPLATE void dot_each_query(const integer_block *b, page_head head, const float *x,
                              per_row *dots) {
     for (size_t row = 0; row < b->rows; row += 4) {
-        vec sums[4] = {vzero(), vzero(), vzero(), vzero()};
+        vec sums[4] = FOUR_OF(vzero());
         for (size_t dim = 0; dim < head.format->key_dim; dim += LANES)
             EACH(i, 4) /* Past the last row, it repeats that. */
                 sums[i] =
@@ -127,7 +126,7 @@ typedef struct {
 
 TEMPLATE void raise_maxima(const integer_block *b, weighing *w) {
     per_row max;
-    vec four[4] = {vzero(), vzero(), vzero(), vzero()};
+    vec four[4] = FOUR_OF(vzero());
     for (size_t row = 0; row < b->rows; row++) {
         vec largest_score = vsplat(b->max[row]);
         for (size_t key = w->first; key < w->end; key += LANES)
@@ -180,9 +179,7 @@ TEMPLATE void weigh_keys(size_t bytes, bool hides, bool first_run, int count, ro
 /* Folds the values' scales into the weights, so that the integers can be summed as they are. */
 TEMPLATE void weigh(size_t bytes, bool hides, bool first_run, integer_block b,
                     const float *scales_of_values, bool keeps_weights, weighing *w) {
-    vec sums[4] = {vzero(), vzero(), vzero(), vzero()},
-        maxima[4] = {vzero(), vzero(), vzero(), vzero()},
-        scaled_sums[4] = {vzero(), vzero(), vzero(), vzero()};
+    vec sums[4] = FOUR_OF(vzero()), maxima[4] = FOUR_OF(vzero()), scaled_sums[4] = FOUR_OF(vzero());
     size_t first = hides ? w->first : 0, end = hides ? w->end : PAGE_TOKENS;
     for (size_t row = 0, start = 0; row < b.rows; row++, start += PAGE_TOKENS) {
         row_weighing r = {b.scores + start,
@@ -244,7 +241,7 @@ TEMPLATE void round_weights(size_t bytes, bool hides, integer_block b, const wei
         const float *scaled = b.scaled_weights + row * PAGE_TOKENS;
         char *numbers = to.numbers + row * to.row_bytes;
         vec factor = vsplat(factors.of[row]);
-        UNROLL_FOUR_TIMES
+        UNROLL_BY(4)
         for (size_t key = first; key < end; key += LANES)
             store_weights(bytes, numbers, key,
                           vfma(vload(scaled + key), factor, vload(dither + key)));
@@ -311,8 +308,7 @@ static void fetch_next_page(page_head next) {
         PREFETCH_TO_L2(next.data + i);
 }
 
-/* By now the next page's frame has arrived, and says whether its factors or its annex are needed.
- */
+/* By now the next page's frame has arrived, and says if its factors or its annex are needed. */
 static void fetch_rare_parts(page_head head, page_head next) {
     const page_format *f = next.format;
     for (size_t i = f->channel_factors;
@@ -361,5 +357,3 @@ const integer_kernels ISA(integer) = {.has_dot_products = BYTE_PRODUCTS,
                                       .round_queries = round_queries,
                                       .attend_tile = integer_attend_tile,
                                       .restore_values = restore_values};
-
-#endif

@@ -1,6 +1,5 @@
 /* Learns a page's frame from sample keys. page_format.h says what a frame is. */
-#ifndef PS_KERNELS_INTEGER_KEY_FRAME_H
-#define PS_KERNELS_INTEGER_KEY_FRAME_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -151,8 +150,7 @@ static void fit_frame(page_head head, page_head earlier, uint32_t epoch, float *
             frame->epoch = epoch;
         }
     }
-    /* The direction has length 1 in the frame, or is zero if no float can hold the mean's length.
-     */
+    /* The direction has length 1 in the frame, or is zero if no float holds the mean's length. */
     float offset = squared_length(mean, factors, dim);
     for (size_t i = 0; offset > 0 && offset < INFINITY && i < dim; i += LANES)
         vstore(direction + i, vmul(vload(mean + i), vsplat(1 / sqrtf(offset))));
@@ -165,5 +163,3 @@ static void fit_frame(page_head head, page_head earlier, uint32_t epoch, float *
     frame->shortest_key = (squared_length(mean, NULL, dim) + squared_length(deviation, NULL, dim)) /
                           (MISFIT_SHORTER * MISFIT_SHORTER);
 }
-
-#endif

@@ -8,8 +8,7 @@
  *     it is much shorter as it came     the loud channels have died, and their error would remain
  *     several channels are near zero,   quieter ones have, which for one channel of one key may
  *     or one has stayed there           be chance */
-#ifndef PS_KERNELS_INTEGER_MISFITS_H
-#define PS_KERNELS_INTEGER_MISFITS_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -72,9 +71,7 @@ TEMPLATE vec residual_at(page_head head, size_t slot, const float *key, size_t i
 TEMPLATE void measure_keys(page_head head, size_t slot, size_t count, const float *keys,
                            size_t pitch, float lengths[4], float smallest[4], float residuals[4]) {
     const page_format *f = head.format;
-    vec along[4] = {vzero(), vzero(), vzero(), vzero()},
-        squares[4] = {vzero(), vzero(), vzero(), vzero()},
-        negated[4] = {vzero(), vzero(), vzero(), vzero()};
+    vec along[4] = FOUR_OF(vzero()), squares[4] = FOUR_OF(vzero()), negated[4] = FOUR_OF(vzero());
     for (size_t row = 0; row < count; row++) {
         const float *key = keys + row * pitch;
         vec dot = vzero(), length = vzero(), least = vsplat(INFINITY);
@@ -144,5 +141,3 @@ static void leave_frame(page_head head, size_t slot, float *key) {
         vstore(key + i, vfma(vload(floats_at(head, f->direction) + i), coefficient, residual));
     }
 }
-
-#endif

@@ -23,8 +23,7 @@
  * A key that is unlike those recent ones, as after padding, is a misfit. It stays in float32, in an
  * annex outside the page, and the next page learns its frame from it. All of this follows from
  * earlier tokens, so appending never changes a token that is already there. */
-#ifndef PS_KERNELS_INTEGER_PAGE_FORMAT_H
-#define PS_KERNELS_INTEGER_PAGE_FORMAT_H
+#pragma once
 
 #include "runtime/arena.h"
 
@@ -202,5 +201,3 @@ static inline page_format integer_format(size_t number_bytes, size_t key_dim, si
 static inline bool rotates_values(const page_format *f) {
     return f->number_bytes == 1 && !f->value_units;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The matrix product of integer attention. One microkernel gives both the scores and the sums of
  * values: the page's words lie across the lanes, and a word of each row is broadcast. */
-#ifndef PS_KERNELS_INTEGER_PRODUCTS_H
-#define PS_KERNELS_INTEGER_PRODUCTS_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -153,5 +152,3 @@ static NOINLINE void multiply_values(size_t bytes, product *p, size_t rows, size
     else
         multiply_as(2, false, p, rows, first, end);
 }
-
-#endif

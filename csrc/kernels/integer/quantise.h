@@ -14,8 +14,7 @@
  *
  * x86 multiplies unsigned bytes by signed ones. So an int8 key has KEY_ZERO_POINT added and meets a
  * signed query, and a value stays signed and meets an unsigned weight. */
-#ifndef PS_KERNELS_INTEGER_QUANTISE_H
-#define PS_KERNELS_INTEGER_QUANTISE_H
+#pragma once
 
 #include "kernels/integer/misfits.h"
 #include "kernels/integer/rotate.h"
@@ -37,8 +36,7 @@
  * their 2-norm LARGEST_NORM. A row's scale is NaN if one of its numbers is not finite. */
 TEMPLATE void quantise_four(const float *rows, size_t count, size_t pitch, size_t n, float most,
                             bool by_norm, int16_t to[4][SCALE_RUN], float scales[4]) {
-    vec maxima[4] = {vzero(), vzero(), vzero(), vzero()},
-        squares[4] = {vzero(), vzero(), vzero(), vzero()};
+    vec maxima[4] = FOUR_OF(vzero()), squares[4] = FOUR_OF(vzero());
     float peaks[4], factors[4], norms[4];
     for (size_t row = 0; row < count; row++) {
         vec max = vsplat(LEAST_SCALED), poison = vzero(); /* x * 0 is NaN unless x is finite */
@@ -263,5 +261,3 @@ static void round_queries(page_head head, const float *queries, size_t count, si
     else
         round_queries_as(2, head, queries, count, pitch, work, to);
 }
-
-#endif

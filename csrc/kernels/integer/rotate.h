@@ -1,8 +1,7 @@
 /* For int8, a rotation spreads a head's few large dimensions over all: signs from a fixed table,
  * then a Hadamard transform on blocks of 128, 64, 32 or 16. Up to 15 dimensions are left as they
  * are. Stored caches depend on it. */
-#ifndef PS_KERNELS_INTEGER_ROTATE_H
-#define PS_KERNELS_INTEGER_ROTATE_H
+#pragma once
 
 #include "kernels/vector.h"
 
@@ -58,5 +57,3 @@ TEMPLATE void rotate_blocks(bool back, float *x, size_t dim) {
 
 static NOINLINE void rotate(float *x, size_t dim) { rotate_blocks(false, x, dim); }
 static NOINLINE void unrotate(float *x, size_t dim) { rotate_blocks(true, x, dim); }
-
-#endif

@@ -1,6 +1,5 @@
 /* What the integer kernels and their drivers hand to each other. */
-#ifndef PS_KERNELS_INTEGER_TYPES_H
-#define PS_KERNELS_INTEGER_TYPES_H
+#pragma once
 
 #include "kernels/attention/types.h"
 #include "kernels/integer/page_format.h"
@@ -65,5 +64,3 @@ typedef struct {
     /* Takes a weighted sum of a page's values back to the caller's axes. */
     void (*restore_values)(const page_format *f, float *sum);
 } integer_kernels;
-
-#endif

@@ -1,7 +1,6 @@
 /* A token's values share one scale, so a loud channel would drown the others. Where a whole page of
  * values is at hand, each loud channel gets a unit of its own. */
-#ifndef PS_KERNELS_INTEGER_VALUE_UNITS_H
-#define PS_KERNELS_INTEGER_VALUE_UNITS_H
+#pragma once
 
 #include "kernels/integer/key_frame.h"
 
@@ -43,5 +42,3 @@ static void divide_by_units(page_head head, size_t count, float *values, size_t 
             vstore(values + row * pitch + i, vmul(vload(values + row * pitch + i), inverse));
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The sampling kernels that are compiled with double vectors. */
-#ifndef PS_KERNELS_SAMPLING_DOUBLES_H
-#define PS_KERNELS_SAMPLING_DOUBLES_H
+#pragma once
 
 #include "kernels/move.h"
 
@@ -40,5 +39,3 @@ void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, f
         to[i] = (float)(fabs(x[i]) < INFINITY ? d : x[i]);
     }
 }
-
-#endif

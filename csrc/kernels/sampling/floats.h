@@ -1,6 +1,5 @@
 /* Passes over logits and weights, from which the sampling stages are built. */
-#ifndef PS_KERNELS_SAMPLING_FLOATS_H
-#define PS_KERNELS_SAMPLING_FLOATS_H
+#pragma once
 
 #include "kernels/softmax/rows.h"
 
@@ -30,8 +29,7 @@ static float bucket_maxima(const float *x, size_t n, float *bucket_max) {
     /* One transposition reduces LANES buckets. */
     for (; i + LANES * BUCKET <= n; i += LANES * BUCKET) {
         vec maxima[LANES];
-        UNROLL
-        for (int j = 0; j < LANES; j++)
+        EACH(j, LANES)
             maxima[j] = bucket_max_by_lane(x + i + j * BUCKET, BUCKET, &poison);
         vtranspose(maxima);
         UNROLL
@@ -194,5 +192,3 @@ static size_t keep_side(const float *keys, const float *weights, size_t n, float
     }
     return kept;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What the sampling kernels and their drivers hand to each other. */
-#ifndef PS_KERNELS_SAMPLING_TYPES_H
-#define PS_KERNELS_SAMPLING_TYPES_H
+#pragma once
 
 #include "kernels/softmax/types.h"
 
@@ -64,5 +63,3 @@ typedef struct {
     /* (x - origin) * unit. What is finite stays so, and what is below the origin stays below 0. */
     void (*narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 } sampling_kernels;
-
-#endif

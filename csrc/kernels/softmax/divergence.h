@@ -1,6 +1,5 @@
 /* The sums of a KL divergence. It is a small difference of large numbers, so they are in double. */
-#ifndef PS_KERNELS_SOFTMAX_DIVERGENCE_H
-#define PS_KERNELS_SOFTMAX_DIVERGENCE_H
+#pragma once
 
 #include "kernels/softmax/rows.h"
 
@@ -22,8 +21,7 @@ TEMPLATE void add_divergence(bool simple, divergence_lanes *s, const vec logits[
     vexp_each(4, e);
     EACH(pair, 2) {
         int x = 2 * pair, y = x + 1;
-        /* A token that only y bans makes the gap infinite, also where its weight has underflowed.
-         */
+        /* A token that only y bans makes the gap infinite, even if its weight underflowed. */
         vec term = vmul(vmax(e[x], vsplat(DBL_MIN)), vsub(d[x], d[y]));
         vmask counts = vless(vsplat(EXP_FLOOR), d[x]);
         s->gap =
@@ -85,5 +83,3 @@ static void diverge_in_lanes(const matrix *all_x, const matrix *all_y, size_t al
             sums[first + i] = (divergence_sums){at[0][i], at[1][i], at[2][i], at[3][i], at[4][i]};
     }
 }
-
-#endif

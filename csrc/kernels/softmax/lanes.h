@@ -1,7 +1,6 @@
 /* The softmax of many rows that lie one to a lane, so that nothing crosses lanes. Each row's terms
  * are summed as short_row or medium_rows would, which gives it the same bits. */
-#ifndef PS_KERNELS_SOFTMAX_LANES_H
-#define PS_KERNELS_SOFTMAX_LANES_H
+#pragma once
 
 #include "kernels/softmax/short.h"
 
@@ -225,5 +224,3 @@ static void short_argmax(const void *columns, size_t pitch, size_t rows, size_t 
         vstore((real *)places + row, place);
     }
 }
-
-#endif

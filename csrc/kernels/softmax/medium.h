@@ -6,8 +6,7 @@
  *     row - lag    its results are written
  *
  * One loop does all four, so memory is never idle, and no step waits for another. */
-#ifndef PS_KERNELS_SOFTMAX_MEDIUM_H
-#define PS_KERNELS_SOFTMAX_MEDIUM_H
+#pragma once
 
 #include "kernels/softmax/short.h"
 
@@ -233,5 +232,3 @@ static void medium_rows(ps_softmax_op op, const medium_job *job, const temperatu
     f.results = results;
     FOR_OP(medium_rows_as, op, &f);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The steps of a softmax on plain rows. */
-#ifndef PS_KERNELS_SOFTMAX_ROWS_H
-#define PS_KERNELS_SOFTMAX_ROWS_H
+#pragma once
 
 #include "kernels/exp.h"
 
@@ -48,7 +47,7 @@ static void hide(void *values, const void *biases, size_t n) {
 /* Four accumulators hide the latency of max. */
 static double row_max(const void *values, size_t n) {
     const real *x = values;
-    vec max[4] = {vminus_inf(), vminus_inf(), vminus_inf(), vminus_inf()};
+    vec max[4] = FOUR_OF(vminus_inf());
     size_t i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES)
         for (int j = 0; j < 4; j++)
@@ -236,5 +235,3 @@ static size_t find_above(const void *values, size_t n, double threshold) {
         i++;
     return i;
 }
-
-#endif

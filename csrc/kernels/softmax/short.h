@@ -1,6 +1,5 @@
 /* The softmax of short rows. Their terms are summed one by one, in order. */
-#ifndef PS_KERNELS_SOFTMAX_SHORT_H
-#define PS_KERNELS_SOFTMAX_SHORT_H
+#pragma once
 
 #include "kernels/log.h"
 #include "kernels/softmax/rows.h"
@@ -84,5 +83,3 @@ static void short_row(ps_softmax_op op, const void *x, size_t n, const temperatu
                       void *results, size_t row) {
     FOR_OP(short_row_as, op, x, n, t, to, results, row);
 }
-
-#endif

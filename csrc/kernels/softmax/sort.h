@@ -1,7 +1,6 @@
 /* Sorts logits without a branch on them. One counting pass over equal ranges of value leaves each
  * near its place, which comparing it with its neighbours then finds. */
-#ifndef PS_KERNELS_SOFTMAX_SORT_H
-#define PS_KERNELS_SOFTMAX_SORT_H
+#pragma once
 
 #include "kernels/softmax/rows.h"
 
@@ -114,5 +113,3 @@ static bool sort_best(token_list list, size_t n, size_t k, const sort_workspace 
     }
     return true;
 }
-
-#endif

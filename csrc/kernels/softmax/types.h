@@ -1,6 +1,5 @@
 /* What the softmax kernels and their drivers hand to each other. */
-#ifndef PS_KERNELS_SOFTMAX_TYPES_H
-#define PS_KERNELS_SOFTMAX_TYPES_H
+#pragma once
 
 #include "runtime/layout.h"
 #include "tuning.h"
@@ -198,5 +197,3 @@ typedef struct {
     divergence_sums (*diverge_chunk)(const double *x, const double *y, size_t n,
                                      const temperature *t);
 } real_kernels;
-
-#endif

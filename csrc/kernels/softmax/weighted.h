@@ -1,6 +1,5 @@
 /* Sums of b * exp(x), and their logs. Terms may cancel, so these kernels exist only in double. */
-#ifndef PS_KERNELS_SOFTMAX_WEIGHTED_H
-#define PS_KERNELS_SOFTMAX_WEIGHTED_H
+#pragma once
 
 #include "kernels/log.h"
 
@@ -148,5 +147,3 @@ static void weighted_logs(const weighted_sums *sums, size_t rows, double *logs, 
         vstore(signs + row, vzero_where(empty, sign));
     }
 }
-
-#endif

@@ -28,21 +28,6 @@ class Range:
             raise ValueError(f"{name} must be {self.wanted}, not {value!r}")
         return max(number, 0) if self.whole else number
 
-    def per_row(self, value: Any, name: str, off: float) -> Any:
-        """For a setting that may also be an array. None stands for `off`."""
-        if value is None:
-            return off
-        if type(value) in (list, tuple):
-            value = [off if entry is None else entry for entry in value]
-        if type(value) in (float, int) or not (array := as_array(value, name)).ndim:
-            return self(value, name)
-        if not self.whole and array.dtype.kind == "b":
-            raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-        array = integers(array, name) if self.whole else floats(array, name).astype(np.float64)
-        if (bad := array[~self.test(array)]).size:
-            raise ValueError(f"{name} must be {self.wanted}, but holds {bad[0]}")
-        return np.maximum(array, 0) if self.whole else array
-
 
 FINITE = Range(lambda x: abs(x) < math.inf, "finite")
 NOT_NEGATIVE = Range(lambda x: (x >= 0) & (x < math.inf), "finite and 0 or more")
@@ -51,6 +36,26 @@ AT_LEAST_ONE = Range(lambda x: (x >= 1) & (x < math.inf), "finite and 1 or more"
 FRACTION = Range(lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
 COUNT = Range(lambda x: x >= 0, "0 or more", whole=True)
 COUNT_OR_OFF = Range(lambda x: x >= -1, "0 or more, or -1", whole=True)
+# The settings that may differ by row, and the value at which each is off.
+_PER_ROW = {"temperature": (NOT_NEGATIVE, 1.0), "top_k": (COUNT_OR_OFF, 0)}
+_PER_ROW |= {"top_p": (FRACTION, 1.0), "min_p": (FRACTION, 0.0)}
+
+
+def row_setting(value: Any, name: str) -> Any:
+    """Return a number or an array. None stands for off."""
+    allowed, off = _PER_ROW[name]
+    if value is None:
+        return off
+    if type(value) in (list, tuple):
+        value = [off if entry is None else entry for entry in value]
+    if type(value) in (float, int) or not (array := as_array(value, name)).ndim:
+        return allowed(value, name)
+    if not allowed.whole and array.dtype.kind == "b":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    array = integers(array, name) if allowed.whole else floats(array, name).astype(np.float64)
+    if (bad := array[~allowed.test(array)]).size:
+        raise ValueError(f"{name} must be {allowed.wanted}, but holds {bad[0]}")
+    return np.maximum(array, 0) if allowed.whole else array
 
 
 def token_id(value: Any, name: str) -> int:
