@@ -1,9 +1,20 @@
 """The softmax family."""
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from pysoftmax._boundary import native
-from pysoftmax._types import Array, ArrayLike, Axis, DTypeLike, Flag, Integer, PerRow, Tensor
+from pysoftmax._types import (
+    Array,
+    ArrayLike,
+    Axis,
+    DTypeLike,
+    Flag,
+    Integer,
+    No,
+    PerRow,
+    Tensor,
+    Yes,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -19,15 +30,11 @@ class _Options(TypedDict, total=False):
 
 @overload
 def softmax(
-    x: ArrayLike,
-    axis: Axis = -1,
-    *,
-    return_lse: Literal[False] = False,
-    **options: "Unpack[_Options]",
+    x: ArrayLike, axis: Axis = -1, *, return_lse: No = False, **options: "Unpack[_Options]"
 ) -> Array: ...
 @overload
 def softmax(
-    x: ArrayLike, axis: Axis = -1, *, return_lse: Literal[True], **options: "Unpack[_Options]"
+    x: ArrayLike, axis: Axis = -1, *, return_lse: Yes, **options: "Unpack[_Options]"
 ) -> tuple[Array, PerRow]: ...
 @overload
 def softmax(
@@ -95,15 +102,11 @@ def softmax(
 
 @overload
 def log_softmax(
-    x: ArrayLike,
-    axis: Axis = -1,
-    *,
-    return_lse: Literal[False] = False,
-    **options: "Unpack[_Options]",
+    x: ArrayLike, axis: Axis = -1, *, return_lse: No = False, **options: "Unpack[_Options]"
 ) -> Array: ...
 @overload
 def log_softmax(
-    x: ArrayLike, axis: Axis = -1, *, return_lse: Literal[True], **options: "Unpack[_Options]"
+    x: ArrayLike, axis: Axis = -1, *, return_lse: Yes, **options: "Unpack[_Options]"
 ) -> tuple[Array, PerRow]: ...
 @overload
 def log_softmax(

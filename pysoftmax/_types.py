@@ -13,6 +13,8 @@ Shape: TypeAlias = tuple[int, ...]
 Integer: TypeAlias = int | np.integer[Any]
 Real: TypeAlias = float | int | np.floating[Any] | np.integer[Any]
 Flag: TypeAlias = bool | np.bool_
+No: TypeAlias = Literal[False]
+Yes: TypeAlias = Literal[True]
 
 
 class SupportsArray(Protocol):

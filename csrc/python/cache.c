@@ -35,7 +35,7 @@ PyObject *py_cache_new(call *c) {
 }
 
 PyObject *py_cache_fork(call *c) {
-    objects cache = read_object(c, name.cache, &cache_type);
+    objects cache = read_self(c, &cache_type);
     ps_cache *fork = NULL;
     RUN(c, (fork = ps_cache_fork(cache.pointers[0]), PS_OK));
     PyObject *core = new_core(c, &cache_type, fork, free_cache);
@@ -45,7 +45,7 @@ PyObject *py_cache_fork(call *c) {
 }
 
 PyObject *py_cache_counts(call *c) {
-    objects cache = read_object(c, name.cache, &cache_type);
+    objects cache = read_self(c, &cache_type);
     ps_cache_counts n = counts_of(c, &cache, 0);
     return HOLD(c, Py_BuildValue("LLLLL", (long long)n.kv_heads, (long long)n.key_dim,
                                  (long long)n.value_dim, (long long)n.length, (long long)n.first));
@@ -60,7 +60,7 @@ PyObject *py_cache_bytes(call *c) {
 }
 
 PyObject *py_cache_rewind(call *c) {
-    objects cache = read_object(c, name.cache, &cache_type);
+    objects cache = read_self(c, &cache_type);
     PyObject *given = argument(c, name.n);
     int64_t n = read_count_from(c, given, name.n);
     ps_cache_change *change = record_changes(c, &cache, &cache_type);
@@ -170,7 +170,7 @@ static void run_step(call *c, const step *s, const ps_attention_options *options
 }
 
 PyObject *py_cache_append(call *c) {
-    step s = {.caches = read_object(c, name.cache, &cache_type)};
+    step s = {.caches = read_self(c, &cache_type)};
     s.k = read_array(c, name.k, FLOATS);
     s.v = read_array(c, name.v, FLOATS);
     check_shapes(c, &s);
@@ -198,9 +198,7 @@ static PyObject *attend(call *c, objects caches, bool is_batch) {
     return close_results(c, &r);
 }
 
-PyObject *py_cache_attend(call *c) {
-    return attend(c, read_object(c, name.cache, &cache_type), false);
-}
+PyObject *py_cache_attend(call *c) { return attend(c, read_self(c, &cache_type), false); }
 PyObject *py_attend_batch(call *c) {
     return attend(c, read_objects(c, name.caches, &cache_type), true);
 }
@@ -208,7 +206,7 @@ PyObject *py_attend_batch(call *c) {
 /* The rest take a cache that no other thread knows. */
 
 PyObject *py_cache_read(call *c) {
-    objects cache = read_object(c, name.cache, &cache_type);
+    objects cache = read_self(c, &cache_type);
     ps_cache_counts n = counts_of(c, &cache, 0);
     int64_t kept = n.first ? read_count_from(c, argument(c, name.keep_first), name.keep_first) : 0;
     size_t kv_heads = (size_t)n.kv_heads, held = (size_t)(kept + n.length - n.first);
@@ -219,7 +217,7 @@ PyObject *py_cache_read(call *c) {
 }
 
 PyObject *py_cache_save(call *c) {
-    objects cache = read_object(c, name.cache, &cache_type);
+    objects cache = read_self(c, &cache_type);
     PyObject *records = HOLD(
         c, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)ps_cache_save(cache.pointers[0], NULL)));
     char *bytes = c->failed ? NULL : PyBytes_AsString(records);
@@ -228,7 +226,7 @@ PyObject *py_cache_save(call *c) {
 }
 
 PyObject *py_cache_load(call *c) {
-    objects cache = read_object(c, name.cache, &cache_type);
+    objects cache = read_self(c, &cache_type);
     ps_array given = read_array(c, name.counts, INTEGERS);
     int format = (int)read_integer_from(c, argument(c, name.format), name.format);
     char *records;

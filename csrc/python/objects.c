@@ -21,8 +21,8 @@ static PyObject *core_of(PyObject *owner, const object_type *type) {
     return NULL;
 }
 
-objects read_object(call *c, PyObject *keyword, const object_type *type) {
-    objects one = {1, (void **)take_words(c, 1), argument(c, keyword), NULL};
+objects read_self(call *c, const object_type *type) {
+    objects one = {1, (void **)take_words(c, 1), argument(c, name.self), NULL};
     PyObject *core = c->failed ? NULL : core_of(one.owners, type);
     if (!core)
         fail(c, PyExc_TypeError, "this %s has not been initialised", type->class_name);

@@ -22,7 +22,7 @@ typedef struct {
     PyObject *owners, *cores; /* tuples, or for one object the object and its capsule */
 } objects;
 
-objects read_object(call *c, PyObject *keyword, const object_type *type);
+objects read_self(call *c, const object_type *type);
 /* A sequence of distinct ones. */
 objects read_objects(call *c, PyObject *keyword, const object_type *type);
 /* Room for a change to each, already listed in `changes`. NULL if the call has failed. */

@@ -49,7 +49,7 @@ PyObject *py_sampler_new(call *c) { return new_handle(c, ps_sampler_new(), NAN);
 
 /* The copy has no generator yet. */
 PyObject *py_sampler_copy(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_sampler *copy = NULL;
     RUN(c, (copy = ps_sampler_copy(sampler_at(&one, 0)), PS_OK));
     return c->failed ? NULL : new_handle(c, copy, ((handle *)one.pointers[0])->lent);
@@ -57,7 +57,7 @@ PyObject *py_sampler_copy(call *c) {
 
 /* For a sampler that no other thread knows. */
 PyObject *py_sampler_use(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     PyObject *generator = argument(c, name.generator);
     PyObject *bits = HOLD(c, PyObject_GetAttr(generator, name.bit_generator));
     PyObject *capsule = HOLD(c, PyObject_GetAttrString(bits, "capsule"));
@@ -75,7 +75,7 @@ PyObject *py_sampler_use(call *c) {
 
 /* Likewise. Gives the tokens, mirostat's mus, the prompt's length, numbers used and `lent`. */
 PyObject *py_sampler_state(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     if (c->failed)
         return NULL;
     ps_sampler_history h = ps_sampler_view(sampler_at(&one, 0));
@@ -90,7 +90,7 @@ PyObject *py_sampler_state(call *c) {
 }
 
 PyObject *py_sampler_configure(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_sampler_settings settings = {
         read_array(c, name.numbers, FLOATS),           read_array(c, name.order, INTEGERS),
         read_array(c, name.bias_ids, INTEGERS),        read_array(c, name.biases, FLOATS),
@@ -104,7 +104,7 @@ PyObject *py_sampler_configure(call *c) {
 
 /* Another thread may add tokens after they have been counted, so it tries until they fit. */
 PyObject *py_sampler_tokens(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     enum { SPARE_TOKENS = 4096 };
     bool generated = read_flag(c, name.generated);
     for (size_t room = 0, count = 0;; room = count + SPARE_TOKENS) {
@@ -117,7 +117,7 @@ PyObject *py_sampler_tokens(call *c) {
 }
 
 PyObject *py_sampler_reset(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_array prompt = read_array(c, name.tokens, INTEGERS);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
     RUN(c, ps_sampler_reset(sampler_at(&one, 0), prompt, change));
@@ -125,7 +125,7 @@ PyObject *py_sampler_reset(call *c) {
 }
 
 PyObject *py_sampler_accept(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_array tokens = read_array(c, name.tokens, INTEGERS),
              mus = read_optional(c, name.mus, FLOATS);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
@@ -135,7 +135,7 @@ PyObject *py_sampler_accept(call *c) {
 
 /* Returns whether there were that many. */
 PyObject *py_sampler_rewind(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     int64_t n = read_count_from(c, argument(c, name.n), name.n);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
     return RUN(c, ps_sampler_rewind(sampler_at(&one, 0), n, change)) ? Py_False : Py_True;
@@ -185,7 +185,7 @@ static ps_array read_one_row(call *c) {
 }
 
 PyObject *py_sampler_probs(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_array logits = read_one_row(c), allowed = read_allowed(c, &logits);
     bool as_logs = is_given(c, name.log);
     result probs = new_result(c, at_least_float32(logits.dtype), shape_of(&logits), false);
@@ -197,7 +197,7 @@ PyObject *py_sampler_probs(call *c) {
 }
 
 PyObject *py_sampler_sample(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_array logits = read_one_row(c), allowed = read_allowed(c, &logits);
     bool wants_logprob = read_flag(c, name.return_logprob);
     double u = NAN, logprob = 0;
@@ -228,7 +228,7 @@ static PyObject *as_list(call *c, ps_dtype dtype, const void *items, size_t coun
 }
 
 PyObject *py_sampler_verify(call *c) {
-    objects one = read_object(c, name.sampler, &sampler_type);
+    objects one = read_self(c, &sampler_type);
     ps_array logits = read_logits(c), draft = read_array(c, name.draft, INTEGERS);
     size_t steps = axis_size(&draft, -1) + 1;
     shape batch = all_but_last(shape_of(&logits), 1);

@@ -1,13 +1,13 @@
 """Scaled dot-product attention on arrays."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import numpy as np
 
 from pysoftmax._boundary import native
 from pysoftmax._boundary.convert import floats, integers
-from pysoftmax._types import Array, ArrayLike, Flag, Precision, Real, Tensor, Window
+from pysoftmax._types import Array, ArrayLike, Flag, No, Precision, Real, Tensor, Window, Yes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,17 +38,12 @@ def attention(
     k: ArrayLike,
     v: ArrayLike,
     *,
-    return_lse: Literal[False] = False,
+    return_lse: No = False,
     **options: "Unpack[_Options]",
 ) -> Array: ...
 @overload
 def attention(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    *,
-    return_lse: Literal[True],
-    **options: "Unpack[_Options]",
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Yes, **options: "Unpack[_Options]"
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
@@ -203,20 +198,7 @@ def attention_weights(
     array([[1. , 0. ],
            [0.5, 0.5]], dtype=float32)
     """
-    return native.attention_weights(
-        q=q,
-        k=k,
-        scale=scale,
-        causal=causal,
-        mask=mask,
-        q_offset=q_offset,
-        kv_lengths=kv_lengths,
-        window=window,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        out=out,
-    )
+    return native.attention_weights(**locals())
 
 
 def _stacked(parts: ArrayLike, name: str) -> ArrayLike:

@@ -3,13 +3,13 @@
 import pickle
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, overload
 
 from pysoftmax._attention.arrays import ScoreOptions
 from pysoftmax._boundary import all_or_nothing, native
 from pysoftmax._boundary.convert import dtype_name, integer
 from pysoftmax._stored import ReadOnly, Stored
-from pysoftmax._types import Array, ArrayLike, CacheType, Flag, Integer, Real, Tensor
+from pysoftmax._types import Array, ArrayLike, CacheType, Flag, Integer, No, Real, Tensor, Yes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,7 +24,7 @@ class _Counts(NamedTuple):
 
 
 def _counts(cache: Any) -> _Counts:
-    return _Counts(*native.cache_counts(cache=cache))
+    return _Counts(*native.cache_counts(self=cache))
 
 
 def _checksum(state: dict[str, Any]) -> int:
@@ -125,7 +125,7 @@ class KVCache(Stored):
         >>> len(cache)
         5
         """
-        all_or_nothing(native.cache_append, cache=self, k=k, v=v)
+        all_or_nothing(native.cache_append, locals())
 
     @overload
     def attend(
@@ -134,7 +134,7 @@ class KVCache(Stored):
         k: ArrayLike | None = None,
         v: ArrayLike | None = None,
         *,
-        return_lse: Literal[False] = False,
+        return_lse: No = False,
         **options: "Unpack[ScoreOptions]",
     ) -> Array: ...
     @overload
@@ -144,7 +144,7 @@ class KVCache(Stored):
         k: ArrayLike | None = None,
         v: ArrayLike | None = None,
         *,
-        return_lse: Literal[True],
+        return_lse: Yes,
         **options: "Unpack[ScoreOptions]",
     ) -> tuple[Array, Array]: ...
     @overload
@@ -195,21 +195,7 @@ class KVCache(Stored):
         >>> ps.KVCache().attend(zeros, zeros, [[[3], [6], [9]]]).ravel().round(3)
         array([3. , 4.5, 6. ], dtype=float32)
         """
-        return all_or_nothing(
-            native.cache_attend,
-            cache=self,
-            q=q,
-            k=k,
-            v=v,
-            causal=causal,
-            scale=scale,
-            mask=mask,
-            softcap=softcap,
-            alibi_slopes=alibi_slopes,
-            sinks=sinks,
-            return_lse=return_lse,
-            out=out,
-        )
+        return all_or_nothing(native.cache_attend, locals())
 
     def rewind(self, n: Integer) -> None:
         """Forget the last `n` tokens. With a window, the last 128 can always be rewound.
@@ -222,7 +208,7 @@ class KVCache(Stored):
         >>> len(cache)
         3
         """
-        all_or_nothing(native.cache_rewind, cache=self, n=n)
+        all_or_nothing(native.cache_rewind, locals())
 
     def fork(self) -> "KVCache":
         """Return a new cache with the same tokens. The two share pages, but not later changes.
@@ -236,7 +222,7 @@ class KVCache(Stored):
         >>> len(cache), len(branch)
         (5, 0)
         """
-        return self._twin(_core=native.cache_fork(cache=self))
+        return self._twin(_core=native.cache_fork(self=self))
 
     def read(self) -> tuple[Array, Array]:
         """Return the keys and values that the cache still holds, as it has rounded them.
@@ -254,7 +240,7 @@ class KVCache(Stored):
         >>> cache.read()[1].round(3)
         array([[[1.   , 0.102]]], dtype=float32)
         """
-        return native.cache_read(cache=native.cache_fork(cache=self), keep_first=self._keep_first)
+        return native.cache_read(self=native.cache_fork(self=self), keep_first=self._keep_first)
 
     def __len__(self) -> int:
         return _counts(self).length
@@ -276,10 +262,10 @@ class KVCache(Stored):
         return f"<KVCache({self._dtype!r}{window}{kept}) of {len(self)} tokens>"
 
     def _save(self) -> dict[str, Any]:
-        snapshot = native.cache_fork(cache=self)
+        snapshot = native.cache_fork(self=self)
         state = {"version": self._STATE_VERSION, "dtype": self._dtype, "window": self._window}
         state |= {"keep_first": self._keep_first} | _counts(snapshot)._asdict()
-        state["records"] = native.cache_save(cache=snapshot)
+        state["records"] = native.cache_save(self=snapshot)
         return state | {"crc": _checksum(state)}
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -291,7 +277,7 @@ class KVCache(Stored):
         )
         counts = [integer(state[name], name) for name in _Counts._fields]
         native.cache_load(
-            cache=loaded, format=state["version"], counts=counts, records=state["records"]
+            self=loaded, format=state["version"], counts=counts, records=state["records"]
         )
         vars(self).update(vars(loaded))
 
@@ -327,7 +313,7 @@ def attend_batch(
     v: ArrayLike | None = None,
     *,
     q_lengths: ArrayLike | None = None,
-    return_lse: Literal[False] = False,
+    return_lse: No = False,
     **options: "Unpack[ScoreOptions]",
 ) -> Array: ...
 @overload
@@ -338,7 +324,7 @@ def attend_batch(
     v: ArrayLike | None = None,
     *,
     q_lengths: ArrayLike | None = None,
-    return_lse: Literal[True],
+    return_lse: Yes,
     **options: "Unpack[ScoreOptions]",
 ) -> tuple[Array, Array]: ...
 @overload
@@ -399,19 +385,4 @@ def attend_batch(
     >>> [len(cache) for cache in caches]
     [6, 1]
     """
-    return all_or_nothing(
-        native.attend_batch,
-        caches=caches,
-        q=q,
-        k=k,
-        v=v,
-        q_lengths=q_lengths,
-        causal=causal,
-        scale=scale,
-        mask=mask,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        return_lse=return_lse,
-        out=out,
-    )
+    return all_or_nothing(native.attend_batch, locals())

@@ -26,10 +26,11 @@ if _problem := lib.pysoftmax_set_up(id(native), id(_converters), id(_numpy_api))
     raise ImportError(ffi.string(_problem).decode())
 
 
-def all_or_nothing(function: Callable[..., Any], **arguments: Any) -> Any:
+def all_or_nothing(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """Call a function that changes caches, samplers or generators, and undo that if it raises.
 
-    The exception may also be a signal handler's, which Python runs just as C returns.
+    `arguments` is usually the public function's ``locals()``. The exception may also be a signal
+    handler's, which Python runs just as C returns.
     """
     changes: list[Any] = []
     try:

@@ -1,11 +1,11 @@
 """One step of many samplers."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 from pysoftmax._boundary import all_or_nothing, native
 from pysoftmax._sampling.sampler import Sampler
-from pysoftmax._types import Allowed, Array, ArrayLike, Flag
+from pysoftmax._types import Allowed, Array, ArrayLike, Flag, No, Yes
 
 
 @overload
@@ -14,15 +14,11 @@ def sample_batch(
     logits: ArrayLike,
     *,
     allowed: Allowed = None,
-    return_logprob: Literal[False] = False,
+    return_logprob: No = False,
 ) -> Array: ...
 @overload
 def sample_batch(
-    samplers: Sequence[Sampler],
-    logits: ArrayLike,
-    *,
-    allowed: Allowed = None,
-    return_logprob: Literal[True],
+    samplers: Sequence[Sampler], logits: ArrayLike, *, allowed: Allowed = None, return_logprob: Yes
 ) -> tuple[Array, Array]: ...
 @overload
 def sample_batch(
@@ -60,10 +56,4 @@ def sample_batch(
     >>> ps.sample_batch(samplers, [[1, 2], [1, 2]])
     array([1, 0])
     """
-    return all_or_nothing(
-        native.sample_batch,
-        samplers=samplers,
-        logits=logits,
-        allowed=allowed,
-        return_logprob=return_logprob,
-    )
+    return all_or_nothing(native.sample_batch, locals())

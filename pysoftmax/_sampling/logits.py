@@ -91,7 +91,7 @@ def sample(
     array([2, 1])
     """
     changes: list[Any] = []
-    try:  # all_or_nothing would pack the arguments twice, which takes longer than a short row does.
+    try:  # all_or_nothing would pack the arguments, which takes longer than a short row does.
         return native.sample(
             logits=logits,
             temperature=temperature,

@@ -4,7 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pysoftmax._boundary.rules import id_vector, token_id, token_ids
 from pysoftmax._sampling.random import after_drawing, generator_of, is_shared
 from pysoftmax._sampling.settings import Settings, checked_arguments, describe, for_c, named_ids
 from pysoftmax._stored import ReadOnly, Stored
-from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, Real, Seed
+from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, No, Real, Seed, Yes
 
 
 class Sampler(Settings, Stored):
@@ -89,13 +89,13 @@ class Sampler(Settings, Stored):
         self._draw_from(rng)
 
     def _configure(self, arguments: dict[str, Any]) -> None:
-        native.sampler_configure(sampler=self, **for_c(arguments))
+        native.sampler_configure(self=self, **for_c(arguments))
         self._arguments = arguments
 
     def _draw_from(self, rng: Seed, lent: float | None = None) -> None:
         """A seed makes a stream of the sampler's own, whose first state is kept for pickling."""
         generator, shared = generator_of(rng), is_shared(rng)
-        native.sampler_use(sampler=self, generator=generator, shared=shared, lent=lent)
+        native.sampler_use(self=self, generator=generator, shared=shared, lent=lent)
         self._source: Any = generator if shared else generator.bit_generator.state
         if rng is None:
             _unseeded[id(self)] = self
@@ -113,7 +113,7 @@ class Sampler(Settings, Stored):
         >>> sampler.prompt
         (5, 7)
         """
-        return tuple(native.sampler_tokens(sampler=self, generated=False).tolist())
+        return tuple(native.sampler_tokens(self=self, generated=False).tolist())
 
     @ReadOnly
     def generated(self) -> tuple[int, ...]:
@@ -125,7 +125,7 @@ class Sampler(Settings, Stored):
         >>> sampler.sample([1.0, 3.0]), sampler.generated
         (1, (1,))
         """
-        return tuple(native.sampler_tokens(sampler=self, generated=True).tolist())
+        return tuple(native.sampler_tokens(self=self, generated=True).tolist())
 
     def reset(self, prompt: ArrayLike = ()) -> None:
         """Begin a new sequence. The random generator goes on.
@@ -142,7 +142,7 @@ class Sampler(Settings, Stored):
         >>> sampler.sample([4.0, 3.0])
         1
         """
-        all_or_nothing(native.sampler_reset, sampler=self, tokens=id_vector(prompt, "prompt"))
+        all_or_nothing(native.sampler_reset, {"self": self, "tokens": id_vector(prompt, "prompt")})
 
     @overload
     def sample(
@@ -151,7 +151,7 @@ class Sampler(Settings, Stored):
         *,
         allowed: Allowed = None,
         u: Real | None = None,
-        return_logprob: Literal[False] = False,
+        return_logprob: No = False,
     ) -> int: ...
     @overload
     def sample(
@@ -160,7 +160,7 @@ class Sampler(Settings, Stored):
         *,
         allowed: Allowed = None,
         u: Real | None = None,
-        return_logprob: Literal[True],
+        return_logprob: Yes,
     ) -> tuple[int, float]: ...
     @overload
     def sample(
@@ -196,14 +196,7 @@ class Sampler(Settings, Stored):
         >>> ps.Sampler().sample([1, 2, 3], u=0.2)
         1
         """
-        return all_or_nothing(
-            native.sampler_sample,
-            sampler=self,
-            logits=logits,
-            allowed=allowed,
-            u=u,
-            return_logprob=return_logprob,
-        )
+        return all_or_nothing(native.sampler_sample, locals())
 
     @overload
     def verify(
@@ -212,16 +205,11 @@ class Sampler(Settings, Stored):
         draft: ArrayLike,
         *,
         allowed: Allowed = None,
-        return_logprob: Literal[False] = False,
+        return_logprob: No = False,
     ) -> list[int]: ...
     @overload
     def verify(
-        self,
-        logits: ArrayLike,
-        draft: ArrayLike,
-        *,
-        allowed: Allowed = None,
-        return_logprob: Literal[True],
+        self, logits: ArrayLike, draft: ArrayLike, *, allowed: Allowed = None, return_logprob: Yes
     ) -> tuple[list[int], list[float]]: ...
     @overload
     def verify(
@@ -259,12 +247,7 @@ class Sampler(Settings, Stored):
         [1, 0]
         """
         return all_or_nothing(
-            native.sampler_verify,
-            sampler=self,
-            logits=logits,
-            draft=id_vector(draft, "draft"),
-            return_logprob=return_logprob,
-            allowed=allowed,
+            native.sampler_verify, locals() | {"draft": id_vector(draft, "draft")}
         )
 
     def fork(self, rng: Seed = None) -> "Sampler":
@@ -276,7 +259,7 @@ class Sampler(Settings, Stored):
         >>> sampler.sample([4.0, 3.0]), sampler.fork(rng=1).sample([4.0, 3.0])
         (0, 1)
         """
-        twin = self._twin(_core=native.sampler_copy(sampler=self))
+        twin = self._twin(_core=native.sampler_copy(self=self))
         twin._draw_from(rng)
         return twin
 
@@ -298,7 +281,7 @@ class Sampler(Settings, Stored):
         >>> ps.Sampler(logit_bias={0: -np.inf}).probs([1, 1, 1])
         array([0. , 0.5, 0.5])
         """
-        return native.sampler_probs(sampler=self, logits=logits, allowed=allowed)
+        return native.sampler_probs(self=self, logits=logits, allowed=allowed)
 
     def accept(self, token: Integer) -> None:
         """Add a token that was chosen elsewhere, as a generated one.
@@ -310,7 +293,7 @@ class Sampler(Settings, Stored):
         >>> sampler.sample([4.0, 3.0])
         1
         """
-        all_or_nothing(native.sampler_accept, sampler=self, tokens=token_id(token, "token"))
+        all_or_nothing(native.sampler_accept, {"self": self, "tokens": token_id(token, "token")})
 
     def rewind(self, n: Integer) -> None:
         """Forget the last `n` generated tokens. The random generator goes on.
@@ -323,7 +306,7 @@ class Sampler(Settings, Stored):
         >>> sampler.sample([4.0, 3.0])
         0
         """
-        if not all_or_nothing(native.sampler_rewind, sampler=self, n=n):
+        if not all_or_nothing(native.sampler_rewind, locals()):
             generated = len(self._save()["generated"])
             raise ValueError(f"n must be at most the {generated} tokens generated, not {n}")
 
@@ -338,8 +321,8 @@ class Sampler(Settings, Stored):
         return f"Sampler({describe(self._arguments)})"
 
     def _save(self) -> dict[str, Any]:
-        snapshot = native.sampler_copy(sampler=self)
-        tokens, mus, prompt_length, numbers_used, lent = native.sampler_state(sampler=snapshot)
+        snapshot = native.sampler_copy(self=self)
+        tokens, mus, prompt_length, numbers_used, lent = native.sampler_state(self=snapshot)
         if is_shared(self._source):
             random = {"generator": self._source, "lent": None if math.isnan(lent) else lent}
         else:
@@ -359,7 +342,7 @@ class Sampler(Settings, Stored):
         generated = np.array(token_ids(state["generated"], "its history"), np.int64)
         if (mus := state.get("mus")) is not None:
             mus = np.array(mus, float).reshape(generated.shape)
-        all_or_nothing(native.sampler_accept, sampler=self, tokens=generated, mus=mus)
+        all_or_nothing(native.sampler_accept, {"self": self, "tokens": generated, "mus": mus})
         self._load_source(state["random"])
 
     def _load_source(self, saved: dict[str, Any]) -> None:
@@ -373,7 +356,7 @@ class Sampler(Settings, Stored):
         if after_drawing(saved["pcg64"], -len(ahead)).random(len(ahead)).tolist() != ahead:
             raise ValueError(f"its numbers drawn ahead are not its generator's: {ahead}")
         generator = after_drawing(saved["pcg64"], -len(ahead))
-        native.sampler_use(sampler=self, generator=generator)
+        native.sampler_use(self=self, generator=generator)
         self._source = generator.bit_generator.state
         if not saved["seeded"]:
             _unseeded[id(self)] = self

@@ -81,14 +81,7 @@ def categorical(
     >>> ps.categorical([0.1, 0.6, 0.3], u=[0.08, 0.5, 0.85])
     array([0, 1, 2])
     """
-    return all_or_nothing(
-        native.categorical,
-        generator=generator_for(rng, u),
-        u=u,
-        weights=weights,
-        size=size,
-        replace=replace,
-    )
+    return all_or_nothing(native.categorical, locals() | {"generator": generator_for(rng, u)})
 
 
 def verify_draft(
@@ -127,10 +120,4 @@ def verify_draft(
     >>> ps.verify_draft([[0, 1, 0], [0, 0, 1], [1, 0, 0]], [1, 0])
     array([ 1,  2, -1])
     """
-    return all_or_nothing(
-        native.verify_draft,
-        generator=generator_for(rng),
-        target_probs=target_probs,
-        draft_tokens=draft_tokens,
-        draft_probs=draft_probs,
-    )
+    return all_or_nothing(native.verify_draft, locals() | {"generator": generator_for(rng)})

@@ -131,9 +131,7 @@ class CrossLayer(FullLayer):
 class SlidingLayer(FullLayer, cache_utils.DynamicSlidingWindowLayer):  # type: ignore[misc]
     stock = cache_utils.DynamicSlidingWindowLayer
     cumulative_length: int
-    recorded = (
-        0  # With `record_past`, the tokens since the last crop, which the next may take back.
-    )
+    recorded = 0  # with `record_past`, the tokens since the last crop, which the next may take back
 
     def held_tensors(self) -> tuple[Any, ...]:
         count = self.sliding_window - 1 + self.recorded

@@ -24,7 +24,7 @@ def log_probs(samplers: list[ps.Sampler], scores: Any) -> Any:
     result = scores.clone()
     for sampler, row in zip(samplers, result, strict=True):
         if not _is_decided(row):
-            row[:] = torch.from_numpy(native.sampler_probs(sampler=sampler, logits=row, log=True))
+            row[:] = torch.from_numpy(native.sampler_probs(self=sampler, logits=row, log=True))
     return result
 
 

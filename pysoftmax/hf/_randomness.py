@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_GENERATORS = np.random.Generator, np.random.BitGenerator, np.random.RandomState
+from pysoftmax._sampling.random import is_shared
 
 
 class Randomness:
@@ -18,7 +18,7 @@ class Randomness:
     def __init__(self, rng: Any) -> None:
         self._from_torch = rng is None
         self._rng: Any = rng
-        if not isinstance(rng, _GENERATORS):
+        if not is_shared(rng):
             # A seed is copied, since spawning would change the caller's SeedSequence.
             self._rng = np.random.default_rng(copy.deepcopy(rng))
         self._shared = self._from_torch or self._rng is rng
