@@ -159,6 +159,8 @@ enum {
     /* Rounding. A chunk of a long row stays in the cache between finding its maximum and its
      * exponentials. Shorter chunks lose more time to their sums across lanes. */
     CHUNK = 4096,
+    /* A row of up to this many chunks is largely still cached when its second pass begins. */
+    CACHED_CHUNKS = 512,
     /* A long chain of dependent steps fills the CPU's scheduler, so this many vectors take each
      * step together. */
     ABREAST = 4,
@@ -198,10 +200,10 @@ enum {
     /* Scaling a row of this many vectors repays the step that aligns them. */
     LEAST_ALIGNED_VECTORS = 32,
 
-    /* The list of the k best tokens has room for this many times k, and for LEAST_TOP_ROOM, so that
-     * it is seldom sorted. */
+    /* The list of the k best tokens has room for about this many times k. A longer one is sorted
+     * less often, but keeps a stale bar for longer. A short row is sorted whole. */
     TOP_ROOM_FACTOR = 4,
-    LEAST_TOP_ROOM = 128,
+    LEAST_THINNED_ROW = 256,
     /* Up to this many tokens, comparing all pairs is quicker than setting up ranges of value. */
     FEW_TOKENS = 48,
     /* The most ranges that the sort counts, which bounds the memory that it visits at random. */

@@ -94,10 +94,11 @@ static void write_log_chunk(const softmax_job *job, const strip *s, size_t chunk
                                 log_of_sum(&w->row_sums[row]), destination(job, s, row, chunk, w));
 }
 
-/* It goes backwards, to begin with what is still in the cache. */
+/* It goes backwards if much of the row is still in the cache. */
 void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
                   const softmax_workspace *w) {
-    for (size_t chunk = end; chunk-- > first;) {
+    for (size_t i = first; i < end; i++) {
+        size_t chunk = job->chunks <= CACHED_CHUNKS ? first + end - 1 - i : i;
         (is_softmax(job->op) ? write_softmax_chunk : write_log_chunk)(job, s, chunk, w);
         store_elements(job, s, chunk * CHUNK, chunk_length(job, chunk), w);
     }

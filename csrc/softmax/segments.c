@@ -20,7 +20,7 @@ typedef struct {
     char *starts[OPERANDS][SHORT_BATCH];
 } segment_batch;
 
-static char *start_of(const segment_job *s, operand which, size_t row, size_t segment) {
+TEMPLATE char *start_of(const segment_job *s, operand which, size_t row, size_t segment) {
     const softmax_job *job = s->job;
     size_t place = which < OUT || (which == OUT && job->result == EVERY_ELEMENT)
                        ? s->starts[segment]
@@ -108,29 +108,25 @@ static void add_segment(const segment_job *s, size_t row, size_t segment, segmen
 }
 
 /* `own` is the worker's copy of the job. This changes it, and perhaps the floating-point mode. */
-static void run_alone(const segment_job *s, softmax_job *own, size_t row, size_t segment,
-                      const softmax_workspace *w) {
-    strip one;
-    one.rows = one.runs = 1;
-    for (operand i = 0; i < OPERANDS; i++) {
-        ps_dtype dtype = own->arrays[i].dtype;
-        one.of[i] = (matrix){dtype ? start_of(s, i, row, segment) : NULL, dtype, 0,
-                             own->elements.run_strides[i], NULL};
-    }
+static void run_alone(const segment_job *s, softmax_job *own, strip *one, size_t row,
+                      size_t segment, const softmax_workspace *w) {
+    EACH(i, OPERANDS)
+        if (one->of[i].dtype)
+            one->of[i].data = start_of(s, (operand)i, row, segment);
     if (s->segments > 1) {
         own->elements.count = own->elements.run = s->starts[segment + 1] - s->starts[segment];
         own->chunks = ceil_div(own->elements.count, CHUNK);
     }
-    if (one.of[TEMPERATURES].dtype) {
+    if (one->of[TEMPERATURES].dtype) {
         const real_kernels *before = own->kernels;
-        set_temperature(own, read_real(one.of[TEMPERATURES].dtype, one.of[TEMPERATURES].data));
+        set_temperature(own, read_real(one->of[TEMPERATURES].dtype, one->of[TEMPERATURES].data));
         own->temperature = make_temperature(own->temperature.value);
         if (own->kernels != before) {
             find_direct_operands(own);
             fp_mode_enter(mode_of(own));
         }
     }
-    run_strip(own, &one, w);
+    run_strip(own, one, w);
 }
 
 static char *lay_out_columns(const softmax_job *job, arena *a) {
@@ -144,6 +140,10 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
     softmax_job own = *job;
     softmax_workspace w = lay_out_workspace(job, &scratch);
     char *columns = lay_out_columns(job, &scratch);
+    strip one;
+    one.rows = one.runs = 1;
+    for (operand i = 0; i < OPERANDS; i++)
+        one.of[i] = (matrix){NULL, own.arrays[i].dtype, 0, own.elements.run_strides[i], NULL};
     segment_batch short_ones, medium_ones;
     short_ones.count = short_ones.longest = medium_ones.count = medium_ones.longest = 0;
     bool alone = has_second(job) || job->arrays[TEMPERATURES].dtype;
@@ -159,7 +159,7 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
         else if (length <= longest_medium_row(job->kernels->dtype) && !alone && flies_in_place(job))
             add_segment(s, row, segment, &medium_ones);
         else
-            run_alone(s, &own, row, segment, &w);
+            run_alone(s, &own, &one, row, segment, &w);
         if (short_ones.count == SHORT_BATCH || (short_ones.count && item + 1 == end))
             run_lanes(job, &short_ones, columns, &w);
         if (medium_ones.count == SHORT_BATCH || (medium_ones.count && item + 1 == end))

@@ -17,9 +17,9 @@ static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
 
 static top_workspace lay_out(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1);
-    size_t room = max_size(TOP_ROOM_FACTOR * k, LEAST_TOP_ROOM), n = job->elements.count;
+    size_t room = TOP_ROOM_FACTOR * k - 2, n = job->elements.count;
     /* A row that is not much longer than the list is taken whole, and sorted once. */
-    top_workspace w = {.room = n <= 2 * room ? n : room};
+    top_workspace w = {.room = n <= max_size(2 * room, LEAST_THINNED_ROW) ? n : room};
     w.list.logits = take_numbers(job, w.room, a);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
     w.sort.spare.logits = take_numbers(job, w.room, a);
