@@ -46,6 +46,9 @@ enum {
     BYTES_TOGETHER = 8 << 10,
     /* Prefill fetches the next tile only for so few rows. With more, the tile's work hides it. */
     MOST_ROWS_FETCHING = 64,
+    /* Up to these, prefill reads K and V where they lie, and beyond them packs each tile. */
+    MOST_ROWS_IN_PLACE = 128,
+    MOST_STRIDED_KEYS = 48,
     /* With fewer rows, reading K and V for a bound takes as long as attending to them. */
     ROWS_FOR_BOUND = 8,
     /* attention_weights holds this many whole rows of scores at a time. */

@@ -181,11 +181,17 @@ def test_heads_that_share_pages_keep_their_own_masks(rng, heads, page, by_token)
 
 
 @linux_only
-@given(seeded_rngs, st.integers(4, 32), st.integers(1, 40), st.integers(1, 40), st.booleans())
-def test_small_heads_are_not_read_past_their_end(rng, queries, keys, dim, causal):
-    q, k, v = (before_unreadable_page(normal(rng, 3, n, dim)) for n in (queries, keys, keys))
-    expected = reference.attention(q, k, v, causal=causal)[0]
-    assert_allclose(ps.attention(q, k, v, causal=causal), expected, rtol=0, atol=3e-6)
+@given(seeded_rngs, st.integers(4, 140), st.integers(1, 60), st.integers(1, 40), st.booleans())
+def test_small_heads_are_not_read_past_their_end(rng, queries, keys, dim, by_token):
+    q, k, v = (
+        before_unreadable_page(normal(rng, n, 3, dim)).swapaxes(0, 1)
+        if by_token
+        else before_unreadable_page(normal(rng, 3, n, dim))
+        for n in (queries, keys, keys)
+    )
+    for options in ({}, {"causal": True}, {"window": (int(rng.integers(keys)), None)}):
+        expected = reference.attention(q, k, v, **options)[0]
+        assert_allclose(ps.attention(q, k, v, **options), expected, rtol=0, atol=3e-6)
 
 
 def test_alibi_for_each_sequence_and_flash_attns_empty_parts(rng):

@@ -46,13 +46,21 @@ static bool is_dense(const kv_rows *r, size_t dim) {
            r->rows.row_stride == (ptrdiff_t)dim * size;
 }
 
-/* Packing pays only if several blocks share it. The kernel may read a little past the tile's keys
- * or a row's values, up to a multiple of TILE_OVERSHOOT, which later keys must cover. */
+/* Packing pays if many rows share it, or if many strided keys would crowd a few sets of the cache.
+ */
+static bool can_stay_in_place(const panel *p, const kv_rows *r, size_t dim, size_t keys) {
+    if (p->rows > MOST_ROWS_IN_PLACE || !dim || r->pages.dtype || !is_c_array(&r->rows, 0, PS_F32))
+        return false;
+    return is_dense(r, dim) || (keys <= MOST_STRIDED_KEYS && dim % TILE_OVERSHOOT == 0 &&
+                                r->rows.row_stride > 0 && r->rows.row_stride % sizeof(float) == 0);
+}
+
+/* The kernel reads a block's keys and a row's values in steps of TILE_OVERSHOOT. If it `overshoots`
+ * their end, later keys must cover that. */
 static matrix prefill_rows(const panel *p, const kv_rows *r, size_t dim, size_t origin,
-                           size_t first, size_t end) {
-    size_t beyond = (r == &p->k ? end - first : dim) % TILE_OVERSHOOT ? TILE_OVERSHOOT : 0;
-    bool in_place = p->rows <= p->plan->block_rows && is_dense(r, dim) && dim &&
-                    end + beyond <= p->plan->keys && is_c_array(&r->rows, 0, PS_F32);
+                           size_t first, size_t end, bool overshoots) {
+    bool in_place = can_stay_in_place(p, r, dim, end - first) &&
+                    (!overshoots || end + TILE_OVERSHOOT <= p->plan->keys);
     return in_place ? submatrix(&r->rows, origin, 0) : pack_tile(p, r, origin, first, end);
 }
 
@@ -69,9 +77,11 @@ static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, 
     (void)count;
     size_t key_dim = p->job->source->key_dim, value_dim = p->job->source->value_dim;
     bool hides = hides_keys(p, first, end);
-    key_tile tile = {.keys = prefill_rows(p, &p->k, key_dim, origin, first, end),
+    bool uneven_keys = (end - first) % TILE_OVERSHOOT || (hides && p->rows > p->plan->block_rows);
+    key_tile tile = {.keys = prefill_rows(p, &p->k, key_dim, origin, first, end, uneven_keys),
                      .values = hides ? pack_tile(p, &p->v, origin, first, end)
-                                     : prefill_rows(p, &p->v, value_dim, origin, first, end),
+                                     : prefill_rows(p, &p->v, value_dim, origin, first, end,
+                                                    value_dim % TILE_OVERSHOOT),
                      .first = first - origin,
                      .end = end - origin,
                      .next_keys = next_rows(p, &p->k, key_dim, end),
