@@ -1,3 +1,4 @@
+import logging
 from collections import Counter
 
 import hypothesis
@@ -74,3 +75,22 @@ def isa(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def calls():
+    from tiny_models import counted_calls  # which needs torch
+
+    with counted_calls() as counts:
+        yield counts
+
+
+@pytest.fixture
+def logged():
+    """The plug-in's log lines, also those that it has given before."""
+    lines, logger, handler = [], logging.getLogger("transformers.pysoftmax"), logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.warning_once.cache_clear()
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)

@@ -16,7 +16,7 @@ tokenizers = pytest.importorskip("tokenizers")
 hf = pytest.importorskip("pysoftmax.hf")
 hf.register()
 
-from tiny_models import WHISPER_TOKENS, batch, recordings, tiny, whisper  # noqa: E402
+from tiny_models import WHISPER_TOKENS, as_custom_generate, batch, recordings, tiny, tokens, whisper  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WITH_SCORES = {"output_scores": True, "return_dict_in_generate": True}
@@ -80,10 +80,6 @@ def problem(name, rng):
     if "exponential_decay_length_penalty" in options:
         options["eos_token_id"] = 9
     return tiny(name), options | {"max_new_tokens": 8}
-
-
-def tokens(result):
-    return (result if isinstance(result, torch.Tensor) else result["sequences"]).tolist()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -247,10 +243,6 @@ def test_stopping_padding_and_the_callers_processors(model):
     assert torch.equal(hf.generate(model, **options), expected)
 
 
-def as_custom_generate(model, *args, **options):
-    return model.generate(*args, custom_generate=hf.generate, **options)
-
-
 def as_a_partial(model, *args, rng=None, **options):
     return model.generate(*args, custom_generate=functools.partial(hf.generate, rng=rng), **options)
 
@@ -368,128 +360,6 @@ def test_min_tokens_holds_back_the_models_end_token(model, route):
     expected = model.generate(**options, min_new_tokens=4)
     assert model.generate(**options).shape[1] == 6 < expected.shape[1]
     assert torch.equal(route(model, **options, min_tokens=4), expected)
-
-
-SAMPLING = {"do_sample": True, "num_return_sequences": 3, "max_new_tokens": 6}
-
-
-def drawing(model, way, rng):
-    """A function that generates three copies. Its processor, if it has one, is reused."""
-    if way == "processor":
-        processor = hf.SamplerProcessor(rng=rng)
-        return lambda: tokens(model.generate(**batch(5), **SAMPLING, logits_processor=[processor]))
-    route = hf.generate if way == "generate" else as_custom_generate
-    return lambda: tokens(route(model, **batch(5), **SAMPLING, rng=rng))
-
-
-@pytest.mark.parametrize("way", ["generate", "custom_generate", "processor"])
-@pytest.mark.parametrize("seed", [transformers.set_seed, torch.manual_seed])
-def test_torchs_seed_repeats_a_text(model, way, seed):
-    generate = drawing(model, way, None)
-    seed(0)
-    first, second = generate(), generate()
-    seed(0)
-    assert generate() == first != second
-    assert len(set(map(tuple, first))) == 3
-    seed(1)
-    assert generate() != first
-
-
-def test_draws_from_torchs_generator_follow_the_distribution():
-    torch.manual_seed(0)
-    p, processor = torch.tensor([0.2, 0.3, 0.5]), hf.SamplerProcessor()
-    ids, scores = torch.zeros(20, 1, dtype=torch.long), p.log().expand(20, 3)
-    drawn = torch.cat([processor(ids, scores).argmax(-1) for _ in range(200)])
-    torch.testing.assert_close(drawn.bincount() / 4000, p, atol=0.032, rtol=0)  # four sigma
-
-
-@pytest.mark.parametrize("options", [{"dry_multiplier": 0.5}, {"do_sample": True, "rng": 0}])
-def test_torchs_generator_is_otherwise_left_alone(model, options):
-    before = torch.get_rng_state()
-    hf.generate(model, **batch(3), max_new_tokens=2, **options)
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-@pytest.mark.parametrize("way", ["generate", "processor"])
-@pytest.mark.parametrize("wrap", [lambda bits: bits, np.random.Generator, np.random.RandomState])
-def test_a_generators_state_decides_every_row(model, way, wrap):
-    bits = np.random.PCG64(0).jumped()
-    start, generate = bits.state, drawing(model, way, wrap(bits))
-    first = generate()
-    assert len(set(map(tuple, first))) == 3
-    assert generate() != first
-    bits.state = start
-    assert generate() == first
-    assert drawing(model, way, wrap(np.random.PCG64(0).jumped()))() == first
-
-
-def test_a_seed_gives_each_row_a_spawned_stream(model):
-    result = hf.generate(model, **batch(5), **SAMPLING, **WITH_SCORES, rng=7)
-    streams = [np.random.default_rng(7), *np.random.default_rng(7).spawn(2)]
-    for row, stream in enumerate(streams):
-        expected = [ps.categorical(step[row].exp(), u=stream.random()) for step in result.scores]
-        assert result.sequences[row, 5:].tolist() == expected
-    generate = drawing(model, "generate", np.random.SeedSequence(7))
-    assert generate() == generate() == tokens(result)
-
-
-def test_the_processor_does_not_count_padding(model):
-    def favour_padding(ids, scores):
-        return scores.index_fill(1, torch.tensor([0]), 30)
-
-    options = batch(7, 2) | {"max_new_tokens": 3}
-    stages = [favour_padding, hf.SamplerProcessor(temperature=0, no_repeat_ngram_size=1)]
-    new = model.generate(**options, logits_processor=stages)[:, 7:]
-    assert (new == 0).tolist() == [[True, False, False]] * 2
-
-
-def test_the_processor_refuses_what_it_cannot_follow():
-    ids, scores = torch.tensor([[1, 2]]), torch.zeros(1, 9)
-    with pytest.raises(ValueError, match="stop_ids"):
-        hf.SamplerProcessor(min_tokens=2)(ids, scores)
-    for wrong in ((ids[0], scores), (ids, scores[None]), (ids, scores.expand(2, 9))):
-        with pytest.raises(ValueError, match="must be \\(batch, length"):
-            hf.SamplerProcessor()(*wrong)
-    with pytest.raises(TypeError, match="rng"):
-        hf.SamplerProcessor(rng=torch.Generator())
-
-
-def counted(processor, *rows):
-    """With these scores, a greedy sampler takes the lowest id that it has not generated."""
-    scores = -torch.arange(9.0).expand(len(rows), -1)
-    picked = processor(torch.tensor(rows), scores)
-    assert (picked.isfinite().sum(-1) == 1).all()
-    return picked.argmax(-1).tolist()
-
-
-def test_the_processor_follows_the_ids_that_it_is_given():
-    processor = hf.SamplerProcessor(temperature=0, presence_penalty=50)
-    assert counted(processor, [0, -200], [1, 700], [2, 2]) == [0, 0, 0]
-    assert counted(processor, [0, -200, 0], [1, 700, 5], [2, 2, 0]) == [1, 0, 1]
-    assert counted(processor, [2, 2, 0, 1], [1, 700, 5, 0]) == [2, 1]  # a row has finished
-    assert counted(processor, [2, 2, 0, 1, 2], [2, 2, 0, 1, 3]) == [3, 2]  # two beams of one
-    assert counted(processor, [2, 2, 1]) == [0]  # a rejected draft
-    assert counted(processor, [2, 2]) == [0]  # the same prompt again
-    assert counted(processor, [2, 2, 0, 1, 2, 3]) == [0]  # a new, longer prompt
-
-
-def test_the_processor_equals_generate_and_survives_drafts(model):
-    inputs = {"input_ids": torch.tensor([[3, 4, 5, 3, 4, 5, 3]]), "max_new_tokens": 25}
-    own = {"frequency_penalty": -0.3, "dry_multiplier": 0.1}
-    expected = hf.generate(model, **inputs, **own)
-    processors = [hf.SamplerProcessor(temperature=0, **own)]
-    for extra in ({}, {"assistant_model": tiny("llama", num_hidden_layers=1)}, {}):
-        assert torch.equal(model.generate(**inputs, **extra, logits_processor=processors), expected)
-
-
-@pytest.mark.models
-def test_the_processor_in_a_pipeline():
-    pipe = transformers.pipeline("text-generation", "distilbert/distilgpt2", max_new_tokens=12)
-    texts = [
-        pipe("Once upon a time", logits_processor=[hf.SamplerProcessor(rng=seed, top_p=0.9)])
-        for seed in (0, 0, 1)
-    ]
-    assert texts[0] == texts[1] != texts[2]
 
 
 @pytest.mark.models

@@ -1,6 +1,7 @@
 """Small random models for the plug-in's tests."""
 
 import contextlib
+import copy
 import inspect
 from collections import Counter
 from unittest import mock
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 
+from pysoftmax import hf
 from pysoftmax._boundary import native
 
 # What the installed transformers calls the argument.
@@ -18,6 +20,7 @@ CACHE = next(
     if name in inspect.signature(transformers.LlamaModel.forward).parameters
 )
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+CLOSE, EXACT = {"atol": 1e-4, "rtol": 1e-4}, {"atol": 0, "rtol": 0}
 SMALL = {
     "vocab_size": 97,
     "hidden_size": 32,
@@ -111,3 +114,20 @@ def recordings(*frames):
     features = np.random.default_rng(0).standard_normal((len(frames), 8, max(frames)), np.float32)
     mask = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
     return {"input_features": torch.asarray(features), "attention_mask": mask.long()}
+
+
+def twins(stock, precision="float32"):
+    return stock, hf.accelerate(copy.deepcopy(stock), precision)
+
+
+def default(name, **changes):
+    """With the attention that transformers chooses. SDPA has no softcap."""
+    return tiny(name, "eager" if name == "gemma2" else None, **changes)
+
+
+def tokens(result):
+    return (result if isinstance(result, torch.Tensor) else result["sequences"]).tolist()
+
+
+def as_custom_generate(model, *args, **options):
+    return model.generate(*args, custom_generate=hf.generate, **options)

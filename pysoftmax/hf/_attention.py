@@ -78,6 +78,8 @@ def _attend(
         sinks, softcap = getattr(module, "sinks", None), None
     if reason := _unsupported_option(stock, sinks, softcap, kwargs):
         return reason
+    if stock == "eager" and mask is not None and mask.dtype == torch.bool:
+        return "a boolean mask, which eager attention adds as 0 and 1"
     causal = stock == "sdpa" and mask is None and q.shape[2] > 1 and _is_causal(module, kwargs)
     if (bias := kwargs.get("position_bias")) is not None:
         mask = _with_bias(mask, bias)

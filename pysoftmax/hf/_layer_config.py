@@ -26,6 +26,11 @@ class LayerConfig:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return LayerConfig, (), {"model_config": self.model_config, "_our_names": self._our_names}
 
+    def __eq__(self, other: Any) -> Any:
+        return self.model_config == (
+            other.model_config if isinstance(other, LayerConfig) else other
+        )
+
     @property
     def _attn_implementation(self) -> Any:
         stock = self.model_config._attn_implementation
@@ -43,7 +48,9 @@ class LayerConfig:
 
 @functools.cache
 def _subclass(kind: type, *names: tuple[str, str]) -> Any:
-    return type(kind.__name__, (LayerConfig, kind), {"__slots__": (), "_our_names": dict(names)})
+    # transformers makes each subclass a dataclass, which would get an __eq__ of its own.
+    members = {"__slots__": (), "_our_names": dict(names), "__eq__": LayerConfig.__eq__}
+    return type(kind.__name__, (LayerConfig, kind), members)
 
 
 def config_for(layer: Any, precision: str | None) -> Any:
