@@ -43,8 +43,8 @@ static size_t list_real_keys(const panel *p, size_t first, size_t end, size_t *k
         bool shown = !mask->dtype;
         for (int probe = 0; probe < 2 && !shown; probe++) {
             int64_t query = probe ? last_query : clamp((int64_t)key - offset, 0, last_query);
-            row_view row = {top + query * axis_stride(mask, -2), mask->dtype,
-                            axis_stride(mask, -1)};
+            row_view row = {top + query * axis_stride(mask, -2), mask->dtype, axis_stride(mask, -1),
+                            end};
             shown = mask_value(&row, key) > FAINT;
         }
         keys[count] = key;

@@ -71,5 +71,6 @@ matrix pack_tile(const panel *p, const kv_rows *source, size_t origin, size_t fi
     size_t pitch = are_keys ? p->job->key_pitch : p->job->value_pitch;
     float *buffer = are_keys ? p->buffers.packed_keys : p->buffers.packed_values;
     read_tokens(p, source, first, end - first, dim, buffer + (first - origin) * pitch, pitch);
-    return (matrix){(char *)buffer, PS_F32, (ptrdiff_t)(pitch * sizeof(float)), sizeof(float)};
+    return (matrix){(char *)buffer, PS_F32, (ptrdiff_t)(pitch * sizeof(float)), sizeof(float),
+                    NULL};
 }

@@ -17,14 +17,14 @@ TEMPLATE real sum_by_halves(vec a) {
     real lanes[LANES];
 #ifdef PS_DOUBLE
     vstore(lanes, a);
-    UNROLL
-    for (int half = LANES / 2; half; half /= 2)
-        EACH(i, half)
-            lanes[i] += lanes[i + half];
+    EACH(stage, 3)
+        EACH(i, LANES / 2)
+            if (i < LANES / 2 >> stage)
+                lanes[i] += lanes[i + (LANES / 2 >> stage)];
 #else
-    UNROLL
-    for (int half = LANES / 2; half; half /= 2)
-        a = vadd(a, vswap_lanes(a, half));
+    EACH(stage, 4)
+        if (LANES / 2 >> stage)
+            a = vadd(a, vswap_lanes(a, LANES / 2 >> stage));
     vstore(lanes, a);
 #endif
     return lanes[0];
