@@ -203,10 +203,11 @@ enum {
     /* Scaling a row of this many vectors repays the step that aligns them. */
     LEAST_ALIGNED_VECTORS = 32,
 
-    /* The list of the k best tokens has room for about this many times k. A longer one is sorted
-     * less often, but keeps a stale bar for longer. A short row is sorted whole. */
+    /* The list of the k best tokens has room for this many times k, and for LEAST_TOP_ROOM, so that
+     * it is seldom sorted. For the smallest k, inserting each token in its place is quicker. */
     TOP_ROOM_FACTOR = 4,
-    LEAST_THINNED_ROW = 256,
+    LEAST_TOP_ROOM = 128,
+    MOST_INSERTED = 8,
     /* Up to this many tokens, comparing all pairs is quicker than setting up ranges of value. */
     FEW_TOKENS = 48,
     /* The most ranges that the sort counts, which bounds the memory that it visits at random. */

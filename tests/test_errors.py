@@ -263,3 +263,27 @@ def test_samplers_are_untouched_after_an_error(make_rng):
     with pytest.raises(ValueError, match="row 1"):
         ps.sample_batch(samplers, [[0, 0, 0], [0, np.nan, 0]])
     assert pickle.dumps(samplers) == before
+
+
+STEPS = ones(1, 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (ps.attention_weights, (STEPS, STEPS)),
+        (ps.KVCache().attend, (STEPS, STEPS, STEPS)),
+        (ps.attend_batch, ([ps.KVCache()], *[STEPS[None]] * 3)),
+        (ps.Sampler().sample, (X[0],)),
+        (ps.Sampler().verify, (X, [0])),
+        (ps.sample_batch, ([ps.Sampler()], X[:1])),
+        (ps.categorical, (X,)),
+        (ps.verify_draft, (X, [0])),
+    ],
+)
+def test_c_reads_every_parameter_that_python_hands_it(function, arguments):
+    """C finds them by name, and would take one that it does not know for absent."""
+    function(*arguments)
+    for name in list(inspect.signature(function).parameters)[len(arguments) :]:
+        with pytest.raises((TypeError, ValueError), match=name):
+            function(*arguments, **{name: "nonsense"})

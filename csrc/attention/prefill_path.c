@@ -6,9 +6,9 @@
 
 /* Compares the two float paths' times for one head, counted in multiplications of one lane.
  *
- * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it packs
- * each tile. Decode works on whole vectors along the head, and adds up the lanes of each score and,
- * for each tile, those of each row's softmax. */
+ * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it fetches
+ * or packs each tile. Decode works on whole vectors along the head, and adds up the lanes of each
+ * score and, for each tile, those of each row's softmax. */
 static bool prefill_is_faster(const attention_job *job, const sequence_plan *plan) {
     size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
     size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;

@@ -1,5 +1,5 @@
 /* The functions of pysoftmax._boundary.native. Each checks the arguments of the public function
- * whose name it shares, and calls the C API. */
+ * whose name it shares, and calls the core. It finds them by their names in Python. */
 #pragma once
 
 #include "python/results.h"

@@ -1,4 +1,4 @@
-/* Vectors in plain C, for any CPU. This header also defines what each operation means.
+/* Vectors without intrinsics, for any CPU. This header also defines what each operation means.
  *
  * `real` is double if PS_DOUBLE is defined, else float. Loads and stores need no alignment. */
 #ifdef PS_DOUBLE

@@ -17,9 +17,10 @@ static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
 
 static top_workspace lay_out(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1);
-    size_t room = TOP_ROOM_FACTOR * k - 2, n = job->elements.count;
-    /* A row that is not much longer than the list is taken whole, and sorted once. */
-    top_workspace w = {.room = n <= max_size(2 * room, LEAST_THINNED_ROW) ? n : room};
+    size_t room = k <= MOST_INSERTED ? k : max_size(TOP_ROOM_FACTOR * k, LEAST_TOP_ROOM);
+    /* A row that is not much longer than a list is taken whole, and sorted once. */
+    size_t n = job->elements.count;
+    top_workspace w = {.room = n <= 2 * max_size(room, LEAST_TOP_ROOM) ? n : room};
     w.list.logits = take_numbers(job, w.room, a);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
     w.sort.spare.logits = take_numbers(job, w.room, a);
@@ -89,6 +90,16 @@ TEMPLATE double sort_list(ps_dtype dtype, const softmax_job *job, top_workspace 
     return number_at(dtype, top->list.logits, k - 1);
 }
 
+/* Lets a token take the place of the last in a sorted list of k. Returns the new last logit. */
+TEMPLATE double insert(ps_dtype dtype, token_list list, size_t k, double logit, int64_t id) {
+    size_t place = k - 1;
+    for (; place && number_at(dtype, list.logits, place - 1) < logit; place--)
+        put_token(dtype, list, place, number_at(dtype, list.logits, place - 1),
+                  list.ids[place - 1]);
+    put_token(dtype, list, place, logit, id);
+    return number_at(dtype, list.logits, k - 1);
+}
+
 /* Copies n tokens, from id `first` on, to the same places in the list. Compilers vectorise it. */
 TEMPLATE void take_all(ps_dtype dtype, token_list list, const char *logits, size_t first,
                        size_t n) {
@@ -114,7 +125,8 @@ TEMPLATE const char *load_chunk(ps_dtype dtype, const softmax_job *job, const st
     return w->values;
 }
 
-/* Leaves the row's k best at the start of the list, in order. */
+/* Leaves the row's k best at the start of the list, in order. A list with no spare room is kept
+ * sorted. Any other takes tokens as they come, and is sorted when it is full. */
 TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, size_t row,
                         size_t k, const softmax_workspace *w, top_workspace *top) {
     size_t count = 0, room = top->room;
@@ -131,15 +143,19 @@ TEMPLATE void find_best(ps_dtype dtype, const softmax_job *job, const strip *s, 
         }
         for (; i < n; i++) {
             /* A full list is cut back to its k best. The last of those is the bar to beat. */
-            if (count == room) {
+            if (room > k ? count == room : first + i == k) {
                 bar = sort_list(dtype, job, top, count, k);
                 count = k;
             }
             if (!(number_at(dtype, logits, i) > bar))
                 i += job->kernels->find_above(logits + i * (size_t)dtype_size(dtype), n - i, bar);
-            if (i < n)
-                put_token(dtype, top->list, count++, comparable(number_at(dtype, logits, i)),
-                          (int64_t)(first + i));
+            if (i == n)
+                break;
+            double logit = comparable(number_at(dtype, logits, i));
+            if (room > k)
+                put_token(dtype, top->list, count++, logit, (int64_t)(first + i));
+            else
+                bar = insert(dtype, top->list, k, logit, (int64_t)(first + i));
         }
     }
     sort_list(dtype, job, top, count, k);
