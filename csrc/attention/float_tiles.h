@@ -23,7 +23,7 @@ static inline bool hides_keys(const panel *p, size_t first, size_t end) {
 }
 
 /* tiles.c */
-void locate_tile(const panel *p, size_t origin, size_t first, size_t end, key_tile *tile);
+void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile);
 /* Copies up to a page's worth of rows of K or V as floats, wherever they lie. */
 void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
                  float *to, size_t pitch);

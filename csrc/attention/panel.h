@@ -80,7 +80,8 @@ typedef struct {
     size_t resume; /* no row sees a key between the tile at hand and this */
     score_bound bound;
     key_gap gap;
-    bool by_columns; /* whether column_changes is filled in */
+    bool by_columns;      /* whether column_changes is filled in */
+    bool offsets_regular; /* whether the offsets are those of any whole tile */
 
     query_row *row;
     joint_span *block_spans;

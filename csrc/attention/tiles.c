@@ -37,14 +37,19 @@ static matrix at_offsets(const kv_rows *r, size_t origin, const ptrdiff_t *offse
     return (matrix){start, r->rows.dtype, 0, r->rows.column_stride, offsets};
 }
 
-void locate_tile(const panel *p, size_t origin, size_t first, size_t end, key_tile *tile) {
+void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile) {
     const kv_rows *k = &p->k, *v = &p->v;
     bool alike = v->rows.row_stride == k->rows.row_stride && v->page_stride == k->page_stride &&
                  v->head_stride == k->head_stride;
     ptrdiff_t *of_keys = p->key_offsets, *of_values = alike ? of_keys : p->value_offsets;
-    list_rows(p, k, origin, first, end, of_keys);
-    if (!alike && v->rows.dtype)
-        list_rows(p, v, origin, first, end, of_values);
+    /* Without pages, whole tiles differ only in where they start. */
+    bool regular = !k->pages.dtype && end - first == KEY_TILE && end + LOOKAHEAD <= p->reach.end;
+    if (!(regular && p->offsets_regular)) {
+        list_rows(p, k, origin, first, end, of_keys);
+        if (!alike && v->rows.dtype)
+            list_rows(p, v, origin, first, end, of_values);
+    }
+    p->offsets_regular = regular;
     tile->keys = at_offsets(k, origin, of_keys);
     tile->values = at_offsets(v, origin, of_values);
     tile->first = first - origin;

@@ -93,6 +93,7 @@ void find_reach(panel *p, key_stretch stretch) {
 
 void start_viewing(panel *p) {
     p->span = p->reach;
+    p->offsets_regular = false;
     if (p->mask.dtype)
         prepare_mask(p);
 }
