@@ -204,7 +204,7 @@ enum {
     LEAST_ALIGNED_VECTORS = 32,
 
     /* The list of the k best tokens has room for this many times k, and for LEAST_TOP_ROOM, so that
-     * it is seldom sorted. For the smallest k, inserting each token in its place is quicker. */
+     * it is seldom sorted. In the shortest lists, inserting each token in its place is quicker. */
     TOP_ROOM_FACTOR = 4,
     LEAST_TOP_ROOM = 128,
     MOST_INSERTED = 8,

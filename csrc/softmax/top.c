@@ -18,9 +18,9 @@ static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
 static top_workspace lay_out(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1);
     size_t room = k <= MOST_INSERTED ? k : max_size(TOP_ROOM_FACTOR * k, LEAST_TOP_ROOM);
-    /* A row that is not much longer than a list is taken whole, and sorted once. */
+    /* A row not much longer than a list is taken whole and sorted once. One best needs no sort. */
     size_t n = job->elements.count;
-    top_workspace w = {.room = n <= 2 * max_size(room, LEAST_TOP_ROOM) ? n : room};
+    top_workspace w = {.room = k > 1 && n <= 2 * max_size(room, LEAST_TOP_ROOM) ? n : room};
     w.list.logits = take_numbers(job, w.room, a);
     w.list.ids = arena_take(a, w.room, sizeof(int64_t));
     w.sort.spare.logits = take_numbers(job, w.room, a);
@@ -81,15 +81,6 @@ TEMPLATE void radix_sort(ps_dtype dtype, top_workspace *top, size_t count) {
     }
 }
 
-/* Puts the k best of the list first, in order, and returns the last one's logit. The kernel's sort
- * is quicker, but declines crowded logits. Both keep ties in the order of their ids. */
-TEMPLATE double sort_list(ps_dtype dtype, const softmax_job *job, top_workspace *top, size_t count,
-                          size_t k) {
-    if (!job->kernels->sort_best(top->list, count, k, &top->sort))
-        radix_sort(dtype, top, count);
-    return number_at(dtype, top->list.logits, k - 1);
-}
-
 /* Lets a token take the place of the last in a sorted list of k. Returns the new last logit. */
 TEMPLATE double insert(ps_dtype dtype, token_list list, size_t k, double logit, int64_t id) {
     size_t place = k - 1;
@@ -98,6 +89,25 @@ TEMPLATE double insert(ps_dtype dtype, token_list list, size_t k, double logit, 
                   list.ids[place - 1]);
     put_token(dtype, list, place, logit, id);
     return number_at(dtype, list.logits, k - 1);
+}
+
+TEMPLATE void insertion_sort(ps_dtype dtype, token_list list, size_t count, size_t k) {
+    for (size_t i = 1; i < count; i++) {
+        double logit = number_at(dtype, list.logits, i);
+        if (i < k || logit > number_at(dtype, list.logits, k - 1))
+            insert(dtype, list, min_size(i + 1, k), logit, list.ids[i]);
+    }
+}
+
+/* Puts the k best of the list first, in order, and returns the last one's logit. The kernel's sort
+ * is quickest for all but a few tokens, and declines crowded logits. Ties stay in order of id. */
+TEMPLATE double sort_list(ps_dtype dtype, const softmax_job *job, top_workspace *top, size_t count,
+                          size_t k) {
+    if (count < MOST_INSERTED)
+        insertion_sort(dtype, top->list, count, k);
+    else if (!job->kernels->sort_best(top->list, count, k, &top->sort))
+        radix_sort(dtype, top, count);
+    return number_at(dtype, top->list.logits, k - 1);
 }
 
 /* Copies n tokens, from id `first` on, to the same places in the list. Compilers vectorise it. */
