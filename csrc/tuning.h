@@ -200,6 +200,9 @@ enum {
     MEDIUM_AHEAD_BYTES = 2 << 10,
     ROWS_AHEAD = 24,
     MOST_FETCHED_ROW_BYTES = 1024,
+    /* Medium rows are first fetched into the L2 cache from this far. Without that, rows of 1,024 or
+     * more that came from memory took up to 1.5 times as long on a Zen 4. */
+    MEDIUM_FAR_AHEAD_BYTES = 16 << 10,
     /* Scaling a row of this many vectors repays the step that aligns them. */
     LEAST_ALIGNED_VECTORS = 32,
 

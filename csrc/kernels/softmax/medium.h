@@ -39,10 +39,33 @@ typedef enum {
     STREAMING = 16
 } row_steps;
 
+/* What to fetch: the input into the L2 cache and then into the L1, and the results' lines. */
+typedef struct {
+    uintptr_t x_to_l2, x, to;
+} lookahead;
+
+/* The distance to what is used about `bytes` later, which skips the gaps between a slice's rows. */
+TEMPLATE uintptr_t distance_ahead(const matrix *m, size_t row_bytes, size_t bytes) {
+    bool has_gaps = !m->row_offsets && m->row_stride && (size_t)m->row_stride != row_bytes;
+    return has_gaps && row_bytes <= bytes ? bytes / row_bytes * (uintptr_t)m->row_stride : bytes;
+}
+
+TEMPLATE void fetch_pair(row_steps steps, bool stores, const lookahead *ahead, size_t i) {
+    for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
+        if (steps & FIND_MAX)
+            PREFETCH_TO_L2(ahead->x_to_l2 + i * sizeof(real) + byte);
+        if (steps & EXPONENTIATE)
+            PREFETCH(ahead->x + i * sizeof(real) + byte);
+        if (stores)
+            PREFETCH(ahead->to + i * sizeof(real) + byte);
+    }
+}
+
 /* What is known about each row. A row's exponentials are kept in one of MEDIUM_LINES lines. */
 typedef struct {
     const medium_job *job;
     const temperature *t;
+    lookahead distance;
     real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], side_sum[SHORT_BATCH];
     real *results;
 } flight;
@@ -55,6 +78,8 @@ TEMPLATE size_t lag_of(ps_softmax_op op) {
 TEMPLATE real *kept_line(const flight *f, size_t row) {
     return (real *)f->job->kept + row % MEDIUM_LINES * f->job->pitch;
 }
+
+TEMPLATE vec max_of_pair(const real *x) { return vmax(vload(x), vload(x + LANES)); }
 
 /* Takes one or two vectors, the last of which has `last` elements, and keeps a whole pair. */
 TEMPLATE void exp_step(ps_softmax_op op, bool simple, int vectors, size_t last, const real *x,
@@ -109,12 +134,14 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     real *kept = kept_line(f, row), *to_sum = kept_line(f, row + MEDIUM_LINES - 1);
     shifter s = make_shifter(vsplat(steps & EXPONENTIATE ? f->max[row] : 0), f->t);
     outlet out = writes ? outlet_of(op, f, row - lag_of(op)) : (outlet){0};
+    uintptr_t newest = (uintptr_t)(steps & FIND_MAX ? next : x);
+    lookahead ahead = {newest + f->distance.x_to_l2, newest + f->distance.x,
+                       (uintptr_t)out.to + f->distance.to};
 
-    /* The maximum and the results end with a pair that overlaps the one before it. In place, that
-     * has to be read before the loop writes there. */
+    /* The maximum and the results end with a pair that overlaps the one before it. The maximum's is
+     * read last, once it has been fetched. The results' is read first, as they may be in place. */
     size_t end = n - PAIR, i = 0;
-    vec max = steps & FIND_MAX ? vmax(vload(next + end), vload(next + end + LANES)) : vzero();
-    vec last[2];
+    vec max = vminus_inf(), last[2];
     EACH(j, 2)
         last[j] = writes ? result_at(op, simple, &out, end + j * LANES) : vzero();
 
@@ -124,15 +151,9 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     vec side_sum = vzero(), earlier_low = vzero(), earlier_side_sum = vzero();
     for (size_t block_end = op == PS_SOFTMAX ? n : MEDIUM_BLOCK;; block_end += MEDIUM_BLOCK) {
         for (size_t stop = min_size(block_end, end + 1); i < stop; i += PAIR) {
-            for (size_t byte = 0; byte < 2 * sizeof(vec); byte += CACHE_LINE) {
-                if (steps & EXPONENTIATE)
-                    PREFETCH((uintptr_t)((steps & FIND_MAX ? next : x) + i) + MEDIUM_AHEAD_BYTES +
-                             byte);
-                if (writes && !streams)
-                    PREFETCH((uintptr_t)(out.to + i) + MEDIUM_AHEAD_BYTES + byte);
-            }
+            fetch_pair(steps, writes && !streams, &ahead, i);
             if (steps & FIND_MAX)
-                max = vmax(max, vmax(vload(next + i), vload(next + i + LANES)));
+                max = vmax(max, max_of_pair(next + i));
             if (steps & EXPONENTIATE)
                 exp_step(op, simple, 2, LANES, x + i, &s, kept + i, &side_sum);
             if (steps & SUM)
@@ -150,8 +171,11 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
         earlier_side_sum = vadd(earlier_side_sum, side_sum);
         single.low = side_sum = vzero();
     }
-    if (steps & FIND_MAX)
-        f->max[row + 1] = vmax_across(max);
+    if (steps & FIND_MAX) {
+        /* The loop stops short of a row's end, and in a slice no other row shares those lines. */
+        fetch_pair(FIND_MAX, false, &ahead, i);
+        f->max[row + 1] = vmax_across(vmax(max, max_of_pair(next + end)));
+    }
     if (streams)
         finish_outflow(&past_cache, i - PAIR);
     EACH(j, 2) {
@@ -230,5 +254,9 @@ static void medium_rows(ps_softmax_op op, const medium_job *job, const temperatu
     f.job = job;
     f.t = t;
     f.results = results;
+    size_t row_bytes = job->lengths[0] * sizeof(real);
+    f.distance = (lookahead){distance_ahead(&job->x, row_bytes, MEDIUM_FAR_AHEAD_BYTES),
+                             distance_ahead(&job->x, row_bytes, MEDIUM_AHEAD_BYTES),
+                             distance_ahead(&job->to, row_bytes, MEDIUM_AHEAD_BYTES)};
     FOR_OP(medium_rows_as, op, &f);
 }
