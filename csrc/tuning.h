@@ -92,11 +92,13 @@ enum {
 
 /* Rounding a query of an array costs what integers save on QUERY_ROUNDING + NARROW_QUERY_ROUNDING /
  * head size of its keys, and a token's key and value cost KEY_ROUNDING queries. That fits a Zen 3,
- * where heads of 64 gain from 290 tokens on. The gain from VNNI or sdot is an estimate. */
+ * where heads of 64 gain from 290 tokens on. VNNI multiplies the savings by the last two, on a
+ * Zen 4. They are assumed for sdot too. */
 #define QUERY_ROUNDING 36.0
 #define NARROW_QUERY_ROUNDING 2900.0
 #define KEY_ROUNDING 2.5
-#define DOT_PRODUCT_GAIN 2.5
+#define INT16_DOT_GAIN 1.4
+#define INT8_DOT_GAIN 2.5
 
 /* A sample counts as no further from the median than this many times a rough maximum, which for a
  * normal distribution makes about 7 deviations. */

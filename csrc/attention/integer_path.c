@@ -36,7 +36,8 @@ static void cut_for_cache(const attention_job *job, sequence_plan *plan) {
 
 /* Rounding a query or a key takes as long as many of its products, so it must have enough. */
 static bool rounding_pays(const attention_job *job, const sequence_plan *plan) {
-    if (!traits_of(plan->precision)->integer_bytes || plan->kept_keys)
+    size_t bytes = traits_of(plan->precision)->integer_bytes;
+    if (!bytes || plan->kept_keys)
         return false;
     double keys = (double)keys_in_window(job, plan), queries = (double)plan->queries;
     bool is_triangle = job->options->right >= 0 && keys == (double)plan->keys;
@@ -44,8 +45,9 @@ static bool rounding_pays(const attention_job *job, const sequence_plan *plan) {
     double rows_of_a_key =
         (double)plan->rows * keys_of_a_row / fmin((double)plan->keys, keys + queries);
     double dim = (double)(job->source->key_dim + job->source->value_dim) / 2;
-    double query_cost = (QUERY_ROUNDING + NARROW_QUERY_ROUNDING / dim) /
-                        (job->table->integer->has_dot_products ? DOT_PRODUCT_GAIN : 1);
+    double query_cost = QUERY_ROUNDING + NARROW_QUERY_ROUNDING / dim;
+    if (job->table->integer->has_dot_products)
+        query_cost /= bytes == 1 ? INT8_DOT_GAIN : INT16_DOT_GAIN;
     return query_cost / keys_of_a_row + KEY_ROUNDING * query_cost / rows_of_a_key < 1;
 }
 
