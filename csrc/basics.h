@@ -5,6 +5,9 @@
 const char *ps_isa_name(int index);
 int ps_get_isa(void);
 void ps_set_isa(int index);
+/* Whether the chosen row has AMX, and the OS allows it. Otherwise the first large attention asks.
+ */
+bool ps_ask_for_amx(void);
 
 int ps_get_num_threads(void);
 void ps_set_num_threads(int count);

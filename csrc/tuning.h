@@ -234,7 +234,7 @@ enum {
     /* Rounding. Weights are summed in chunks of this many, so that a draw scans only one. */
     WEIGHT_CHUNK = 1024,
     /* Logits are converted this many at a time, in buffers that fit the stack and the cache. */
-    LOGITS_PIECE = 2048,
+    LOGITS_PIECE = 1024,
     /* Fewer short rows than this are quicker one by one than in lanes. */
     LEAST_LANES = 4,
     /* Finding a maximum needs no sums, so lanes pay for longer rows than they do in a softmax. */

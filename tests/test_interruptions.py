@@ -48,6 +48,11 @@ def test_a_signal_handler_pickles_a_state_from_between_two_steps(rng, make_rng):
         assert [twin.sample(x) for _ in range(3)] == tokens[done : done + 3]
 
 
+def change_a_setting(sampler):
+    """Not through `setattr`, after whose return Python itself runs a signal's handler."""
+    sampler.top_k = 2
+
+
 def interrupt():
     raise KeyboardInterrupt
 
@@ -112,7 +117,7 @@ def test_an_interrupted_call_leaves_its_caches_as_they_were(rng, call):
         lambda sampler: ps.sample_batch([sampler], LOGITS[:1]),
         lambda sampler: sampler.reset(np.arange(20_000)),
         lambda sampler: sampler.rewind(1),
-        lambda sampler: setattr(sampler, "top_k", 2),
+        change_a_setting,
     ],
 )
 def test_an_interrupted_call_leaves_its_sampler_as_it_was(rng, make_rng, call):

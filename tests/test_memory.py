@@ -64,7 +64,7 @@ def test_long_causal_attention_needs_little_scratch():
         + """
 x, out = np.ones((2, 32_768, 64), np.float32)
 ps.softmax(np.ones(1 << 20))  # starts the worker, whose stack is not scratch
-limit(2)
+limit(128 + 2 * 4 if ps.get_isa() == "amx" else 2)  # AMX packs the keys.
 assert abs(ps.attention(x, x, x, causal=True, out=out).mean() - 1) < 1e-5
 """
     )

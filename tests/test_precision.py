@@ -197,5 +197,38 @@ def test_it_survives_a_stack_for_signals_that_makes_linux_refuse_amx():
         stack = ctypes.create_string_buffer(8192)
         ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, 8192), None)
         x = np.ones((200, 64), np.float32)
-        assert np.allclose(ps.attention(x, x, x), 1)
+        before = ps.get_isa()
+        assert np.allclose(ps.attention(x, x, x, precision="bfloat16"), 1)
+        assert ps.get_isa() == before.replace("amx", "avx512")
         """)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int16", "bfloat16"])
+@pytest.mark.parametrize("dim", [48, 64, 80, 120, 128])
+@pytest.mark.parametrize("bias", [-1e4, -1e6, -1e9, np.finfo(f32).min])
+def test_rows_that_a_finite_mask_fills_have_float32s_log_sum_exp(rng, precision, dim, bias):
+    """A backward pass takes exp(score + mask - lse), so an ulp of a huge mask would ruin it."""
+    q, k, v = normal(rng, 3, 160, dim).astype(bf16).astype(f32)
+    q[:40] = 0
+    mask = np.where(np.arange(160)[:, None] % 3, 0, np.full(160, bias)).astype(f32)
+    scores = (f32(q.astype(float) @ k.T / np.sqrt(dim)) + mask).astype(float)
+    top = scores.max(-1)
+    expected = f32(top + np.log(np.exp(scores - top[:, None]).sum(-1)))
+    lse = ps.attention(q, k, v, mask=mask, precision=precision, return_lse=True)[1]
+    if bias <= -1e9:
+        assert_same_bits(lse[::3], expected[::3])
+    assert (abs(lse - expected) <= BOUNDS[precision] + np.spacing(abs(expected) / 2) * 2).all()
+    assert precision == "bfloat16" or np.mean(lse[::3] == expected[::3]) > 0.9
+
+
+@pytest.mark.parametrize("rows", [1, 20, 200])
+@pytest.mark.parametrize("size", [1e19, 1e30, 1e-20, 1e-30])
+def test_a_scale_need_not_fit_a_float(rng, rows, size):
+    q, (k, v) = normal(rng, 1, rows, 64) * f32(size), normal(rng, 2, 1, 200, 64)
+    k *= f32(size)
+    scale = 0.1 / size**2
+    expected = reference.attention(q, k, v, scale=scale)[0]
+    assert relative_error(ps.attention(q, k, v, scale=scale), expected) < 1e-6
+    assert relative_error(ps.attention_weights(q, k, scale=scale) @ v, expected) < 1e-6
+    cached = ps.KVCache("float32").attend(q, k, v, scale=scale, causal=False)
+    assert relative_error(cached, expected) < 1e-6

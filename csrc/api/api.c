@@ -19,8 +19,8 @@ const char *ps_status_text(int status) {
 
 /* Every array here is contiguous, and has three axes. */
 TEMPLATE ps_status check(const void *data, size_t outer, size_t rows, size_t n) {
-    double sheet = (double)rows * (double)n;
-    if (max_size(rows, n) > MOST_ELEMENTS || sheet * (double)max_size(outer, 1) > MOST_ELEMENTS)
+    if (max_size(rows, n) > MOST_ELEMENTS ||
+        size_product(size_product(rows, n), max_size(outer, 1)) > MOST_ELEMENTS)
         return PS_BAD_SHAPE;
     return outer && rows && n && !data ? PS_BAD_POINTER : PS_OK;
 }
@@ -38,26 +38,30 @@ TEMPLATE bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_byt
 
 /* Softmax */
 
+static const temperature one = TEMPERATURE_ONE;
+
+/* Apart, so that no other call has its buffer on the stack. */
+static NOINLINE void run_medium_row(const real_kernels *k, ps_softmax_op op, const void *x,
+                                    void *out, size_t n, double *results) {
+    double kept[MEDIUM_ROW / 2];
+    ptrdiff_t size = dtype_size(k->dtype);
+    matrix from = {(char *)x, k->dtype, 0, size, NULL}, to = {out, k->dtype, 0, size, NULL};
+    k->medium_rows(op, &(medium_job){from, to, 1, &n, kept, 0, false}, &one, results);
+}
+
 /* A loop that calls us for each row has no time for the planning of a job. */
 TEMPLATE void run_one_row(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t n) {
-    static const temperature one = TEMPERATURE_ONE;
     const real_kernels *k = dtype == PS_F64 ? current_kernels()->f64 : current_kernels()->f32;
-    double results[ROW_RESULTS], kept[MEDIUM_ROW / 2];
-    ptrdiff_t size = dtype_size(dtype);
-    uint64_t callers_mode = fp_mode_get();
-    bool switches = !is_fp_mode(callers_mode, fp_mode_for(op, dtype));
-    if (switches)
-        fp_mode_set(fp_mode_for(op, dtype));
-    if (n <= SHORT_ROW) {
+    double results[ROW_RESULTS];
+    size_t size = (size_t)dtype_size(dtype);
+    uint64_t callers_mode = fp_mode_enter(fp_mode_for(op, dtype));
+    if (n <= SHORT_ROW)
         k->short_row(op, x, n, &one, out, results, 0);
-    } else {
-        matrix from = {(char *)x, dtype, 0, size, NULL}, to = {out, dtype, 0, size, NULL};
-        k->medium_rows(op, &(medium_job){from, to, 1, &n, kept, 0, false}, &one, results);
-    }
-    if (switches)
-        fp_mode_set(callers_mode);
+    else
+        run_medium_row(k, op, x, out, n, results);
+    fp_mode_restore(callers_mode);
     if (op == PS_LOGSUMEXP)
-        memcpy(out, (char *)results + REDUCED * size, (size_t)size);
+        memcpy(out, (char *)results + REDUCED * size, size);
 }
 
 TEMPLATE int run_rows(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t rows,
@@ -74,8 +78,11 @@ TEMPLATE int run_rows(ps_softmax_op op, ps_dtype dtype, const void *x, void *out
         return PS_OK;
     }
     static const ps_softmax_options last_axis = {.axes = 1, .temperature = 1};
-    return ps_softmax(op, DESCRIBE(x, dtype, 1, rows, n), &last_axis,
-                      DESCRIBE(out, dtype, 1, rows, width), (ps_array){0});
+    uint64_t callers_mode = fp_mode_get();
+    status = ps_softmax(op, DESCRIBE(x, dtype, 1, rows, n), &last_axis,
+                        DESCRIBE(out, dtype, 1, rows, width), (ps_array){0});
+    fp_mode_restore(callers_mode);
+    return status;
 }
 
 #define DEFINE_ROWS(function, op, real, dtype)                                                     \
@@ -92,7 +99,8 @@ DEFINE_ROWS(ps_logsumexp_f64, PS_LOGSUMEXP, double, PS_F64)
 /* Draws */
 
 /* From logits with these settings, or from weights if there are none. */
-static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, double u) {
+static NOINLINE int64_t check_and_draw(ps_dtype dtype, const void *x, size_t n, double *settings,
+                                       double u) {
     ps_status status = check(x, 1, 1, n);
     if (status || !n || (settings && n > INT32_MAX))
         return status ? status : PS_BAD_SHAPE;
@@ -110,6 +118,13 @@ static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, d
     status = settings ? ps_sample(row, &options, number, ids, (ps_array){0}, (ps_array){0})
                       : ps_categorical(row, number, PS_WITH_REPLACEMENT, ids);
     return status ? status : id;
+}
+
+static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, double u) {
+    uint64_t callers_mode = fp_mode_get();
+    int64_t id = check_and_draw(dtype, x, n, settings, u);
+    fp_mode_restore(callers_mode);
+    return id;
 }
 
 #define DEFINE_DRAWS(categorical, sample, real, dtype)                                             \
@@ -146,8 +161,11 @@ int ps_attention_f32(const float *q, const float *k, const float *v, float *out,
     if (!isfinite(scale))
         return PS_BAD_SETTING;
     ps_attention_options options = {.scale = scale, .left = -1, .right = causal ? 0 : -1};
-    return ps_attention(DESCRIBE(q, PS_F32, heads, queries, dim),
-                        DESCRIBE(k, PS_F32, kv_heads, keys, dim),
-                        DESCRIBE(v, PS_F32, kv_heads, keys, dim), &options,
-                        DESCRIBE(out, PS_F32, heads, queries, dim), (ps_array){0});
+    uint64_t callers_mode = fp_mode_get();
+    status = ps_attention(DESCRIBE(q, PS_F32, heads, queries, dim),
+                          DESCRIBE(k, PS_F32, kv_heads, keys, dim),
+                          DESCRIBE(v, PS_F32, kv_heads, keys, dim), &options,
+                          DESCRIBE(out, PS_F32, heads, queries, dim), (ps_array){0});
+    fp_mode_restore(callers_mode);
+    return status;
 }

@@ -145,6 +145,7 @@ static amx_block amx_block_at(const panel *p, size_t row) {
                        .softmax = s->softmaxes[row / SLAB],
                        .accumulator = p->state.accumulator + row * p->job->value_pitch,
                        .scores = p->buffers.scores,
+                       .ruled = p->buffers.bias,
                        .weights = s->weights};
 }
 
@@ -170,7 +171,7 @@ static void load_queries(panel *p) {
         matrix q = submatrix(&p->q, row, 0);
         float *queries = p->queries + row * pitch;
         job->table->f32->read(&q, block.rows, dim, queries, pitch);
-        job->table->f32->scale(queries, block.rows * pitch, scale / rest);
+        scale_queries(job, queries, block.rows * pitch, scale / rest);
         s->outlying_queries[row / SLAB] = job->table->amx->pack(
             AS_QUERIES, s->parts.queries, queries, block.rows, dim, pitch, (slab *)block.queries);
         start_softmax(block.softmax);
@@ -194,7 +195,7 @@ static void attend_block(const panel *p, size_t row, size_t origin, size_t first
     const amx_kernels *kernels = p->job->table->amx;
     const packed_tile *packed = packed_at(p, origin);
     amx_block block = amx_block_at(p, row);
-    amx_tile tile = {packed->keys, packed->values, first / SLAB * SLAB, round_up(end, SLAB)};
+    amx_tile tile = {packed->keys, packed->values, first / SLAB * SLAB, round_up(end, SLAB), NULL};
     uint32_t outlying_rows = ((const amx_scratch *)p->own)->outlying_queries[row / SLAB];
     float *key = p->buffers.packed_keys, *value = p->buffers.packed_values;
 
@@ -215,7 +216,7 @@ static void attend_block(const panel *p, size_t row, size_t origin, size_t first
         if (!is_outlier(packed->outlying_values, slot))
             continue;
         read_tokens(p, &p->v, origin + slot, 1, block.value_dim, value, 0);
-        kernels->add_outlier(&block, slot, value);
+        kernels->add_outlier(&block, &tile, slot, value);
     }
     kernels->add_values(&block, &tile);
 }

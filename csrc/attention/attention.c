@@ -5,7 +5,7 @@
 
 ps_status attend_source(ps_array q, const kv_source *source, const ps_attention_options *options,
                         ps_array out, ps_array lse, bool weights_only) {
-    if (batch_of(&out, 1).count == 0)
+    if (batch_of(&out, lse.dtype ? 1 : 0).count == 0)
         return PS_OK;
     double cap = options->softcap;
     attention_job job = {.q = q,

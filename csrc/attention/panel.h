@@ -133,13 +133,22 @@ static inline size_t head_of_row(const panel *p, size_t row) {
     return p->kv_head * p->job->group + p->row[row].member;
 }
 
+/* A scale need not fit a float, as long as the scaled queries do. */
+static inline void scale_queries(const attention_job *job, float *queries, size_t n, double scale) {
+    if (fabs(scale) >= FLT_MIN && fabs(scale) <= FLT_MAX)
+        job->table->f32->scale(queries, n, scale);
+    else
+        for (size_t i = 0; i < n; i++)
+            queries[i] = (float)(queries[i] * scale);
+}
+
 /* For a path whose queries are [row][key_pitch]. They are multiplied by the softmax's scale. */
 static inline void load_query_rows(const panel *p) {
     const attention_job *job = p->job;
     size_t dim = job->source->key_dim;
     job->table->f32->read(&p->q, p->rows, dim, p->queries, job->key_pitch);
     for (size_t row = 0; row < p->rows; row++)
-        job->table->f32->scale(p->queries + row * job->key_pitch, dim, job->options->scale);
+        scale_queries(job, p->queries + row * job->key_pitch, dim, job->options->scale);
 }
 
 static inline size_t accumulator_index(const panel *p, size_t row, size_t i) {

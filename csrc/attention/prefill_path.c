@@ -36,7 +36,7 @@ static void prefill_load(panel *p) {
         matrix q = submatrix(&p->q, row, 0);
         float *queries = p->queries + row * job->key_pitch;
         job->table->f32->read_transposed(&q, rows_of_block(p, row), dim, queries, block_rows);
-        job->table->f32->scale(queries, dim * block_rows, job->options->scale);
+        scale_queries(job, queries, dim * block_rows, job->options->scale);
     }
 }
 

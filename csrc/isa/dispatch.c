@@ -3,6 +3,7 @@
 
 #include "isa/features.h"
 #include "kernels/table.h"
+#include "runtime/os.h"
 
 #define DECLARE_KERNELS(isa)                                                                       \
     extern const real_kernels isa##_f32, isa##_f64;                                                \
@@ -69,7 +70,16 @@ const char *ps_isa_name(int index) {
     return row_of(index) == NO_ROW ? NULL : rows[row_of(index)].name;
 }
 
-int ps_get_isa(void) { return chosen_index; }
+/* Without AMX, its row is the same as the next. */
+int ps_get_isa(void) {
+    int index = chosen_index;
+    return rows[row_of(index)].needs & HAS_AMX && os_refused_amx() ? index + 1 : index;
+}
+
+bool ps_ask_for_amx(void) {
+    const amx_kernels *amx = current_kernels()->amx;
+    return amx && amx->is_allowed();
+}
 
 void ps_set_isa(int index) {
     int row = row_of(index);

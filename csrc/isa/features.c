@@ -10,17 +10,32 @@
 
 enum { EAX, EBX, ECX, EDX };
 
-static bool cpuid_has(unsigned leaf, unsigned subleaf, int reg, uint32_t bits) {
+/* 0 for a leaf that the CPU lacks. */
+static uint32_t cpuid(unsigned leaf, unsigned subleaf, int reg) {
     unsigned regs[4] = {0};
 #ifdef _MSC_VER
     __cpuid((int *)regs, 0);
     if (regs[0] < leaf)
-        return false;
+        return 0;
     __cpuidex((int *)regs, (int)leaf, (int)subleaf);
 #else
     __get_cpuid_count(leaf, subleaf, &regs[0], &regs[1], &regs[2], &regs[3]);
 #endif
-    return (regs[reg] & bits) == bits;
+    return regs[reg];
+}
+
+static bool cpuid_has(unsigned leaf, unsigned subleaf, int reg, uint32_t bits) {
+    return (cpuid(leaf, subleaf, reg) & bits) == bits;
+}
+
+/* Our kernel needs palette 1 to have 8 registers of 16 rows of 64 bytes. A hypervisor may show
+ * AMX's feature bits and leave this leaf empty. */
+static bool has_amx_palette(void) {
+    enum { PALETTES = 0x1d };
+    uint32_t registers = cpuid(PALETTES, 1, EBX) >> 16,
+             row_bytes = cpuid(PALETTES, 1, EBX) & 0xffff;
+    uint32_t rows = cpuid(PALETTES, 1, ECX) & 0xffff;
+    return cpuid(PALETTES, 0, EAX) >= 1 && registers >= 8 && rows >= 16 && row_bytes >= 64;
 }
 
 /* Whether the OS saves these register files when it switches threads. */
@@ -46,7 +61,7 @@ unsigned cpu_features(void) {
     if (cpuid_has(7, 0, EBX, AVX512F | AVX512BW) && os_saves(MASKS_ZMM))
         features |= HAS_AVX512 | (cpuid_has(7, 0, ECX, AVX512_VNNI) ? HAS_AVX512_VNNI : 0);
     if (cpuid_has(7, 0, EDX, AMX_BF16 | AMX_TILE) && cpuid_has(7, 0, EBX, AVX512DQ) &&
-        os_saves(MATRICES))
+        os_saves(MATRICES) && has_amx_palette())
         features |= HAS_AMX;
     return features;
 }

@@ -1,5 +1,6 @@
 #include "python/call.h"
 
+#include "runtime/fp_mode.h"
 #include "tuning.h"
 
 struct names name;
@@ -9,14 +10,17 @@ PyObject *run_binding(binding *function, PyObject *const *values, PyObject *keyw
     call c; /* Its arrays are large, and not worth zeroing. */
     c.failed = false;
     c.held_count = c.input_count = 0;
-    c.words_used = 0;
+    c.words = c.first_words;
+    c.words_end = c.words + sizeof c.first_words / sizeof *c.words;
     c.bfloat16 = c.out = c.stand_in = NULL;
     c.values = values;
     c.argument_count = keywords ? (int)min_size((size_t)PyTuple_Size(keywords), MOST_ARGUMENTS) : 0;
     for (int i = 0; i < c.argument_count; i++)
         c.keywords[i] = PyTuple_GetItem(keywords, i);
 
+    uint64_t callers_mode = fp_mode_get();
     PyObject *result = function(&c);
+    fp_mode_restore(callers_mode);
     result = c.failed ? NULL : Py_NewRef(result);
     while (c.held_count)
         Py_DecRef(c.held[--c.held_count]);
@@ -41,9 +45,17 @@ PyObject *hold(call *c, PyObject *object) {
 }
 
 intptr_t *take_words(call *c, size_t count) {
-    assert(c->words_used + count <= sizeof c->words / sizeof *c->words);
-    c->words_used += count;
-    return c->words + c->words_used - count;
+    enum { MORE_WORDS = 3 * MAX_AXES * MOST_ARGUMENTS }; /* which no call uses up */
+    assert(count <= sizeof c->spare_words / sizeof *c->spare_words);
+    if (count > (size_t)(c->words_end - c->words)) {
+        PyObject *more = HOLD(c, PyBytes_FromStringAndSize(NULL, sizeof(intptr_t[MORE_WORDS])));
+        if (c->failed)
+            return c->spare_words;
+        c->words = (intptr_t *)PyBytes_AsString(more);
+        c->words_end = c->words + MORE_WORDS;
+    }
+    c->words += count;
+    return c->words - count;
 }
 
 void *take_memory(call *c, size_t count, size_t item_size) {

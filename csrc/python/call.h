@@ -51,8 +51,9 @@ typedef struct {
     PyObject *out, *stand_in; /* see results.c */
     PyThreadState *thread;
     /* Shapes and strides are copied: without the GIL, another thread may replace an array's. */
-    size_t words_used;
-    intptr_t words[3 * MAX_AXES * MOST_ARGUMENTS];
+    intptr_t *words, *words_end;
+    intptr_t first_words[4 * MAX_AXES];
+    intptr_t spare_words[2 * MAX_AXES]; /* for the shapes of a call that ran out of memory */
 } call;
 
 /* It returns a borrowed or held reference, which is ignored if the call has failed. */
@@ -68,7 +69,7 @@ static inline bool is_given(const call *c, PyObject *keyword) {
 PyObject *hold(call *c, PyObject *object);
 /* As hold, but nothing is evaluated once the call has failed. */
 #define HOLD(c, object) ((c)->failed ? Py_None : hold(c, object))
-/* Memory that lasts as long as the call. */
+/* Memory that lasts as long as the call, for up to two shapes. */
 intptr_t *take_words(call *c, size_t count);
 /* The same for any size, zeroed. NULL if the call has failed. */
 void *take_memory(call *c, size_t count, size_t item_size);

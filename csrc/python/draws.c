@@ -54,8 +54,18 @@ static ps_array as_array(call *c, double number) {
     return (ps_array){.data = place, .dtype = PS_F64};
 }
 
-/* The caller's `u` as plain float64, or else fresh numbers. */
-static ps_array read_uniforms(call *c, shape batch) {
+static void fail_draws(call *c, shape batch, size_t row, shape draws) {
+    fail_row(c, batch, row, "weights row %S has too few above 0 for %zu draws without replacement",
+             row_name(c, batch, row), count_of(draws) / count_of(batch));
+}
+
+static void check_draws(call *c, shape batch, shape draws, size_t most) {
+    if (!c->failed && count_of(batch) && count_of(draws) / count_of(batch) > most)
+        fail_draws(c, batch, 0, draws);
+}
+
+/* The caller's `u` as plain float64, or else fresh numbers. A row may have up to `most`. */
+static ps_array read_uniforms(call *c, shape batch, size_t most) {
     bool has_size = is_given(c, name.size);
     ps_array size = read_optional(c, name.size, INTEGERS);
     if (size.ndim > 1 || axis_size(&size, -1) > MAX_AXES)
@@ -67,6 +77,7 @@ static ps_array read_uniforms(call *c, shape batch) {
             refuse(c, "size must be 0 or more, not %zd", sizes[axis]);
     shape wanted = joined(c, batch, draws);
     if (!is_given(c, name.u)) {
+        check_draws(c, batch, wanted, most);
         PyObject *sizes_wanted = wanted.ndim ? shown(c, wanted) : NULL;
         PyObject *numbers = draw_numbers(c, argument(c, name.generator), sizes_wanted);
         return numbers && wanted.ndim ? read_array_from(c, numbers, name.u, FLOATS)
@@ -78,6 +89,7 @@ static ps_array read_uniforms(call *c, shape batch) {
     if (!same_shape(start, wanted))
         refuse(c, "u has shape %R; it must %s %R", shown(c, shape_of(&u)),
                has_size ? "be" : "start with the batch's,", shown(c, wanted));
+    check_draws(c, batch, shape_of(&u), most);
     bool in_place = u.dtype == PS_F64 && is_contiguous(&u, false) && (uintptr_t)u.data % 8 == 0;
     ps_array numbers = in_place ? u : new_result(c, PS_F64, shape_of(&u), false).array;
     double *values = numbers.data;
@@ -153,14 +165,13 @@ PyObject *py_categorical(call *c) {
     ps_replacement how = read_flag(c, name.replace) ? PS_WITH_REPLACEMENT
                          : is_given(c, name.u)      ? PS_IN_TURN
                                                     : PS_IN_ANY_WAY;
-    ps_array u = read_uniforms(c, batch);
+    ps_array u =
+        read_uniforms(c, batch, how == PS_WITH_REPLACEMENT ? SIZE_MAX : axis_size(&weights, -1));
     result ids = new_result(c, PS_I64, shape_of(&u), false);
     ps_status status = RUN(c, ps_categorical(weights, u, how, ids.array));
     size_t row = status ? first_failed(&ids, batch) : 0;
     if (status == PS_BAD_COUNT)
-        fail_row(c, batch, row,
-                 "weights row %S has too few above 0 for %zu draws without replacement",
-                 row_name(c, batch, row), count_of(shape_of(&u)) / count_of(batch));
+        fail_draws(c, batch, row, shape_of(&u));
     else if (status)
         fail_weights(c, name.weights, batch, row);
     return as_python_scalar(c, &ids);
@@ -198,7 +209,7 @@ PyObject *py_verify_draft(call *c) {
                         axis_size(&draft, -1) > vocabulary))
         refuse(c, "draft_probs has shape %R; it must be %R, or narrower",
                shown(c, shape_of(&draft)), shown(c, joined(c, drafted, SHAPE(vocabulary))));
-    ps_array u = read_uniforms(c, all_but_last(shape_of(&target), 1));
+    ps_array u = read_uniforms(c, all_but_last(shape_of(&target), 1), SIZE_MAX);
     result ids = new_result(c, PS_I64, shape_of(&u), false);
     ps_status status = RUN(c, ps_verify_draft(target, tokens, draft, u, ids.array));
     if (status)
@@ -253,7 +264,7 @@ PyObject *py_sample(call *c) {
     ps_array logits = read_logits(c);
     ps_sampling_options options = read_settings(c, &logits);
     bool wants_logprobs = read_flag(c, name.return_logprob);
-    ps_array u = read_uniforms(c, all_but_last(shape_of(&logits), 1));
+    ps_array u = read_uniforms(c, all_but_last(shape_of(&logits), 1), SIZE_MAX);
     result ids = new_result(c, PS_I64, shape_of(&u), false);
     result logprobs = wants_logprobs ? new_result(c, PS_F64, shape_of(&u), false) : NO_RESULT;
     run_sample(c, logits, &options, u, &ids, logprobs.array, (ps_array){0});

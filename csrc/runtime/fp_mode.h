@@ -1,4 +1,7 @@
-/* The floating-point mode. Work runs in a known one, whatever the caller's is. */
+/* The floating-point mode. Work runs in a known one, whatever the caller's is.
+ *
+ * A mode that is read includes the exception flags, so setting it again also takes back those that
+ * we have raised. Kernels raise them freely, in lanes whose results they drop. */
 #pragma once
 
 #include "runtime/base.h"
@@ -8,37 +11,46 @@
 #if PS_X86
 #include <xmmintrin.h>
 typedef enum { FP_IEEE = 0x1f80, FP_FLUSH = 0x9fc0 } fp_mode_name;
-#define FP_FLAGS 0x3f /* which only record what has happened */
+#define FP_FLAGS ((uint64_t)0x3f)
 static inline uint64_t fp_mode_get(void) { return _mm_getcsr(); }
 static inline void fp_mode_set(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 #elif PS_ARM && defined(__GNUC__)
 typedef enum { FP_IEEE = 0, FP_FLUSH = 1 << 24 } fp_mode_name;
+#define FP_FLAGS (UINT64_MAX << 32)
 static inline uint64_t fp_mode_get(void) {
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
+    uint64_t control, flags;
+    __asm__ volatile("mrs %0, fpcr\n mrs %1, fpsr" : "=r"(control), "=r"(flags) : : "memory");
+    return flags << 32 | control;
 }
 static inline void fp_mode_set(uint64_t mode) {
-    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+    if ((mode ^ fp_mode_get()) & ~FP_FLAGS) /* Writing the controls may drain the pipeline. */
+        __asm__ volatile("msr fpcr, %0" : : "r"(mode & ~FP_FLAGS) : "memory");
+    __asm__ volatile("msr fpsr, %0" : : "r"(mode >> 32) : "memory");
 }
 #else
 #include <fenv.h>
 typedef enum { FP_IEEE = FE_TONEAREST, FP_FLUSH = FE_TONEAREST } fp_mode_name;
-static inline uint64_t fp_mode_get(void) { return (uint64_t)fegetround(); }
-static inline void fp_mode_set(uint64_t mode) { fesetround((int)mode); }
-#endif
-
-#ifndef FP_FLAGS
-#define FP_FLAGS 0
-#endif
-
-static inline bool is_fp_mode(uint64_t current, fp_mode_name mode) {
-    return (current & ~(uint64_t)FP_FLAGS) == mode;
+#define FP_FLAGS (UINT64_MAX << 32)
+static inline uint64_t fp_mode_get(void) {
+    return (uint64_t)fetestexcept(FE_ALL_EXCEPT) << 32 | (uint32_t)fegetround();
 }
+static inline void fp_mode_set(uint64_t mode) {
+    fesetround((int)(uint32_t)mode);
+    feclearexcept(FE_ALL_EXCEPT);
+    feraiseexcept((int)(mode >> 32));
+}
+#endif
 
-/* Returns the mode to hand back to fp_mode_set afterwards. */
+/* Returns the mode to hand to fp_mode_restore afterwards. A change costs as much as a short
+ * softmax, so these two make none that is not needed. */
 static inline uint64_t fp_mode_enter(fp_mode_name mode) {
     uint64_t callers = fp_mode_get();
-    fp_mode_set(mode);
+    if ((callers & ~FP_FLAGS) != mode)
+        fp_mode_set(mode | (callers & FP_FLAGS));
     return callers;
+}
+
+static inline void fp_mode_restore(uint64_t callers) {
+    if (fp_mode_get() != callers)
+        fp_mode_set(callers);
 }

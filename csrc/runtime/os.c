@@ -136,18 +136,22 @@ void os_leave_cpu(int cpu) { (void)cpu; }
 #include <sys/syscall.h>
 #include <unistd.h>
 
+enum { UNASKED, ALLOWED, REFUSED };
+static atomic_int amx_answer;
+
 bool os_allows_amx(void) {
     enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    enum { UNASKED, ALLOWED, REFUSED };
-    static atomic_int answer;
-    if (answer == UNASKED) /* The first answer stands, so that results keep their bits. */
+    if (amx_answer == UNASKED) /* The first answer stands, so that results keep their bits. */
         atomic_compare_exchange_strong(
-            &answer, &(int){UNASKED},
+            &amx_answer, &(int){UNASKED},
             syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) ? REFUSED : ALLOWED);
-    return answer == ALLOWED;
+    return amx_answer == ALLOWED;
 }
+
+bool os_refused_amx(void) { return amx_answer == REFUSED; }
 #else
 bool os_allows_amx(void) { return true; }
+bool os_refused_amx(void) { return false; }
 #endif
 
 #ifdef _WIN32

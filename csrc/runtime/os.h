@@ -23,6 +23,8 @@ void os_leave_cpu(int cpu);
 /* Asks, the first time, whether this process may use AMX. Linux refuses while any thread has a
  * small stack for signals, and refuses such stacks afterwards, so call it only if AMX is needed. */
 bool os_allows_amx(void);
+/* This one does not ask. */
+bool os_refused_amx(void);
 
 /* Lets the OS take back the memory behind these bytes, whose contents are no longer needed. */
 void os_discard(void *start, size_t bytes);

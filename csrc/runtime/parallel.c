@@ -66,7 +66,7 @@ bool team_start(team *t) {
 }
 
 void team_finish(team *t) {
-    fp_mode_set(t->callers_mode);
+    fp_mode_restore(t->callers_mode);
     give_back(t->allocation);
 }
 

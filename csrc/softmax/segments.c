@@ -129,23 +129,37 @@ static void run_alone(const segment_job *s, softmax_job *own, strip *one, size_t
     run_strip(own, one, w);
 }
 
-static char *lay_out_columns(const softmax_job *job, arena *a) {
-    return arena_take(a, SHORT_ROW * LANE_PITCH, element_size(job));
+/* What a worker holds beside its workspace. */
+typedef struct {
+    softmax_job *own;
+    strip *one;
+    segment_batch *short_ones, *medium_ones;
+    char *columns;
+} segment_scratch;
+
+static segment_scratch lay_out_scratch(const softmax_job *job, arena *a) {
+    segment_scratch s;
+    s.own = arena_take(a, 1, sizeof *s.own);
+    s.one = arena_take(a, 1, sizeof *s.one);
+    s.short_ones = arena_take(a, 1, sizeof *s.short_ones);
+    s.medium_ones = arena_take(a, 1, sizeof *s.medium_ones);
+    s.columns = arena_take(a, SHORT_ROW * LANE_PITCH, element_size(job));
+    return s;
 }
 
 /* An item is a segment of a row. Of the two, the one that lies closer in memory changes faster. */
 static void run_items(const void *context, size_t first, size_t end, arena scratch) {
     const segment_job *s = context;
     const softmax_job *job = s->job;
-    softmax_job own = *job;
     softmax_workspace w = lay_out_workspace(job, &scratch);
-    char *columns = lay_out_columns(job, &scratch);
-    strip one;
-    one.rows = one.runs = 1;
+    segment_scratch held = lay_out_scratch(job, &scratch);
+    *held.own = *job;
+    held.one->rows = held.one->runs = 1;
     for (operand i = 0; i < OPERANDS; i++)
-        one.of[i] = (matrix){NULL, own.arrays[i].dtype, 0, own.elements.run_strides[i], NULL};
-    segment_batch short_ones, medium_ones;
-    short_ones.count = short_ones.longest = medium_ones.count = medium_ones.longest = 0;
+        held.one->of[i] =
+            (matrix){NULL, job->arrays[i].dtype, 0, job->elements.run_strides[i], NULL};
+    segment_batch *short_ones = held.short_ones, *medium_ones = held.medium_ones;
+    short_ones->count = short_ones->longest = medium_ones->count = medium_ones->longest = 0;
     bool alone = has_second(job) || job->arrays[TEMPERATURES].dtype;
     bool rows_first = job->rows.count > 1 &&
                       llabs(job->rows.run_strides[X]) < llabs(job->elements.run_strides[X]);
@@ -155,15 +169,15 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
         size_t row = rows_first ? fast : slow, segment = rows_first ? slow : fast;
         size_t length = s->starts[segment + 1] - s->starts[segment];
         if (length <= SHORT_ROW && !alone)
-            add_segment(s, row, segment, &short_ones);
+            add_segment(s, row, segment, short_ones);
         else if (length <= longest_medium_row(job->kernels->dtype) && !alone && flies_in_place(job))
-            add_segment(s, row, segment, &medium_ones);
+            add_segment(s, row, segment, medium_ones);
         else
-            run_alone(s, &own, &one, row, segment, &w);
-        if (short_ones.count == SHORT_BATCH || (short_ones.count && item + 1 == end))
-            run_lanes(job, &short_ones, columns, &w);
-        if (medium_ones.count == SHORT_BATCH || (medium_ones.count && item + 1 == end))
-            run_medium(job, &medium_ones, &w);
+            run_alone(s, held.own, held.one, row, segment, &w);
+        if (short_ones->count == SHORT_BATCH || (short_ones->count && item + 1 == end))
+            run_lanes(job, short_ones, held.columns, &w);
+        if (medium_ones->count == SHORT_BATCH || (medium_ones->count && item + 1 == end))
+            run_medium(job, medium_ones, &w);
         if (++fast == period) {
             fast = 0;
             slow++;
@@ -195,7 +209,7 @@ ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths)
                   2 * NANOSECONDS_PER_ELEMENT * (double)(job->rows.count * job->elements.count);
     arena own = {0}, shared = {0};
     lay_out_workspace(job, &own);
-    lay_out_columns(job, &own);
+    lay_out_scratch(job, &own);
     arena_take(&shared, row.length + 1, sizeof(size_t));
     team t = {.workers = workers_for(items, time),
               .bytes_each = own.used,

@@ -31,6 +31,8 @@ def available_isas() -> list[Isa]:
 def get_isa() -> Isa:
     """Return the instruction set in use: "amx", "avx512", "avx2", "neon" or "portable".
 
+    Once the operating system has refused AMX to this process, it is "avx512".
+
     Examples
     --------
     >>> ps.get_isa() in ps.available_isas()

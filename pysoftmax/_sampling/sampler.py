@@ -90,7 +90,16 @@ class Sampler(Settings, Stored):
 
     def _configure(self, arguments: dict[str, Any]) -> None:
         native.sampler_configure(self=self, **for_c(arguments))
-        self._arguments = arguments
+        vars(self)["_arguments"] = arguments
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = vars(self).get("_arguments") if "_core" in vars(self) else None
+        try:
+            super().__setattr__(name, value)
+        except BaseException:  # A signal's handler may raise once C has the new settings.
+            if before is not None:
+                self._configure(before)
+            raise
 
     def _draw_from(self, rng: Seed, lent: float | None = None) -> None:
         """A seed makes a stream of the sampler's own, whose first state is kept for pickling."""

@@ -77,13 +77,7 @@ class Setting(Generic[_Held, _Given]):
         if "_core" not in vars(sampler):  # a subclass's attribute, set before our __init__
             vars(sampler).setdefault("_arguments", {})[self.name] = value
             return
-        before = sampler._arguments
-        after = before | {self.name: self.checked(value)}
-        try:
-            sampler._configure(after)
-        except BaseException:  # A signal's handler may raise once C has the new ones.
-            sampler._configure(before)
-            raise
+        sampler._configure(sampler._arguments | {self.name: self.checked(value)})
 
 
 Order: TypeAlias = Literal["transformers", "vllm", "llama.cpp"] | list[str] | tuple[str, ...]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import pysoftmax as ps
+from pysoftmax._core import lib
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _info() -> None:
     print(f"pysoftmax {ps.__version__}, NumPy {np.__version__}")
+    lib.ps_ask_for_amx()
     print(f"instruction set: {ps.get_isa()} (available: {', '.join(ps.available_isas())})")
     print(f"threads: {ps.get_num_threads()}")
 

@@ -5,6 +5,7 @@
  *
  * Arrays are contiguous and in C order. A result has the very bits that the Python function of the
  * same name gives. The functions need no GIL, and any number of threads may call them at once.
+ * They leave the floating-point mode and flags as they were, and run on a stack of 64 kB.
  * Large jobs use the threads that pysoftmax.set_num_threads allows, or one if there is no Python.
  *
  * A negative result is one of the statuses below. An array may have up to 2^40 elements, and only

@@ -21,28 +21,34 @@ static void score_outlier(const amx_block *b, uint32_t rows, const float *querie
     }
 }
 
-/* The scores still lack the block's scale, so the rule is divided by it. */
-static void apply_scaled_rule(const amx_block *b, const amx_tile *tile, score_rule *rule) {
-    rule->softcap /= b->scale;
-    rule->inverse_softcap *= b->scale;
-    for (size_t row = 0; rule->alibi && row < b->rows; row++)
-        rule->slope[row] /= b->scale;
-    for (size_t row = 0; rule->bias && b->scale != 1 && row < b->rows; row++)
-        scale_rows(rule->bias + row * AMX_TILE_KEYS + tile->first, 1, tile->end - tile->first, 0,
-                   &(float){1 / b->scale});
-    apply_rule_to_rows(b->scores, AMX_TILE_KEYS, b->rows, tile->first, tile->end, rule);
+/* A score that the rule leaves alone keeps its product, and so its weight's bits. */
+static void apply_scaled_rule(const amx_block *b, amx_tile *tile, const score_rule *rule) {
+    vec scale = vsplat(b->scale), unscale = vsplat(1 / b->scale);
+    for (size_t row = 0; row < b->rows; row++) {
+        row_rule own = rule_of_row(rule, row);
+        for (size_t key = tile->first; key < tile->end; key += LANES) {
+            size_t i = row * AMX_TILE_KEYS + key;
+            vec product = vload(b->scores + i), plain = vmul(product, scale);
+            vec score = apply_rule(plain, rule, &own, vadd(vsplat((float)key), vlane_numbers()), i);
+            vstore(b->ruled + i, score);
+            vstore(b->scores + i, vselect(vequal(score, plain), product, vmul(score, unscale)));
+        }
+    }
+    tile->ruled = b->ruled;
 }
 
 /* A huge value leaves no headroom, so its weight is kept at most 1. */
-static void add_outlier(const amx_block *b, size_t slot, const float *value) {
+static void add_outlier(const amx_block *b, const amx_tile *tile, size_t slot, const float *value) {
     for (size_t row = 0; row < b->rows; row++) {
-        float own = b->scores[row * AMX_TILE_KEYS + slot], *shift = &b->softmax->shifts[row];
+        size_t place = row * AMX_TILE_KEYS + slot;
+        float own = tile->ruled ? tile->ruled[place] : b->scores[place] * b->scale;
+        float *shift = &b->softmax->shifts[row];
         float *accumulator = b->accumulator + row * b->accumulator_pitch;
         if (own == -INFINITY)
             continue;
         if (own > *shift)
             set_shift(b, row, own);
-        vec weight = vexp(vsplat((own - *shift) * b->scale));
+        vec weight = vexp(vsplat(own - *shift));
         for (size_t i = 0; i < b->value_dim; i += LANES)
             vstore(accumulator + i, vfma(weight, vload(value + i), vload(accumulator + i)));
     }
@@ -63,12 +69,7 @@ static void total(const amx_block *b, float *max, float *sum) {
             four[j] = vload(s->sums[s->current][row + j]);
         vsum_four(sum + row, four);
     }
-    /* A mask of the lowest float stays finite. */
-    for (size_t row = 0; row < b->rows; row += LANES) {
-        vec shift = vload(s->shifts + row),
-            scaled = vmax(vsplat(-FLT_MAX), vmul(shift, vsplat(b->scale)));
-        vstore(max + row, vselect(vequal(shift, vminus_inf()), shift, scaled));
-    }
+    memcpy(max, s->shifts, b->rows * sizeof *max);
 }
 
 const amx_kernels ISA(amx) = {.is_allowed = AMX_IS_ALLOWED,

@@ -46,7 +46,7 @@ typedef struct {
     int queries, keys, values, weights;
 } part_counts;
 
-/* A row's weights are exp(scale * (score - shift)). bfloat16 has float32's range, so the shift need
+/* A row's weights are exp(score - shift). bfloat16 has float32's range, so the shift need
  * not be the maximum, and is raised only for a score far above it. */
 typedef struct {
     float shifts[SLAB];             /* -inf until a row has seen a key */
@@ -64,6 +64,7 @@ typedef struct {
     amx_softmax *softmax;
     float *accumulator; /* [SLAB][accumulator_pitch] */
     float *scores;      /* [SLAB][AMX_TILE_KEYS] */
+    float *ruled;       /* likewise; it may be the rule's bias */
     slab *weights;
 } amx_block;
 
@@ -71,6 +72,7 @@ typedef struct {
 typedef struct {
     const slab *keys, *values;
     size_t first, end;
+    const float *ruled; /* the scores that a rule has made, if one has */
 } amx_tile;
 
 typedef enum { AS_QUERIES, AS_KEYS, AS_VALUES } slab_role;
@@ -89,8 +91,9 @@ typedef struct {
     void (*score)(const amx_block *block, const amx_tile *tile);
     void (*score_outlier)(const amx_block *block, uint32_t rows, const float *queries, size_t pitch,
                           size_t slot, const float *key);
-    void (*apply_rule)(const amx_block *block, const amx_tile *tile, score_rule *rule);
-    void (*add_outlier)(const amx_block *block, size_t slot, const float *value);
+    void (*apply_rule)(const amx_block *block, amx_tile *tile, const score_rule *rule);
+    void (*add_outlier)(const amx_block *block, const amx_tile *tile, size_t slot,
+                        const float *value);
     void (*add_values)(const amx_block *block, const amx_tile *tile);
     /* Writes the rows' maxima and sums as the other paths have them. */
     void (*total)(const amx_block *block, float *max, float *sum);

@@ -8,8 +8,8 @@
  * can overflow. Whether it is raised depends on that row alone, whenever we look. */
 #define HEADROOM 20.0f
 #define SUM_WITHIN_HEADROOM 1.7e8f /* exp(HEADROOM - 1) */
-/* Beyond this, rounding shift * scale could use up the headroom. */
-#define LARGEST_FUSED_SHIFT 0x1p18f
+/* Beyond this, rounding the shift's product would show in the log-sum-exp. */
+#define LARGEST_FUSED_SHIFT 0x1p12f
 #define LOG2_E 1.44269504f
 
 /* 2^x, within 8e-5, 3e-6 and 8e-8. derive_exp.py derives the coefficients. */
@@ -29,7 +29,7 @@ TEMPLATE vec vexp2(int parts, vec x) {
 static void set_shift(const amx_block *b, size_t row, float shift) {
     amx_softmax *s = b->softmax;
     if (s->shifts[row] > -INFINITY) {
-        vec carry = vexp(vsplat((s->shifts[row] - shift) * b->scale));
+        vec carry = vexp(vsplat(s->shifts[row] - shift));
         float *sums = s->sums[s->current][row],
               *accumulator = b->accumulator + row * b->accumulator_pitch;
         vstore(sums, vmul(vload(sums), carry));
@@ -39,15 +39,20 @@ static void set_shift(const amx_block *b, size_t row, float shift) {
     s->shifts[row] = shift;
 }
 
+/* Scores as the other paths round them. */
+TEMPLATE vec scores_at(const amx_block *b, const amx_tile *tile, size_t i) {
+    return tile->ruled ? vload(tile->ruled + i) : vmul(vload(b->scores + i), vsplat(b->scale));
+}
+
 /* Finds the rows' maxima, and raises the shifts that need it. */
 static NOINLINE void raise_shifts(const amx_block *b, const amx_tile *tile) {
     amx_softmax *s = b->softmax;
-    float maxima[SLAB], headroom = HEADROOM / b->scale;
+    float maxima[SLAB], headroom = HEADROOM;
     for (size_t row = 0; row < b->rows; row += 4) {
         vec max[4] = FOUR_OF(vminus_inf());
         for (size_t key = tile->first; key < tile->end; key += LANES)
             EACH(j, 4)
-                max[j] = vmax(max[j], vload(b->scores + (row + j) * AMX_TILE_KEYS + key));
+                max[j] = vmax(max[j], scores_at(b, tile, (row + j) * AMX_TILE_KEYS + key));
         vmax_four(maxima + row, max);
     }
     s->expects_raise = false;
@@ -63,7 +68,7 @@ static NOINLINE void raise_shifts(const amx_block *b, const amx_tile *tile) {
 /* The power of two that a score weighs. Folding the shift into an FMA saves a step, but its
  * rounding would show with three parts. */
 TEMPLATE vec exponent_of(int parts, const float *score, vec scale, vec offset) {
-    return parts == MOST_PARTS ? vmul(vadd(vload(score), offset), scale)
+    return parts == MOST_PARTS ? vmul(vfma(vload(score), scale, offset), vsplat(LOG2_E))
                                : vfma(vload(score), scale, offset);
 }
 
@@ -71,7 +76,7 @@ TEMPLATE vec exponent_of(int parts, const float *score, vec scale, vec offset) {
 TEMPLATE void find_offsets(int parts, const amx_block *b, const amx_tile *tile,
                            float offsets[SLAB]) {
     const float *shifts = b->softmax->shifts;
-    vec factor = vsplat(parts == MOST_PARTS ? -1 : -b->scale * LOG2_E);
+    vec factor = vsplat(parts == MOST_PARTS ? -1 : -LOG2_E);
     EACH(j, SLAB / LANES)
         vstore(offsets + j * LANES, vmul(shift_for(vload(shifts + j * LANES)), factor));
     for (size_t row = 0; b->softmax->expects_raise && row < b->rows; row++) {
@@ -79,7 +84,9 @@ TEMPLATE void find_offsets(int parts, const amx_block *b, const amx_tile *tile,
             continue;
         float *scores = b->scores + row * AMX_TILE_KEYS;
         for (size_t key = tile->first; key < tile->end; key += LANES)
-            vstore(scores + key, vsub(vload(scores + key), vsplat(shifts[row])));
+            vstore(scores + key,
+                   vmul(vsub(scores_at(b, tile, row * AMX_TILE_KEYS + key), vsplat(shifts[row])),
+                        vsplat(1 / b->scale)));
         offsets[row] = 0;
     }
 }
@@ -89,7 +96,7 @@ TEMPLATE bool weigh_slabs(int parts, size_t slabs, amx_block b, const float *sco
                           const float *offsets) {
     const float *sums_before = b.softmax->sums[b.softmax->current][0];
     float *sums_after = b.softmax->sums[!b.softmax->current][0];
-    vec scale = vsplat(b.scale * LOG2_E), largest_sum = vzero();
+    vec scale = vsplat(parts == MOST_PARTS ? b.scale : b.scale * LOG2_E), largest_sum = vzero();
     for (size_t row = 0; row < b.rows; row++, scores += AMX_TILE_KEYS) {
         vec offset = vsplat(offsets[row]), sum = vsplat(-0.0f); /* Adding to -0 is no step. */
         UNROLL_BY(4)
