@@ -140,9 +140,9 @@ int ps_cache_attend(ps_cache *const *caches, size_t count, ps_array q, ps_array 
 /* The next three are for a cache that no other thread knows. They take the tokens that it holds. */
 /* -> k (Hkv, n, D), v (Hkv, n, Dv) */
 int ps_cache_read(const ps_cache *cache, ps_array k, ps_array v);
-/* Writes them in format 3, unless `records` is null, and returns the number of bytes. */
+/* Writes them in format 4, unless `records` is null, and returns the number of bytes. */
 size_t ps_cache_save(const ps_cache *cache, char *records);
-/* Format 1, 2 or 3, into a new cache, which is only fit to be freed if this fails. If it sets
+/* Formats 1 to 4, into a new cache, which is only fit to be freed if this fails. If it sets
  * `borrows`, the records must stay as they are while the cache or any fork of it lives. */
 int ps_cache_load(ps_cache *cache, int format, const ps_cache_counts *counts, const char *records,
                   size_t bytes, bool *borrows);

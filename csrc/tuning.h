@@ -114,17 +114,19 @@ enum {
 /* Channel factors are replaced once keeping them would raise the rounding error by this factor.
  * With 1.3, Pythia's error with int8 was a tenth larger. */
 #define STALE_FACTORS 1.12
+/* New units cost rotated values more: with 1.12, GPT-2's decode took 5% longer. */
+#define STALE_ROTATED_UNITS 1.4
 /* Or once one channel has become this many times quieter than they expect. */
 #define STALE_CHANNEL 3.0f
 /* Rounding errs by about a 150th of the deviation with int8, and a 13,000th with int16. A deviation
  * below three times that is noise. */
 #define INT8_NOISE 0.02f
 #define INT16_NOISE 3e-4f
-/* A key is a misfit if its residual is this many times as long as the samples' mean deviations, or
- * if it is this many times shorter than the samples. Both keep it within its type's bound. */
-#define INT8_MISFIT_LONGER 5.0f
-#define INT16_MISFIT_LONGER 6.0f
-#define MISFIT_SHORTER 8.0f
+/* A key is an outlier if its residual is this many times as long as the samples' mean deviations,
+ * or if it is this many times shorter than the samples. Both keep it within its type's bound. */
+#define INT8_OUTLIER_LONGER 5.0f
+#define INT16_OUTLIER_LONGER 6.0f
+#define OUTLIER_SHORTER 8.0f
 /* Or if this few of its channels, plus six times as many as chance explains, are below this share
  * of their deviation. */
 #define FEW_NEAR_ZERO 3.0f
@@ -134,9 +136,24 @@ enum {
 enum { EVIDENCE_OF_FADING = 12, USUAL_HALVINGS = 3, MOST_HALVINGS = 11, LEAST_FRESH_EVIDENCE = 3 };
 /* The test starts this many keys before a page. */
 enum { KEYS_RETRIED = 3 };
-/* A channel of values is loud if it is this many times the typical one in every run of tokens. */
+/* Samples are peaked if their tail_ratio is above the first figure, which a Laplace distribution's
+ * just is not. Or if so many of them, and of their channels, have a lone number that is the second
+ * figure times the channel's deviation. Fewer are cheap enough as outliers. */
+#define TAIL_RATIO_OF_PEAKED 1.9f
+#define LEAST_SPIKE 24.0f
+enum { SPIKES_OF_PEAKED = 6 };
+/* Units bring a channel of values to within these factors of the typical one. */
 #define LOUD_VALUES 2.0f
-enum { VALUE_RUN = 8 };
+#define QUIET_VALUES 3.0f
+/* A value is an outlier if it is the first figure times as long as the samples' sizes, and if that
+ * share of its channels are the third figure times below its largest: a normal one has 6% there.
+ * So do a few that are the fourth figure times below. */
+#define VALUE_LONGER 2.5f
+#define DROWNED_SHARE 0.3f
+#define DROWNING_PEAK 32.0f
+#define LOSING_PEAK 2048.0f
+/* Or if its units would make its rounding error this many times what it is without them. */
+#define VALUE_SHORTER 4.0f
 
 /* The KV cache */
 

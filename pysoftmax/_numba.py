@@ -1,12 +1,13 @@
 """The public functions inside ``numba.njit``, through the C API. Only numba imports this module."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import binding
-from numba import carray, types
-from numba.core import cgutils
+from numba import carray, typeof, types
+from numba.core import cgutils, ir_utils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 
@@ -15,6 +16,15 @@ from pysoftmax.capi import ffi, lib
 
 _NO_MEMORY = lib.PS_NO_MEMORY
 _TEXTS = tuple(ffi.string(lib.ps_status_text(-i)).decode() for i in range(1 - lib.PS_BAD_SETTING))
+_INTEGER, _REAL = (types.Integer, "an integer"), (types.Integer | types.Float, "a number")
+_SCALARS: dict[str, tuple[Any, str]] = {
+    "axis": _INTEGER,
+    "size": (types.NoneType, "None: pass u"),
+    "temperature": _REAL,
+    "top_k": _INTEGER,
+    "top_p": _REAL,
+    "min_p": _REAL,
+}
 
 
 def register() -> None:
@@ -23,10 +33,46 @@ def register() -> None:
         for symbol in (f"ps_{name}_f32", f"ps_{name}_f64"):
             binding.add_symbol(symbol, int(ffi.cast("uintptr_t", ffi.addressof(lib, symbol))))
     for function in (ps.softmax, ps.log_softmax):
-        overload(function, strict=False)(_elementwise(function.__name__))
-    overload(ps.logsumexp, strict=False)(_logsumexp)
-    overload(ps.sample, strict=False)(_sample)
-    overload(ps.categorical, strict=False)(_categorical)
+        _overload(function, _elementwise(function.__name__))
+        for module in ("pysoftmax", function.__module__):
+            ir_utils.alias_func_extensions[function.__name__, module] = _may_be_out
+    _overload(ps.logsumexp, _logsumexp)
+    _overload(ps.sample, _sample)
+    _overload(ps.categorical, _categorical)
+
+
+def _overload(function: Callable[..., Any], choose: Callable[..., Any]) -> None:
+    """`choose` gets the arguments' types by the names that they have outside numba.
+
+    numba knows no keyword-only parameters, and passes arguments on as they came. So what `choose`
+    returns must begin with the positional parameters of `function`.
+    """
+    signature, taken = inspect.signature(function), inspect.signature(choose).parameters
+
+    def bind(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypingError(f"pysoftmax.{function.__name__}: {error}") from None
+        for name, kind in given.items():
+            if name not in taken:
+                raise TypingError(f"in numba, pysoftmax.{function.__name__} does not take {name}")
+            kinds, words = _SCALARS.get(name, (object, ""))
+            if not isinstance(_plain(kind), kinds):
+                raise TypingError(f"in numba, {name} must be {words}, not {kind}")
+        return choose(**{name: _plain(kind) for name, kind in given.items()})
+
+    overload(function, strict=False)(bind)
+
+
+def _plain(kind: Any) -> Any:
+    """The default of a compiled function's own parameter has a type of its own."""
+    return typeof(kind.value) if isinstance(kind, types.Omitted) else kind
+
+
+def _may_be_out(result: str, arguments: Any, aliases: Any, outside_aliases: set[str]) -> None:
+    """With `parallel=True`, numba drops writes to an array that it takes for new and unused."""
+    outside_aliases.add(result)
 
 
 def _from_c(name: str, x: Any, result: Any, *arguments: Any) -> Any:
@@ -62,8 +108,13 @@ def _run(function: Any, x: Any, axis: int, out: Any) -> None:
     _checked(function(np.ascontiguousarray(x).ctypes, out.ctypes, rows, x.shape[-1]))
 
 
+@register_jitable  # type: ignore[untyped-decorator]
+def _overlap(a: Any, b: Any) -> Any:
+    return a.ctypes.data < b.ctypes.data + b.nbytes and b.ctypes.data < a.ctypes.data + a.nbytes
+
+
 def _elementwise(name: str) -> Callable[..., Any]:
-    def choose(x: Any, axis: Any = -1, out: Any = None) -> Any:
+    def choose(x: Any, axis: Any = None, out: Any = types.none) -> Any:
         function = _on_rows(name, x)
 
         def into_new(x: Any, axis: Any = -1, out: Any = None) -> Any:
@@ -74,12 +125,15 @@ def _elementwise(name: str) -> Callable[..., Any]:
         def into_out(x: Any, axis: Any = -1, out: Any = None) -> Any:
             if out.shape != x.shape:
                 raise ValueError("out must have the shape of x")
-            _run(function, x, axis, out)
+            # C works in place, but takes no other overlap.
+            apart = not _overlap(x, out) or x.ctypes.data == out.ctypes.data
+            _run(function, x if apart else x.copy(), axis, out)
             return out
 
-        if not isinstance(out, types.Array):
+        if out == types.none:
             return into_new
-        if out.dtype != x.dtype or out.layout != "C" or not out.mutable:
+        is_c_array = isinstance(out, types.Array) and out.layout == "C" and out.mutable
+        if not is_c_array or out.dtype != x.dtype:
             raise TypingError(f"in numba, out must be a writeable C array of {x.dtype}, not {out}")
         return into_out
 
@@ -126,16 +180,17 @@ def _per_row(x: Any, u: Any, draw: Any) -> Any:
             ids[row] = _checked(draw(np.ascontiguousarray(x[row]), u[row], settings))
         return ids
 
-    if getattr(u, "ndim", 0) != x.ndim - 1 or not isinstance(u, types.Number | types.Array):
+    number = u.dtype if isinstance(u, types.Array) and u.ndim else u
+    if getattr(u, "ndim", 0) != x.ndim - 1 or not isinstance(number, _REAL[0]):
         raise TypingError("in numba, pass u, with one uniform number for each row")
     return register_jitable(one if x.ndim == 1 else many)
 
 
-def _categorical(weights: Any, u: Any = None) -> Any:
+def _categorical(weights: Any, size: Any = None, u: Any = None) -> Any:
     function = _from_c("categorical", weights, types.int64, types.uintp, types.float64)
     draw = register_jitable(lambda row, u, _: function(row.ctypes, len(row), u))
     run = _per_row(weights, u, draw)
-    return lambda weights, u=None: run(weights, u, None)
+    return lambda weights, size=None, u=None: run(weights, u, None)
 
 
 def _sample(
@@ -146,8 +201,6 @@ def _sample(
     min_p: Any = 0.0,
     u: Any = None,
 ) -> Any:
-    if not isinstance(getattr(top_k, "value", top_k), int | types.Integer):
-        raise TypingError(f"top_k must be an integer, not {top_k}")
     real, count = types.float64, types.int64
     function = _from_c("sample", logits, count, types.uintp, real, count, real, real, real)
     draw = register_jitable(

@@ -93,7 +93,7 @@ class Caches(stateful.RuleBasedStateMachine):
     def start(self, rng, dims, heads, features, kinds):
         def new(n):
             q, k, v = tokens(rng, n, *dims, *heads)
-            k[..., 0] += rng.choice([0, 0, 3, -6])  # Such jumps make misfits.
+            k[..., 0] += rng.choice([0, 0, 3, -6])  # Such jumps make outliers.
             q[..., 0] /= 6
             return q, k, v
 

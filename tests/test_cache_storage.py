@@ -35,7 +35,7 @@ def test_version_1_pickles_still_load(isa):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("kvcache_v3.pickle", dtype) for dtype in BOUNDS]
+    [(f"kvcache_v{version}.pickle", dtype) for version in (3, 4) for dtype in BOUNDS]
     + [
         (f"kvcache_{old}.pickle", t)
         for old in ("v1_whole", "v2")
@@ -57,9 +57,9 @@ def test_a_stored_cache_keeps_its_numbers_and_can_go_on(isa, rng, name, dtype):
         assert relative_error(fork.attend(q, new_k, new_v), expected) < BOUNDS[dtype]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_stored_caches_of_real_head_sizes_keep_their_numbers(isa, version):
-    """Their keys have an offset, a channel that dies and one that wakes."""
+    """Keys, and from version 4 on values, have an offset and channels that die and wake."""
     for (_, dim, _), (cache, *then) in stored(f"kvcache_v{version}_real_heads.pickle").items():
         for each in cache, pickle.loads(pickle.dumps(cache)):
             for x, probed in zip(each.read(), then, strict=True):
@@ -75,6 +75,7 @@ def test_stored_caches_of_real_head_sizes_keep_their_numbers(isa, version):
 def test_rewound_tokens_leave_no_trace_in_a_pickle(rng, dtype):
     k, v = normal(rng, 2, 2, 300, 20)
     k[:, 200:] += 50
+    v[:, 100:, 0] *= 1000
     for kept in (0, 7, 32, 33, 128, 199, 201):
         rewound, direct = ps.KVCache(dtype), ps.KVCache(dtype)
         rewound.append(k, v)
@@ -112,7 +113,8 @@ def test_a_stored_cache_past_the_limits_is_refused(size):
 @pytest.mark.parametrize("holder", [bytes, bytearray, memoryview])
 def test_pages_travel_out_of_band_and_are_never_written(rng, dtype, holder):
     q, k, v = normal(rng, 3, 4, 2000, 64)
-    k[:, 1850:, 0] *= 100  # so that some keys don't fit their frames
+    k[:, 1850:, 0] *= 100  # so that some keys and values are outliers
+    v[:, 1700:, 0] *= 1000
     cache, buffers = ps.KVCache(dtype, window=1500, keep_first=4), []
     cache.append(k, v)
     header = pickle.dumps(cache, 5, buffer_callback=buffers.append)

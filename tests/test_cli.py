@@ -121,6 +121,11 @@ def test_explain_takes_one_row_on_several_lines(run, row):
     assert "sum to 1.5032" in run("explain", row)
 
 
+def test_explain_shows_close_numbers_apart(run):
+    text = run("explain", "-123456.1", "-123456.4", "--u", "0.99999999")
+    assert all(number in text for number in ("-123456.1 ", "-123456.4 ", "u = 0.99999999"))
+
+
 def test_bench_writes_a_table_json_and_a_chart(bench, run, tmp_path):
     text = run(
         "bench", "softmax 1 x 32", "9/3", "--json", tmp_path / "j", "--plot", tmp_path / "p.png"
@@ -198,6 +203,11 @@ def test_bench_takes_rows_of_minus_infinity(bench_rows, rng, masked, count):
         ("x.csv", b"My logits\n\ncat,dog\n1,2.5\n-inf,4\n"),
         ("x.csv", b"1;2.5;\n   \n-inf;4;\n;;\n"),
         ("x.txt", b"# step 7 of 9\n1.0e+00 2.5e+00\n-inf 4.0e+00\n"),
+        ("x.csv", b",2019,2022\n0,1.0,2.5\n1,-inf,4.0\n"),
+        ("x.csv", b",0.5,0.25\nfirst,1.0,2.5\nsecond,-inf,4.0\n"),
+        ("x.txt", b"# logits\n#\n#step 7\n1.0 2.5\n##\n-inf 4.0\n"),
+        ("x.tsv", "a\tb\r\n1\t2.5\r\n-inf\t4\r\n".encode("utf-16")),
+        ("x.csv", "caf\xe9,th\xe9\n1,2.5\n-inf,4\n".encode("latin-1")),
         ("x.json", b"[[1, 2.5], [-Infinity, 4]]"),
         ("x.json", '{"logits": [[1, 2.5], [-Infinity, 4]]}'.encode("utf-16")),
     ],
@@ -224,6 +234,9 @@ def test_labels_that_count_are_no_logits(tmp_path, header):
         ("x.csv", "1,2,3\n5,3,1", "first row"),
         ("x.txt", '"V1" "V2"\n"1" 1 2.5\n"2" 3 4', "first column"),
         ("x.csv", ",2.5\n3,4", "''"),
+        ("x.csv", "id,a,b\n17,.5,1.5\n4,2.5,3.5\n9,1.5,.5", "first column"),
+        ("x.csv", "a,b,label\n.5,1.5,1\n2.5,3.5,0\n1.5,.5,1", "last column"),
+        ("x.csv", "2019,2020,2021\n.5,1.5,2.5", "first row"),
         ("x.csv", "#N/A,2.5\n3,4", "'#N/A'"),
         ("x.json", "[1.5, true]", "must hold real numbers"),
         ("x.csv", "", "must hold logits"),

@@ -251,26 +251,26 @@ def test_drafts_keep_our_cache_in_sliding_layers(draft):
     assert draft > 128 or all(layer.store.rows for layer in ours[CACHE].layers)
 
 
+def batch_tokens(model):
+    pytest.importorskip("psutil")  # by which transformers sizes its paged cache
+    sizes = transformers.ContinuousBatchingConfig(
+        num_blocks=16, max_batch_tokens=32, auto_switch_to_flash=False
+    )
+    config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    prompts = [batch(length)["input_ids"][0].tolist() for length in (50, 3, 17)]
+    results = model.generate_batch(prompts, config, sizes, progress_bar=False)
+    return [result.generated_tokens for result in results.values()]
+
+
 @pytest.mark.parametrize("attention", [None, "eager", "pysoftmax"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
 def test_continuous_batching_attends_request_by_request(name, attention):
-    pytest.importorskip("psutil")  # by which transformers sizes its paged cache
-
-    def tokens(model):
-        sizes = transformers.ContinuousBatchingConfig(
-            num_blocks=16, max_batch_tokens=32, auto_switch_to_flash=False
-        )
-        config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
-        prompts = [batch(length)["input_ids"][0].tolist() for length in (50, 3, 17)]
-        results = model.generate_batch(prompts, config, sizes, progress_bar=False)
-        return [result.generated_tokens for result in results.values()]
-
     hf.register()
     changes = {"attn_logit_softcapping": None} if name == "gemma2" else {}
-    expected, model = tokens(tiny(name, "eager", **changes)), tiny(name, attention, **changes)
+    expected, model = batch_tokens(tiny(name, "eager", **changes)), tiny(name, attention, **changes)
     with mock.patch.object(native, "attention", wraps=native.attention) as spy:
         assert (
-            tokens(model if attention == "pysoftmax" else hf.accelerate(model, "float32"))
+            batch_tokens(model if attention == "pysoftmax" else hf.accelerate(model, "float32"))
             == expected
         )
     assert [len(row) for row in expected] == [6, 6, 6]
@@ -279,3 +279,27 @@ def test_continuous_batching_attends_request_by_request(name, attention):
     packed = [call.kwargs for call in spy.call_args_list if "q_lengths" in call.kwargs]
     assert len(packed) >= 2 * 6
     assert all(call["mask"] is None for call in packed)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_continuous_batching_reads_a_mask_that_was_changed(in_place):
+    def add_a_bias(layer, args, kwargs):
+        if (mask := kwargs["attention_mask"]) is None:  # transformers only measures the model.
+            return None
+        bias = -3.0 * (torch.arange(mask.shape[-1]) % 3)
+        return args, kwargs | {"attention_mask": mask.add_(bias) if in_place else mask + bias}
+
+    plain, models = batch_tokens(tiny("llama")), twins(tiny("llama"))
+    for model in models:
+        model.model.layers[1].self_attn.register_forward_pre_hook(add_a_bias, with_kwargs=True)
+    assert plain != batch_tokens(models[0]) == batch_tokens(models[1])
+
+
+def test_a_copy_of_a_layers_config_is_its_own():
+    model = hf.accelerate(tiny("llama"))
+    config = model.model.layers[0].self_attn.config
+    twin = copy.copy(config)
+    twin.rms_norm_eps, twin.added = 0.5, 1
+    assert (twin.rms_norm_eps, twin._attn_implementation) == (0.5, config._attn_implementation)
+    assert model.config.rms_norm_eps != 0.5
+    assert not hasattr(model.config, "added")

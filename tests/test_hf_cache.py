@@ -16,6 +16,7 @@ hf.register()
 import architectures  # noqa: E402
 from tiny_models import (  # noqa: E402
     CACHE,
+    CLOSE,
     DECODER,
     DECODERS,
     SMALL,
@@ -23,6 +24,7 @@ from tiny_models import (  # noqa: E402
     batch,
     recordings,
     tiny,
+    twins,
     whisper,
 )
 
@@ -333,3 +335,41 @@ def test_a_shallow_copy_of_a_layer_goes_its_own_way():
     layer = hf.accelerate(tiny("llama", "sdpa"))(**batch(9))[CACHE].layers[0]
     copy.copy(layer).update(*torch.ones(2, 1, 2, 3, 8))
     assert layer.get_seq_length() == 9
+
+
+def step_after_padding(model, length, mask, read_keys=False):
+    with torch.no_grad():
+        cache = model(**batch(length, length - 5))[CACHE]
+        assert not read_keys or cache.layers[0].keys is not None
+        return model(torch.tensor([[5], [6]]), attention_mask=mask, **{CACHE: cache}).logits
+
+
+def masks_that_show_all(length):
+    return None, torch.ones(2, length + 1, dtype=torch.long), torch.zeros(2, 1, 1, length + 1)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_padding_that_is_shown_later_is_attended_to_or_refused(attention):
+    stock, model = twins(tiny("llama", attention))
+    for mask in masks_that_show_all(20):
+        torch.testing.assert_close(
+            *(step_after_padding(m, 20, mask) for m in (stock, model)), **CLOSE
+        )
+    for mask, read_keys in [
+        *((m, False) for m in masks_that_show_all(200)),
+        (torch.ones(2, 201), True),
+    ]:
+        with pytest.raises(ValueError, match=r"padding.*DynamicCache"):
+            step_after_padding(model, 200, mask, read_keys)
+
+
+@pytest.mark.parametrize("length", [20, 200])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_batch_may_shrink_to_no_rows(name, length):
+    shapes = []
+    for model in twins(tiny(name)):
+        with torch.no_grad():
+            cache = model(**batch(length, length - 5))[CACHE]
+        cache.batch_select_indices(torch.zeros(2, dtype=torch.bool))
+        shapes.append([(layer.keys.shape, layer.values.shape) for layer in cache.layers])
+    assert shapes[0] == shapes[1]

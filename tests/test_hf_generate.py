@@ -387,3 +387,18 @@ def test_the_samplers_own_keywords_reach_it():
     assert hf.generate(model, **inputs, **bans)[0, 6:8].tolist() != plain[:2]
     steering = {"draw": "gumbel", "dynatemp_range": 0.5, "mirostat_tau": 1e-3, "mirostat_eta": 0}
     assert hf.generate(model, **inputs, do_sample=True, **steering)[0, 6:].tolist() == plain
+
+
+@pytest.mark.parametrize("own", [{"penalty_window": 1000}, {"logit_bias": {0: 0.0}}])
+@pytest.mark.parametrize(
+    ("setting", "processor"),
+    [
+        ({"repetition_penalty": 1.01}, transformers.RepetitionPenaltyLogitsProcessor(0.2)),
+        ({"no_repeat_ngram_size": 9}, transformers.NoRepeatNGramLogitsProcessor(1)),
+    ],
+)
+def test_a_callers_penalty_takes_the_place_of_the_setting(own, setting, processor):
+    model, options = tiny("llama"), batch(30) | setting | {"max_new_tokens": 20}
+    expected = model.generate(**options, logits_processor=[processor])
+    assert not torch.equal(expected, model.generate(**options))
+    assert torch.equal(hf.generate(model, **options, **own, logits_processor=[processor]), expected)

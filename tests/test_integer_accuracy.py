@@ -1,5 +1,7 @@
 """The integer types on awkward keys, in a cache and through `precision`."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -241,17 +243,98 @@ def test_only_keys_that_do_not_fit_take_more_memory(rng, dtype):
     assert 4 * 24 * 256 <= nbytes(k) - least < 4 * 256 * 256
 
 
+def one_hot(rng, shape, noise):
+    x = noise * normal(rng, *shape)
+    np.put_along_axis(x, rng.integers(shape[-1], size=(*shape[:-1], 1)), 4, -1)
+    return x
+
+
+STEADY = {
+    "cubed": lambda rng, shape: normal(rng, *shape) ** 3,
+    "heavy tails": lambda rng, shape: rng.standard_t(2, shape).astype(np.float32) / 2,
+    "one-hot": lambda rng, shape: one_hot(rng, shape, 0),
+    "nearly one-hot": lambda rng, shape: one_hot(rng, shape, 0.01),
+    "sparse": lambda rng, shape: normal(rng, *shape) * (rng.random(shape) < 0.1),
+    "very sparse": lambda rng, shape: normal(rng, *shape) * (rng.random(shape) < 0.03),
+    "half zeros": lambda rng, shape: normal(rng, *shape).clip(0),
+}
+
+
 @integer_types
-@pytest.mark.parametrize("gain", [100, 1000, 1e6])
+@pytest.mark.parametrize("kind", STEADY)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("side", [0, 1], ids=["keys", "values"])
+def test_steady_but_peaked_streams_are_learnt(rng, dtype, kind, dim, side):
+    q, tokens, cache = normal(rng, 1, 64, dim), normal(rng, 2, 1, 4096, dim), ps.KVCache(dtype)
+    tokens[side] = STEADY[kind](rng, tokens[side].shape)
+    expected = reference.attention(q, *tokens, causal=True)[0]
+    error = relative_error(cache.attend(q, *tokens), expected)
+    assert error < outlier_bound(dtype, expected, q, *tokens)
+    assert cache.nbytes / tokens.size < np.dtype(dtype).itemsize + 0.6
+
+
+LOUD_TOKENS = {
+    "all": np.s_[:],
+    "later": np.s_[333:],
+    "earlier": np.s_[:200],
+    "scattered": np.s_[::7],
+}
+
+
+@both_ways
+@integer_types
+@pytest.mark.parametrize("when", LOUD_TOKENS)
+@pytest.mark.parametrize(("channels", "gain"), [(1, 30), (1, 1e4), (4, 300), (2, 1e6)])
 @pytest.mark.parametrize(("tokens", "dim", "pads"), [(600, 64, 0), (643, 80, 50), (700, 160, 130)])
-def test_loud_channels_of_values_leave_the_others_alone(rng, dtype, gain, tokens, dim, pads):
-    q, k, v = normal(rng, 3, 2, tokens, dim)
-    v[:, pads:, :2] *= gain
+def test_loud_channels_of_values_leave_the_others_alone(
+    rng, attend, dtype, when, channels, gain, tokens, dim, pads
+):
+    q, k, v = normal(rng, 3, 1, tokens, dim)
+    v[:, pads:][:, LOUD_TOKENS[when], :channels] *= gain
     mask = np.arange(tokens) >= pads
     expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
-    output = on_arrays(dtype, q, k, v, mask=mask)
-    for channels in np.s_[..., :2], np.s_[..., 2:]:
-        assert relative_error(output[channels], expected[channels]) < BOUNDS[dtype]
+    output = attend(dtype, q, k, v, mask=mask)
+    # A moderate gain is not worth float32 for the page or two in which it is learnt.
+    bound = BOUNDS[dtype] * (2 if gain < 100 else 1)
+    for part in np.s_[..., :channels], np.s_[..., channels:]:
+        assert relative_error(output[part], expected[part]) < bound
+
+
+@both_ways
+@integer_types
+@pytest.mark.parametrize("channels", [4, 16, 40])
+def test_quiet_channels_of_values_keep_their_own_accuracy(rng, attend, dtype, channels):
+    q, k, v = normal(rng, 3, 2, 600, 64)
+    v[..., :channels] /= 1e4
+    expected = reference.attention(q, k, v, causal=True)[0][..., :channels]
+    assert relative_error(attend(dtype, q, k, v)[..., :channels], expected) < 2 * BOUNDS[dtype]
+
+
+@both_ways
+@integer_types
+@pytest.mark.parametrize("gain", [20, 100, 1e6])
+def test_hidden_values_with_a_loud_channel(rng, attend, dtype, gain):
+    q, k, v = normal(rng, 3, 2, 600, 64)
+    v[:, :140, 0] *= gain
+    mask = np.arange(600) >= 140
+    expected = reference.attention(q, k, v, causal=True, mask=mask)[0]
+    assert relative_error(attend(dtype, q, k, v, mask=mask), expected) < BOUNDS[dtype]
+
+
+@integer_types
+def test_changing_values_keep_their_bits_in_any_chunks_and_forks(rng, dtype):
+    q, k, v = normal(rng, 3, 1, 2500, 48)
+    v[:, 200:900, 0] *= 1e4
+    v[:, 1300::50, 5:7] *= 300
+    v[:, 1700:, 9] *= 1e3
+    whole, cache = in_cache(dtype, q, k, v), ps.KVCache(dtype)
+    while len(cache) < 2400:
+        part = np.s_[:, len(cache) : len(cache) + rng.integers(1, 100)]
+        assert_same_bits(cache.attend(q[part], k[part], v[part]), whole[part])
+        step = np.s_[None, :, len(cache) : len(cache) + 1]
+        forks = [cache.fork(), cache.fork(), pickle.loads(pickle.dumps(cache))]
+        outputs = ps.attend_batch(forks, *(x[step].repeat(3, 0) for x in (q, k, v)))
+        assert_same_bits(outputs, whole[step].repeat(3, 0))
 
 
 @integer_types

@@ -1,5 +1,6 @@
 """The drop-in and the backend of pysoftmax.torch, against PyTorch's own attention."""
 
+import itertools
 import re
 from unittest import mock
 
@@ -149,6 +150,88 @@ def test_the_backend_lasts_until_its_last_handle_is_removed(kernel, recwarn):
     first.remove()
     assert not precision()
     assert not recwarn
+
+
+@pytest.mark.amx
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dim", [48, 64, 80, 128])
+@pytest.mark.parametrize("bias", [-1e4, -1e9, None])
+def test_gradients_of_rows_that_a_finite_mask_fills(isa, kernel, dtype, dim, bias):
+    def gradients(dtype):
+        tensors = [x.to(dtype).requires_grad_() for x in given]
+        out = theirs(*tensors, attn_mask=mask.to(dtype))
+        return torch.autograd.grad(out.square().sum(), tensors)
+
+    given, mask = normals(*[(1, 3, 200, dim)] * 3, dtype=dtype), torch.zeros(200, 200, dtype=dtype)
+    mask[:50] = mask[:, :50] = max(bias or -np.inf, torch.finfo(dtype).min)
+    exact, expected = gradients(torch.float32), gradients(dtype)
+    with accelerate():
+        actual = gradients(dtype)
+    assert kernel.call_count == 1
+    # A score beside -1e4 is rounded to 1e-3, and now and then the other way.
+    slack = 1e-4 if bias == -1e4 or dtype == torch.float16 else 2e-6
+    for mine, stock, truth in zip(actual, expected, exact, strict=True):
+        assert (mine - truth).norm() < 1.5 * (stock - truth).norm() + slack * truth.norm()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_functional_gradients_get_the_default_precision(kernel, mode):
+    q, k, v = inputs(300, 400)
+    with accelerate("bfloat16"), mode():
+        torch.func.grad(lambda q: theirs(q, k, v).sum())(q)
+        torch.func.vjp(theirs, q, k, v)
+    assert [call.kwargs["precision"] for call in kernel.call_args_list] == ["float32"] * 2
+
+
+def test_the_compiler_does_not_trace_the_backend(kernel):
+    def graphs():
+        def layers(q, k, v):
+            for _ in range(3):
+                q = theirs(q, k, v)
+                torch._dynamo.graph_break()
+            return q
+
+        made = []
+        torch._dynamo.reset()
+        torch.compile(layers, backend=lambda graph, _: made.append(graph) or graph)(
+            *inputs(300, 400)
+        )
+        return len(made)
+
+    expected = graphs()
+    with accelerate():
+        assert graphs() == expected
+    assert kernel.call_count == 3
+
+
+def test_a_compiled_graph_keeps_its_strides_under_another_backend():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    x = normals((2, 30, 4, 16))[0].transpose(1, 2)
+    for first, second in itertools.permutations([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        torch._dynamo.reset()
+        compiled = torch.compile(lambda x: ours(x, x, x) * 2, fullgraph=True)
+        for backend in first, second:
+            with sdpa_kernel(backend):
+                torch.testing.assert_close(compiled(x), theirs(x, x, x) * 2)
+
+
+def test_one_thread_may_remove_the_backend_while_another_is_in_it():
+    run_python("""
+        import threading, time, torch, pysoftmax.torch
+        x = torch.ones(1, 4, 150, 64)
+
+        def attend():
+            while time.monotonic() < end:
+                torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+        pysoftmax.torch.accelerate().remove()
+        end = time.monotonic() + 3
+        (thread := threading.Thread(target=attend)).start()
+        while thread.is_alive():
+            with pysoftmax.torch.accelerate():
+                time.sleep(1e-4)
+        """)
 
 
 def test_the_backend_is_on_pytorchs_list(kernel):

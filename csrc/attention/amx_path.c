@@ -178,14 +178,14 @@ static void load_queries(panel *p) {
     }
 }
 
-static bool has_outliers(const uint32_t bits[TILE_SLABS], const amx_tile *tile) {
+static bool any_outlier(const uint32_t bits[TILE_SLABS], const amx_tile *tile) {
     uint32_t any = 0;
     for (size_t i = tile->first / SLAB; i < tile->end / SLAB; i++)
         any |= bits[i];
     return any;
 }
 
-static bool is_outlier(const uint32_t bits[TILE_SLABS], size_t slot) {
+static bool is_marked(const uint32_t bits[TILE_SLABS], size_t slot) {
     return bits[slot / SLAB] >> slot % SLAB & 1;
 }
 
@@ -200,9 +200,9 @@ static void attend_block(const panel *p, size_t row, size_t origin, size_t first
     float *key = p->buffers.packed_keys, *value = p->buffers.packed_values;
 
     kernels->score(&block, &tile);
-    for (size_t slot = outlying_rows || has_outliers(packed->outlying_keys, &tile) ? first : end;
+    for (size_t slot = outlying_rows || any_outlier(packed->outlying_keys, &tile) ? first : end;
          slot < end; slot++) {
-        uint32_t rows = is_outlier(packed->outlying_keys, slot) ? UINT32_MAX : outlying_rows;
+        uint32_t rows = is_marked(packed->outlying_keys, slot) ? UINT32_MAX : outlying_rows;
         if (!rows)
             continue;
         read_tokens(p, &p->k, origin + slot, 1, block.key_dim, key, 0);
@@ -211,9 +211,9 @@ static void attend_block(const panel *p, size_t row, size_t origin, size_t first
     }
     if (rule->common_first != tile.first || rule->common_end != tile.end)
         kernels->apply_rule(&block, &tile, rule);
-    for (size_t slot = has_outliers(packed->outlying_values, &tile) ? first : end; slot < end;
+    for (size_t slot = any_outlier(packed->outlying_values, &tile) ? first : end; slot < end;
          slot++) {
-        if (!is_outlier(packed->outlying_values, slot))
+        if (!is_marked(packed->outlying_values, slot))
             continue;
         read_tokens(p, &p->v, origin + slot, 1, block.value_dim, value, 0);
         kernels->add_outlier(&block, &tile, slot, value);

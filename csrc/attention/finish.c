@@ -82,8 +82,6 @@ void write_output(const panel *p) {
            width = p->plan->block_rows;
     float *accumulator = p->state.accumulator;
     const float *factors = find_normalisers(p);
-    for (size_t row = 0; p->plan->path->restore && row < p->rows; row++)
-        p->plan->path->restore(p, accumulator + row * pitch);
     for (size_t row = 0; row < p->rows; row++)
         for (size_t i = 0; p->state.sum[row] == 0 && i < dim; i++)
             accumulator[accumulator_index(p, row, i)] = 0;

@@ -133,6 +133,8 @@ void attend_family(const attention_job *job, const sequence_plan *first, size_t 
         if ((own->has_earlier = stack->has_earlier))
             copy_state(own, &own->earlier, &stack->earlier, row);
         own->fold = stack->fold;
+        own->values = stack->values;
+        own->values.rotated_sums += row * job->value_pitch;
         panels_advance(own, 1, fork->shared_keys, fork->keys);
         panel_finish(own);
         write_output(own);

@@ -15,7 +15,7 @@ typedef struct {
     rounded_rows queries;
     bool queries_rounded;
     uint32_t epoch; /* of the channel factors that the queries were rounded for */
-    float *query_work, *weights, *scaled_weights, *ones;
+    float *query_work, *weights, *scaled_weights, *ones, *rotated_sums;
     int16_t *rounded_weights;
     rounded_arrays *arrays; /* null for a cache */
 } integer_scratch;
@@ -76,6 +76,7 @@ static void *lay_out_for_cache(const attention_job *job, const sequence_plan *la
     own.weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
     own.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
     own.rounded_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(int16_t));
+    own.rotated_sums = arena_take(a, largest->panel_rows, job->value_pitch * sizeof(float));
     own.ones = arena_take(a, job->value_pitch, sizeof(float));
     for (size_t i = 0; own.ones && i < job->value_pitch; i++)
         own.ones[i] = 1;
@@ -119,36 +120,67 @@ static void load_queries(panel *p) {
     integer_scratch *s = p->own;
     load_query_rows(p);
     s->queries_rounded = false;
+    p->values = (value_epoch){.rotated_sums = s->rotated_sums};
 }
 
 /* Queries are divided by a page's channel factors before they are rounded. Those seldom change. */
 static void round_queries_for(const panel *p, page_head page) {
     integer_scratch *s = p->own;
     const integer_kernels *kernels = p->job->table->integer;
-    if (s->queries_rounded && s->epoch == frame_of(page)->epoch)
+    if (s->queries_rounded && s->epoch == key_frame_of(page)->epoch)
         return;
     kernels->round_queries(page, p->queries, p->rows, p->job->key_pitch, s->query_work, s->queries);
     s->queries_rounded = true;
-    s->epoch = frame_of(page)->epoch;
+    s->epoch = key_frame_of(page)->epoch;
 }
 
-static integer_block block_at(const panel *p, size_t row, page_head page) {
+static void end_value_epoch(panel *p) {
+    value_epoch *v = &p->values;
+    if (v->page.data && v->page.format->rotates_values) {
+        p->job->table->integer->add_rotated_sums(v->page, p->rows, p->job->value_pitch,
+                                                 v->rotated_sums, p->state.accumulator);
+        v->state_in_use = true;
+    }
+    v->page.data = NULL;
+}
+
+static void follow_value_epoch(panel *p, page_head page) {
+    value_epoch *v = &p->values;
+    v->state_in_use |= has_outliers(page, VALUES);
+    if (v->page.data && value_frame_of(v->page)->epoch == value_frame_of(page)->epoch)
+        return;
+    end_value_epoch(p);
+    v->page = page;
+    if (page.format->rotates_values)
+        memset(v->rotated_sums, 0, p->rows * p->job->value_pitch * sizeof(float));
+}
+
+static void close_fold(panel *p) {
+    end_value_epoch(p);
+    p->values.state_in_use = false;
+}
+
+static integer_block block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
     const integer_scratch *s = p->own;
-    return (integer_block){.rows = rows_of_block(p, row),
-                           .query_pitch = job->key_pitch,
-                           .accumulator_pitch = job->value_pitch,
-                           .queries = p->queries + row * job->key_pitch,
-                           .rounded_queries = rows_from(s->queries, row),
-                           .value_units =
-                               s->arrays ? floats_at(page, page.format->value_units) : s->ones,
-                           .max = p->state.max + row,
-                           .sum = p->state.sum + row,
-                           .accumulator = p->state.accumulator + row * job->value_pitch,
-                           .scores = p->buffers.scores,
-                           .weights = s->weights,
-                           .scaled_weights = s->scaled_weights,
-                           .rounded_weights = s->rounded_weights};
+    page_head page = p->values.page;
+    bool rotated = page.format->rotates_values, has_units = !rotated && value_frame_of(page)->epoch;
+    float *plain = p->state.accumulator + row * job->value_pitch;
+    return (integer_block){
+        .rows = rows_of_block(p, row),
+        .query_pitch = job->key_pitch,
+        .accumulator_pitch = job->value_pitch,
+        .queries = p->queries + row * job->key_pitch,
+        .rounded_queries = rows_from(s->queries, row),
+        .value_units = has_units ? floats_at(page, page.format->value_units) : s->ones,
+        .max = p->state.max + row,
+        .sum = p->state.sum + row,
+        .accumulator = rotated ? p->values.rotated_sums + row * job->value_pitch : plain,
+        .plain_accumulator = p->values.state_in_use ? plain : NULL,
+        .scores = p->buffers.scores,
+        .weights = s->weights,
+        .scaled_weights = s->scaled_weights,
+        .rounded_weights = s->rounded_weights};
 }
 
 static void attend_tile(panel *p, size_t count, size_t origin, size_t first, size_t end) {
@@ -156,20 +188,16 @@ static void attend_tile(panel *p, size_t count, size_t origin, size_t first, siz
     page_head page = page_at(p, origin), next = page_after(p, origin);
     if (end - origin > page.format->exact)
         round_queries_for(p, page);
+    follow_value_epoch(p, page);
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         integer_tile tile = {page, next, first - origin, end - origin};
         score_rule rule;
         if (!make_rule(p, row, origin, &tile.first, &tile.end, &rule))
             continue;
-        integer_block block = block_at(p, row, page);
+        integer_block block = block_at(p, row);
         p->job->table->integer->attend_tile(&block, &tile, &rule);
         next.data = NULL; /* The first block has fetched it. */
     }
-}
-
-static void restore(const panel *p, float *row) {
-    const rounded_arrays *arrays = ((integer_scratch *)p->own)->arrays;
-    p->job->table->integer->restore_values(arrays ? &arrays->format : p->k.formats, row);
 }
 
 /* Bounding keys, for faint.c */
@@ -207,8 +235,8 @@ static float bound_keys(panel *p, size_t first, size_t end) {
         exact = fmaxf(exact, largest_of(exact_key(page, first), 0, f->key_dim, GROUP));
     if (first == end)
         return exact;
-    for (size_t i = misfits_before(page, first); i < misfits_before(page, end); i++)
-        exact = fmaxf(exact, largest_of(misfit_at(page, i), 0, f->key_dim, 1));
+    for (size_t i = outliers_before(page, KEYS, first); i < outliers_before(page, KEYS, end); i++)
+        exact = fmaxf(exact, largest_of(outlier_at(page, KEYS, i), 0, f->key_dim, 1));
 
     /* Times its factor, no element of the direction is above 1. */
     float in_frame =
@@ -222,7 +250,7 @@ static float bound_keys(panel *p, size_t first, size_t end) {
 
 #define INTEGER_PATH                                                                               \
     .tile_keys = PAGE_TOKENS, .fold_keys = FOLD_KEYS, .key_step = MAX_LANES,                       \
-    .load_queries = load_queries, .attend_tile = attend_tile, .restore = restore,                  \
+    .load_queries = load_queries, .attend_tile = attend_tile, .close_fold = close_fold,            \
     .bound_keys = bound_keys
 
 const attention_path integer_cache_path = {INTEGER_PATH, .cut = cut_for_cache,

@@ -60,6 +60,14 @@ typedef enum {
     SHARED_KEYS /* those that a family of forks have in common, all of which all rows see */
 } key_stretch;
 
+/* The integer paths' hold on the units of the values at hand. Rotated values are summed apart, and
+ * join the state when their units change or the fold ends. */
+typedef struct {
+    page_head page; /* the first with these units, or no data at the start of a fold */
+    float *rotated_sums;
+    bool state_in_use; /* whether the state's accumulator holds anything beside those */
+} value_epoch;
+
 enum { TILE_OFFSETS = KEY_TILE + LOOKAHEAD + 1 };
 
 /* Buffers that hold nothing between tiles. */
@@ -94,6 +102,7 @@ typedef struct {
     online_softmax state, earlier;
     size_t fold;
     bool has_earlier;
+    value_epoch values;
     tile_buffers buffers;
     void *own; /* what the path's lay_out gave */
 } panel;
@@ -117,8 +126,6 @@ struct attention_path {
     void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
     /* Brings the state up to date at the end of a fold, and starts the next. May be null. */
     void (*close_fold)(panel *p);
-    /* Takes a row of the final accumulator to the caller's axes. May be null. */
-    void (*restore)(const panel *p, float *row);
     /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are
      * not all finite. Worth calling for a panel of at least `rows_for_bound` rows. */
     float (*bound_keys)(panel *p, size_t first, size_t end);

@@ -14,15 +14,16 @@ typedef struct {
 } append_job;
 
 static void write_item(const append_job *job, size_t item, float *scratch) {
-    bool are_keys = item % 2 == 0;
-    const ps_array *a = are_keys ? job->k : job->v;
-    size_t kv_head = item / 2 % axis_size(a, -3), sequence = item / 2 / axis_size(a, -3);
+    kv_side side = (kv_side)(item % SIDES);
+    const ps_array *a = side == KEYS ? job->k : job->v;
+    size_t kv_head = item / SIDES % axis_size(a, -3), sequence = item / SIDES / axis_size(a, -3);
     const ps_cache *c = job->caches[sequence];
     matrix given = {(char *)a->data + (ptrdiff_t)sequence * axis_stride(a, -4) +
                         (ptrdiff_t)kv_head * axis_stride(a, -3),
                     a->dtype, axis_stride(a, -2), axis_stride(a, -1), NULL};
     arrival next = {.table = job->table,
                     .kv_head = kv_head,
+                    .side = side,
                     .rows = scratch,
                     .spare = scratch + GROUP * job->pitch,
                     .pitch = job->pitch};
@@ -35,9 +36,7 @@ static void write_item(const append_job *job, size_t item, float *scratch) {
             page * PAGE_TOKENS > first_token(c) ? head_of(c, page - 1, kv_head) : (page_head){0};
         matrix tokens = submatrix(&given, c->first_arrival + next.first - c->length, 0);
         job->table->f32->read(&tokens, next.count, axis_size(a, -1), next.rows, job->pitch);
-        if (!are_keys) {
-            c->codec->store_values(&next);
-        } else if (!c->codec->store_keys(&next)) {
+        if (!c->codec->store(&next)) {
             *job->out_of_memory = true;
             return;
         }
@@ -61,7 +60,7 @@ ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *
         tokens += caches[i]->arriving;
     double nanoseconds = 0.8 * (double)tokens * (double)heads * (double)(key_dim + value_dim + 32);
     ps_status status =
-        parallel_for(write_items, &job, 2 * heads * count, nanoseconds,
+        parallel_for(write_items, &job, SIDES * heads * count, nanoseconds,
                      size_product(job.pitch, (GROUP + FRAME_SAMPLES) * sizeof(float)), FP_FLUSH);
     return out_of_memory ? PS_NO_MEMORY : status;
 }

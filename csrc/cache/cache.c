@@ -146,18 +146,26 @@ page_format first_page_format(const ps_cache *c, size_t least_tokens) {
     return c->codec->lay_out(c->precision, c->formats->key_dim, c->formats->value_dim, room, true);
 }
 
+bool copy_head(const ps_cache *c, char *page, const page_format *format, size_t kv_head,
+               page_head from, size_t tokens) {
+    char *annexes[SIDES];
+    for (kv_side side = KEYS; side < SIDES; side++) {
+        size_t bytes = annex_bytes_of(c, from, side, tokens);
+        if (!(annexes[side] = page_annex(page, kv_head, side, bytes)) && bytes)
+            return false;
+    }
+    c->codec->copy(head_in(page, format, kv_head), annexes, from, tokens);
+    return true;
+}
+
 char *clone_page(const ps_cache *c, size_t page, char *from, const page_format *format) {
-    size_t tokens = tokens_in(page, c->length);
     char *clone = page_new(c->kv_heads, format->head_bytes);
     for (size_t kv_head = 0; clone && kv_head < c->kv_heads; kv_head++) {
         page_head head = head_in(from, &c->formats[page > 0], kv_head);
-        size_t bytes = annex_bytes_of(c, head, tokens);
-        char *annex = page_annex(clone, kv_head, bytes);
-        if (bytes && !annex) {
+        if (!copy_head(c, clone, format, kv_head, head, tokens_in(page, c->length))) {
             page_release(clone);
             return NULL;
         }
-        c->codec->copy(head_in(clone, format, kv_head), annex, head, tokens);
     }
     return clone;
 }

@@ -65,8 +65,9 @@ static inline size_t tokens_in(size_t page, size_t length) {
     return min_size(length - page * PAGE_TOKENS, PAGE_TOKENS);
 }
 
-static inline size_t annex_bytes_of(const ps_cache *c, page_head head, size_t tokens) {
-    return c->codec->annex_bytes ? c->codec->annex_bytes(head, tokens) : 0;
+static inline size_t annex_bytes_of(const ps_cache *c, page_head head, kv_side side,
+                                    size_t tokens) {
+    return c->codec->annex_bytes ? c->codec->annex_bytes(head, side, tokens) : 0;
 }
 
 /* It holds every token from this one on. */
@@ -87,6 +88,9 @@ static inline bool is_borrowed(const ps_cache *c, const char *page) {
 /* Gives a cache its shape, or checks the one that it has. */
 ps_status cache_shape(ps_cache *c, size_t kv_heads, size_t key_dim, size_t value_dim);
 page_format first_page_format(const ps_cache *c, size_t least_tokens);
+/* Copies a head's tokens into a page that only the cache holds. False if memory ran out. */
+bool copy_head(const ps_cache *c, char *page, const page_format *format, size_t kv_head,
+               page_head from, size_t tokens);
 /* A copy, in `format`, of the cache's page that lies at `from`. This and the next give NULL if
  * memory ran out. */
 char *clone_page(const ps_cache *c, size_t page, char *from, const page_format *format);
@@ -99,8 +103,7 @@ void cache_commit(ps_cache *c, ps_cache_change *change);
 void cache_abandon(ps_cache *c);
 
 /* old_formats.c: fills a cache that has its shape and length, but no pages. */
-ps_status load_format_1(ps_cache *c, const char *records, size_t bytes);
-ps_status load_integers_of_format_2(ps_cache *c, const char *records, size_t bytes);
+ps_status load_old_format(ps_cache *c, int format, const char *records, size_t bytes);
 
 /* append.c: writes the arriving tokens. */
 ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *k,

@@ -4,12 +4,13 @@
 
 #include "attention/panel.h"
 
-/* Up to GROUP tokens on their way into one page, as floats that the codec may overwrite. */
+/* Up to GROUP keys or values on their way into one page, as floats that the codec may overwrite. */
 typedef struct {
     const kernel_table *table;
     page_head head, page_before; /* The second has no data if the cache holds no such page. */
     char *page;                  /* that `head` is part of */
     size_t kv_head;
+    kv_side side;
     size_t first, count; /* Tokens count from the cache's start. */
     float *rows, *spare; /* There are FRAME_SAMPLES spare rows. */
     size_t pitch;
@@ -20,15 +21,14 @@ typedef struct {
     size_t least_room;
     page_format (*lay_out)(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
                            bool is_first_page);
-    /* A head's keys arrive in order. False if memory for an annex ran out. */
-    bool (*store_keys)(const arrival *a);
-    void (*store_values)(const arrival *a);
+    /* A head's keys arrive in order, and so do its values. False if memory ran out. */
+    bool (*store)(const arrival *a);
     /* Each row has room for a whole vector more. */
     void (*read)(const kernel_table *table, page_head head, size_t slot, float *key, float *value);
-    /* What a head's first tokens have in its annex. Null if pages of this kind have none. */
-    size_t (*annex_bytes)(page_head head, size_t tokens);
+    /* What a head's first tokens have in an annex. Null if pages of this kind have none. */
+    size_t (*annex_bytes)(page_head head, kv_side side, size_t tokens);
     /* Copies those tokens to a page of any room. It writes no byte that they don't need. */
-    void (*copy)(page_head to, char *annex, page_head from, size_t tokens);
+    void (*copy)(page_head to, char *const annexes[SIDES], page_head from, size_t tokens);
     /* The path that attends to its pages. Null if they are floats, which any float path takes. */
     const attention_path *path;
 } page_codec;
@@ -36,4 +36,5 @@ typedef struct {
 extern const page_codec float_codec, integer_codec;
 
 /* integer_codec.c. False if memory ran out. */
-bool hold_as_misfit(char *page, size_t kv_head, page_head head, size_t slot, const float *key);
+bool hold_as_outlier(char *page, size_t kv_head, page_head head, kv_side side, size_t slot,
+                     const float *row);

@@ -22,24 +22,21 @@ static matrix rows_at(page_head head, size_t part, size_t dim, size_t slot) {
                     (ptrdiff_t)(dim * size), (ptrdiff_t)size, NULL};
 }
 
-static bool store_keys(const arrival *a) {
+static bool store(const arrival *a) {
     const page_format *f = a->head.format;
+    size_t dim = dim_of(f, a->side);
     /* As in copy_key, but for all that would round to infinity. */
     float too_large = f->element == PS_F16    ? 65520.0f
                       : f->element == PS_BF16 ? 0x1.ffp127f
                                               : INFINITY;
-    for (float *key = a->rows; key < a->rows + a->count * a->pitch; key += a->pitch)
-        for (size_t i = 0; i < f->key_dim; i++)
+    for (float *key = a->rows; a->side == KEYS && key < a->rows + a->count * a->pitch;
+         key += a->pitch)
+        for (size_t i = 0; i < dim; i++)
             key[i] = fabsf(key[i]) < too_large ? key[i] : NAN;
-    matrix to = rows_at(a->head, f->keys, f->key_dim, a->first % PAGE_TOKENS);
-    a->table->f32->write(&to, a->count, f->key_dim, a->rows, a->pitch);
+    matrix to =
+        rows_at(a->head, a->side == KEYS ? f->keys : f->values, dim, a->first % PAGE_TOKENS);
+    a->table->f32->write(&to, a->count, dim, a->rows, a->pitch);
     return true;
-}
-
-static void store_values(const arrival *a) {
-    const page_format *f = a->head.format;
-    matrix to = rows_at(a->head, f->values, f->value_dim, a->first % PAGE_TOKENS);
-    a->table->f32->write(&to, a->count, f->value_dim, a->rows, a->pitch);
 }
 
 static void read_token(const kernel_table *table, page_head head, size_t slot, float *key,
@@ -51,16 +48,12 @@ static void read_token(const kernel_table *table, page_head head, size_t slot, f
     table->f32->read(&v, 1, f->value_dim, value, 0);
 }
 
-static void copy(page_head to, char *annex, page_head from, size_t tokens) {
-    (void)annex;
+static void copy(page_head to, char *const annexes[SIDES], page_head from, size_t tokens) {
+    (void)annexes;
     const page_format *t = to.format, *f = from.format;
     memcpy(to.data + t->keys, from.data + f->keys, tokens * f->key_dim * f->number_bytes);
     memcpy(to.data + t->values, from.data + f->values, tokens * f->value_dim * f->number_bytes);
 }
 
-const page_codec float_codec = {.least_room = 4,
-                                .lay_out = lay_out,
-                                .store_keys = store_keys,
-                                .store_values = store_values,
-                                .read = read_token,
-                                .copy = copy};
+const page_codec float_codec = {
+    .least_room = 4, .lay_out = lay_out, .store = store, .read = read_token, .copy = copy};

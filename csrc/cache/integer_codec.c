@@ -8,73 +8,81 @@ static page_format lay_out(ps_precision precision, size_t key_dim, size_t value_
                           is_first_page ? FIRST_PAGE : LATER_PAGE);
 }
 
-/* A frame is learnt from the keys just before it, as the cache holds them. So it is the same
+/* If the outliers begin only in the last third of the samples, those would pass for odd ones. Then
+ * the latest tokens alone tell of the change, and save a page of outliers. */
+static size_t sample_spacing(page_head from, kv_side side, size_t end) {
+    if (end < SAMPLE_SPACING * FRAME_SAMPLES)
+        return 1;
+    size_t earlier = outliers_before(from, side, end - FRAME_SAMPLES - SAMPLE_SPACING);
+    size_t latest = outliers_before(from, side, end) - earlier;
+    return latest > 2 * FRAME_SAMPLES / 3 && earlier < SAMPLE_SPACING ? 1 : SAMPLE_SPACING;
+}
+
+/* A frame is learnt from the tokens just before it, as the cache holds them. So it is the same
  * however those were appended, and after any rewind. */
-static void learn_frame(const arrival *a, page_head from, size_t end, size_t spacing,
-                        page_head earlier) {
-    const integer_kernels *kernels = a->table->integer;
-    size_t rounded = 0;
+static void learn_frame(const arrival *a, page_head from, size_t end, page_head earlier) {
+    const side_kernels *kernels = &a->table->integer->of[a->side];
+    size_t spacing = from.data ? sample_spacing(from, a->side, end) : 0, rounded = 0;
     for (size_t i = 0; from.data && i < FRAME_SAMPLES; i++) {
         size_t slot = end - 1 - i * spacing;
-        kernels->read_key(from, slot, a->spare + i * a->pitch);
-        rounded += slot >= from.format->exact && !is_misfit(from, slot);
+        kernels->read(from, slot, a->spare + i * a->pitch);
+        rounded += slot >= from.format->exact && !is_outlier(from, a->side, slot);
     }
     kernels->fit_frame(a->head, earlier, (uint32_t)(a->first / PAGE_TOKENS + 1),
                        from.data ? a->spare : NULL, a->pitch, rounded > FRAME_SAMPLES / 2);
-    if (!from.data)
+    if (!from.data || a->side == VALUES)
         return;
     /* The latest keys may already show a channel fading in the new frame. */
     size_t first = a->head.format->exact;
     for (size_t i = 0; i < KEYS_RETRIED; i++)
-        kernels->read_key(from, end - KEYS_RETRIED + i, a->spare + i * a->pitch);
-    kernels->find_misfits(a->head, first, KEYS_RETRIED, a->spare, a->pitch);
-    frame_of(a->head)->fading_before = fadings_of(a->head)[first + KEYS_RETRIED - 1];
+        kernels->read(from, end - KEYS_RETRIED + i, a->spare + i * a->pitch);
+    kernels->find_outliers(a->head, first, KEYS_RETRIED, a->spare, a->pitch, NULL);
+    key_frame_of(a->head)->fading_before = fadings_of(a->head)[first + KEYS_RETRIED - 1];
 }
 
-static size_t annex_bytes(page_head head, size_t tokens) {
-    return misfits_before(head, tokens) * misfit_bytes(head.format);
+static size_t annex_bytes(page_head head, kv_side side, size_t tokens) {
+    return outliers_before(head, side, tokens) * outlier_bytes(head.format, side);
 }
 
-bool hold_as_misfit(char *page, size_t kv_head, page_head head, size_t slot, const float *key) {
-    char *annex = page_annex(page, kv_head, annex_bytes(head, slot) + misfit_bytes(head.format));
+bool hold_as_outlier(char *page, size_t kv_head, page_head head, kv_side side, size_t slot,
+                     const float *row) {
+    char *annex = page_annex(page, kv_head, side,
+                             annex_bytes(head, side, slot) + outlier_bytes(head.format, side));
     if (annex) {
-        set_annex(head, annex);
-        add_misfit(head, slot, key);
+        set_annex(head, side, annex);
+        add_outlier(head, side, slot, row);
     }
     return annex;
 }
 
-static bool store_keys(const arrival *a) {
-    const integer_kernels *kernels = a->table->integer;
-    size_t slot = a->first % PAGE_TOKENS, exact = a->head.format->exact;
+static bool store(const arrival *a) {
+    const side_kernels *kernels = &a->table->integer->of[a->side];
+    size_t slot = a->first % PAGE_TOKENS, exact = a->side == KEYS ? a->head.format->exact : 0;
     if (slot < exact) {
-        *frame_of(a->head) = (key_frame){0};
+        *key_frame_of(a->head) = (key_frame){0};
         for (size_t i = 0; i < a->count; i++)
             copy_key(exact_key(a->head, slot + i), GROUP, a->rows + i * a->pitch,
                      a->head.format->key_dim);
         return true;
     }
     if (slot == 0)
-        learn_frame(a, a->page_before, PAGE_TOKENS, SAMPLE_SPACING, a->page_before);
+        learn_frame(a, a->page_before, PAGE_TOKENS, a->page_before);
     else if (slot == exact)
-        learn_frame(a, a->head, EXACT_KEYS, 1, (page_head){0});
-    for (uint32_t bits = kernels->find_misfits(a->head, slot, a->count, a->rows, a->pitch); bits;
-         bits &= bits - 1)
-        if (!hold_as_misfit(a->page, a->kv_head, a->head, slot + lowest_bit(bits),
-                            a->rows + lowest_bit(bits) * a->pitch))
+        learn_frame(a, a->head, EXACT_KEYS, (page_head){0});
+    for (uint32_t bits =
+             kernels->find_outliers(a->head, slot, a->count, a->rows, a->pitch, a->spare);
+         bits; bits &= bits - 1)
+        if (!hold_as_outlier(a->page, a->kv_head, a->head, a->side, slot + lowest_bit(bits),
+                             a->rows + lowest_bit(bits) * a->pitch))
             return false;
-    kernels->store_keys(a->head, slot, a->count, a->rows, a->pitch);
+    kernels->store(a->head, slot, a->count, a->rows, a->pitch);
     return true;
-}
-
-static void store_values(const arrival *a) {
-    a->table->integer->store_values(a->head, a->first % PAGE_TOKENS, a->count, a->rows, a->pitch);
 }
 
 static void read_token(const kernel_table *table, page_head head, size_t slot, float *key,
                        float *value) {
-    table->integer->read_key(head, slot, key);
-    table->integer->read_value(head, slot, value);
+    table->integer->of[KEYS].read(head, slot, key);
+    table->integer->of[VALUES].read(head, slot, value);
 }
 
 /* Copying */
@@ -112,6 +120,9 @@ static void copy_values(page_head to, page_head from, size_t tokens) {
     size_t in_word = WORD_BYTES / f->number_bytes, lines = tokens / in_word;
     for (size_t run = 0; run < runs_in(f->value_dim); run++)
         memcpy(value_scales(to, run), value_scales(from, run), tokens * sizeof(float));
+    if (value_frame_of(from)->epoch)
+        copy_floats(to, to.format->value_units, from, f->value_units, 0,
+                    round_up(f->value_dim, GROUP));
     for (size_t dim = 0; dim < f->value_dim; dim += GROUP) {
         memcpy(value_number(to, 0, dim), value_number(from, 0, dim), lines * CACHE_LINE);
         for (size_t i = dim; tokens % in_word && i < dim + GROUP; i++)
@@ -120,14 +131,19 @@ static void copy_values(page_head to, page_head from, size_t tokens) {
     }
 }
 
-static void copy(page_head to, char *annex, page_head from, size_t tokens) {
-    /* What rewound tokens have left in the frame stays behind. */
+static void copy(page_head to, char *const annexes[SIDES], page_head from, size_t tokens) {
+    /* What rewound tokens have left in the frames stays behind. */
     size_t exact = from.format->exact;
-    *frame_of(to) = tokens > exact ? *frame_of(from) : (key_frame){0};
-    forget_from(frame_of(to), tokens);
-    set_annex(to, has_misfits(to) ? annex : to.data);
-    if (annex_bytes(to, tokens))
-        memcpy(annex, misfit_at(from, 0), annex_bytes(to, tokens));
+    *key_frame_of(to) = tokens > exact ? *key_frame_of(from) : (key_frame){0};
+    *value_frame_of(to) = *value_frame_of(from);
+    for (kv_side side = KEYS; side < SIDES; side++) {
+        forget_from(outliers_of(to, side), tokens);
+        outliers_of(to, side)->annex = 0;
+        if (!annex_bytes(to, side, tokens))
+            continue;
+        set_annex(to, side, annexes[side]);
+        memcpy(annexes[side], outlier_at(from, side, 0), annex_bytes(to, side, tokens));
+    }
     copy_groups(exact_key(to, 0), exact_key(from, 0), to.format->key_dim, min_size(tokens, exact));
     if (tokens > exact)
         copy_rounded_keys(to, from, tokens);
@@ -136,8 +152,7 @@ static void copy(page_head to, char *annex, page_head from, size_t tokens) {
 
 const page_codec integer_codec = {.least_room = GROUP,
                                   .lay_out = lay_out,
-                                  .store_keys = store_keys,
-                                  .store_values = store_values,
+                                  .store = store,
                                   .read = read_token,
                                   .annex_bytes = annex_bytes,
                                   .copy = copy,

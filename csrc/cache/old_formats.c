@@ -1,11 +1,11 @@
 /* Opens the caches that earlier releases stored, with the numbers that they held.
  *
- * Format 2 was the pages as they lay in memory. Those of float32 have not changed. One of integers
- * had no annex, another frame, and these parts after V:
+ * Formats 2 and 3 were the pages as they lay in memory. Those of floats have not changed, and
+ * old_layout has those of integers, whose values had no units and no outliers. Format 3 had the
+ * annexes of the keys after all pages. Format 2 had no annexes, another frame, and these instead:
  *
- *     second direction   float [dim]      added to the keys from the frame's `second` on
- *     its coefficients   float [token]
- *     channel factors    float [dim]      not applied to a key whose scale is negative
+ *     a second direction, with its coefficients    added to the keys from the frame's `second` on
+ *     a negative scale                             for a key that the channel factors don't divide
  *
  * Format 1 had the tokens in order, and within each the heads. A head was its key and then its
  * value. With integers, each was a float32 scale for every run and then signed numbers. */
@@ -15,105 +15,59 @@
 typedef struct {
     uint32_t exact, second, unused, epoch;
     float longest_residual;
-} old_frame;
+} frame_of_format_2;
 
-static size_t channel_bytes(const page_format *f) { return f->fadings - f->channel_factors; }
-static size_t old_head_bytes(const page_format *f) { return f->head_bytes + channel_bytes(f); }
+/* A stored head, which is read into a workspace. The parts that it lacks follow it there. */
+typedef struct {
+    page_format parts;
+    size_t second_direction, second_coefficients, stored_bytes;
+    size_t ones, one_key;
+} old_layout;
 
-/* Room for one head in format 2, factors of 1, and one key. */
-static char *new_workspace(const ps_cache *c) {
-    const page_format *f = c->formats;
-    size_t head_bytes = max_size(old_head_bytes(&f[0]), old_head_bytes(&f[1]));
-    return malloc(head_bytes + 2 * misfit_bytes(f) + 2 * CACHE_LINE);
+/* Format 1 is read into the layout of format 2. */
+static old_layout lay_out(int format, const page_format *now, bool is_first_page) {
+    size_t key_dim = now->key_dim, value_dim = now->value_dim, room = now->room;
+    old_layout l = {.parts = {.number_bytes = now->number_bytes,
+                              .key_dim = key_dim,
+                              .value_dim = value_dim,
+                              .room = room,
+                              .exact = is_first_page ? 32 : 0}};
+    page_format *f = &l.parts;
+    size_t exact = min_size(room, f->exact);
+    size_t channels = room > exact ? key_dim : 0, slots = room > exact ? room : 0;
+    arena a = {0};
+    take_part(&a, 1, CACHE_LINE); /* the frame */
+    f->direction = take_part(&a, channels, sizeof(float));
+    f->coefficients = take_part(&a, slots, sizeof(float));
+    f->key_scales = take_part(&a, runs_in(key_dim), slots * sizeof(float));
+    f->value_scales = take_part(&a, runs_in(value_dim), room * sizeof(float));
+    f->exact_keys = take_part(&a, key_dim, exact * sizeof(float));
+    f->keys = take_part(&a, (room - exact) / GROUP, key_group_bytes(f)) -
+              exact / GROUP * key_group_bytes(f);
+    f->values = take_part(&a, ceil_div(value_dim, GROUP), value_group_bytes(f));
+    l.second_direction = take_part(&a, format < 3 ? channels : 0, sizeof(float));
+    l.second_coefficients = take_part(&a, format < 3 ? slots : 0, sizeof(float));
+    f->channel_factors = take_part(&a, channels, sizeof(float));
+    f->fadings = take_part(&a, slots, sizeof(fading));
+    l.stored_bytes = format < 3 ? f->fadings : a.used;
+    f->value_frame = take_part(&a, 1, sizeof(value_frame));
+    l.ones = take_part(&a, key_dim, sizeof(float));
+    l.one_key = take_part(&a, key_dim + GROUP, sizeof(float));
+    f->head_bytes = a.used;
+    return l;
 }
 
-/* A key as it was meant. `old` has the format of today, in which the second direction and its
- * coefficients lie where the factors and the fadings do. */
-static void read_old_key(page_head old, size_t slot, bool has_second, float *key) {
-    page_format f = *old.format;
-    bool has_factors = !(key_scales(old, 0)[slot] < 0);
-    for (size_t run = 0; run < runs_in(f.key_dim); run++)
-        key_scales(old, run)[slot] = fabsf(key_scales(old, run)[slot]);
-    f.exact = 0;
-    f.channel_factors = has_factors ? f.head_bytes : old_head_bytes(old.format);
-    current_kernels()->integer->read_key((page_head){&f, old.data}, slot, key);
-    for (size_t i = 0; has_second && i < f.key_dim; i++)
-        key[i] += floats_at(old, old.format->channel_factors)[i] * floats_at(old, f.fadings)[slot];
-}
+typedef struct {
+    ps_cache *cache;
+    int format;
+    old_layout layouts[2]; /* of the first page, and of the others */
+    const char *records, *next_annex, *end;
+    char *workspace;
+} old_reader;
 
-/* Makes a head of the cache from one in format 2, which lies in a workspace. The keys that today's
- * frame can't express become misfits. */
-static ps_status upgrade_head(ps_cache *c, size_t page, size_t kv_head, char *workspace) {
-    page_head head = head_of(c, page, kv_head), old = {head.format, workspace};
-    const page_format *f = head.format;
-    old_frame frame = *(old_frame *)workspace;
-    if (frame.exact != f->exact && (frame.exact || f->room < PAGE_TOKENS))
-        return PS_BAD_COUNT;
-    *frame_of(old) = (key_frame){.epoch = frame.epoch, .longest_residual = frame.longest_residual};
-    memcpy(memset(head.data, 0, f->head_bytes), workspace, f->channel_factors);
-    memcpy(head.data + f->channel_factors, workspace + f->head_bytes, channel_bytes(f));
-
-    float *ones = floats_at(old, old_head_bytes(f)), *key = ones + misfit_pitch(f);
-    for (size_t i = 0; i < misfit_pitch(f); i++)
-        ones[i] = 1;
-    for (size_t slot = frame.exact; slot < tokens_in(page, c->length); slot++) {
-        if (slot >= f->exact && slot < frame.second && !(key_scales(old, 0)[slot] < 0))
-            continue;
-        read_old_key(old, slot, slot >= frame.second, key);
-        if (slot < f->exact)
-            copy_key(exact_key(head, slot), GROUP, key, f->key_dim);
-        else if (f->key_dim &&
-                 !hold_as_misfit(c->pages[entry_of(c->gap, page)], kv_head, head, slot, key))
-            return PS_NO_MEMORY;
-    }
-    return PS_OK;
-}
-
-/* Puts a head of a page in a workspace, as format 2 had it. Returns where the next one starts. */
-typedef const char *head_reader(const ps_cache *c, page_head to, size_t page, size_t kv_head,
-                                const char *from);
-
-static ps_status load_heads(ps_cache *c, const char *records, head_reader *read_head) {
-    char *workspace = new_workspace(c);
-    ps_status status = workspace && grow_table(c, entries_for(c, c->length)) ? PS_OK : PS_NO_MEMORY;
-    uint64_t callers_mode = fp_mode_enter(FP_IEEE);
-    while (!status && c->page_count < entries_for(c, c->length)) {
-        size_t page = page_at_entry(c, c->page_count);
-        status = add_page(c) ? PS_OK : PS_NO_MEMORY;
-        for (size_t kv_head = 0; !status && kv_head < c->kv_heads; kv_head++) {
-            page_head head = head_of(c, page, kv_head);
-            if (c->precision == PS_FLOAT32) {
-                records = read_head(c, head, page, kv_head, records);
-            } else {
-                records = read_head(c, (page_head){head.format, workspace}, page, kv_head, records);
-                status = upgrade_head(c, page, kv_head, workspace);
-            }
-        }
-    }
-    fp_mode_set(callers_mode);
-    free(workspace);
-    return status;
-}
-
-static const char *read_format_2(const ps_cache *c, page_head to, size_t page, size_t kv_head,
-                                 const char *from) {
-    (void)c, (void)page, (void)kv_head;
-    memcpy(to.data, from, old_head_bytes(to.format));
-    return from + old_head_bytes(to.format);
-}
-
-static size_t bytes_in_format_2(const ps_cache *c) {
-    size_t entries = entries_for(c, c->length), first = entries && page_at_entry(c, 0) == 0;
-    size_t of_a_head = size_product(entries - first, old_head_bytes(&c->formats[1])) +
-                       first * old_head_bytes(&c->formats[0]);
-    return size_product(c->kv_heads, of_a_head);
-}
-
-/* The first page had the least room that would do, unless it had come from format 1. */
-ps_status load_integers_of_format_2(ps_cache *c, const char *records, size_t bytes) {
-    if (bytes != bytes_in_format_2(c))
-        c->formats[0] = first_page_format(c, c->length);
-    return bytes == bytes_in_format_2(c) ? load_heads(c, records, read_format_2) : PS_BAD_COUNT;
+static void lay_out_pages(old_reader *r) {
+    for (int page = 0; page < 2; page++)
+        r->layouts[page] = lay_out(r->format, &r->cache->formats[page], page == 0);
 }
 
 /* Format 1 */
@@ -136,9 +90,9 @@ static void read_integers(page_head head, size_t slot, const char *bytes) {
     const page_format *f = head.format;
     size_t size = f->number_bytes;
     if (slot == 0) {
-        *(old_frame *)memset(head.data, 0, f->head_bytes) = (old_frame){.second = PAGE_TOKENS};
-        for (size_t i = 0; i < misfit_pitch(f); i++)
-            floats_at(head, f->head_bytes)[i] = 1;
+        *(frame_of_format_2 *)head.data = (frame_of_format_2){.second = PAGE_TOKENS};
+        for (size_t i = 0; i < outlier_pitch(f, KEYS); i++)
+            floats_at(head, f->channel_factors)[i] = 1;
     }
     for (size_t run = 0; run < runs_in(f->key_dim); run++, bytes += sizeof(float))
         memcpy(key_scales(head, run) + slot, bytes, sizeof(float));
@@ -153,19 +107,129 @@ static void read_integers(page_head head, size_t slot, const char *bytes) {
         memcpy(value_number(head, slot, dim), bytes, size);
 }
 
-static const char *read_format_1(const ps_cache *c, page_head to, size_t page, size_t kv_head,
-                                 const char *from) {
-    size_t tokens = tokens_in(page, c->length), size = token_bytes(to.format);
+static void read_format_1(old_reader *r, page_head to, size_t kv_head, size_t tokens) {
+    size_t heads = r->cache->kv_heads, size = token_bytes(to.format);
     for (size_t slot = 0; slot < tokens; slot++)
-        (c->precision == PS_FLOAT32 ? read_floats : read_integers)(
-            to, slot, from + (slot * c->kv_heads + kv_head) * size);
-    return kv_head + 1 < c->kv_heads ? from : from + tokens * c->kv_heads * size;
+        (to.format->element ? read_floats : read_integers)(
+            to, slot, r->records + (slot * heads + kv_head) * size);
+    r->records += kv_head + 1 < heads ? 0 : tokens * heads * size;
 }
 
-ps_status load_format_1(ps_cache *c, const char *records, size_t bytes) {
-    size_t held = c->length - first_token(c);
-    if (c->keep_first ||
-        bytes != size_product(held, size_product(c->kv_heads, token_bytes(c->formats))))
+/* Formats 2 and 3 */
+
+/* A key as it was meant. */
+static float *read_key_of_format_2(const old_layout *l, char *workspace, size_t slot,
+                                   bool has_second) {
+    page_format f = l->parts;
+    page_head old = {&f, workspace};
+    f.exact = 0;
+    f.channel_factors = key_scales(old, 0)[slot] < 0 ? l->ones : f.channel_factors;
+    for (size_t run = 0; run < runs_in(f.key_dim); run++)
+        key_scales(old, run)[slot] = fabsf(key_scales(old, run)[slot]);
+    float *key = floats_at(old, l->one_key);
+    current_kernels()->integer->of[KEYS].read(old, slot, key);
+    for (size_t i = 0; has_second && i < f.key_dim; i++)
+        key[i] +=
+            floats_at(old, l->second_direction)[i] * floats_at(old, l->second_coefficients)[slot];
+    return key;
+}
+
+/* The keys that today's frame can't express become outliers. */
+static ps_status upgrade_format_2(const old_reader *r, size_t page, size_t kv_head, size_t tokens) {
+    const ps_cache *c = r->cache;
+    const old_layout *l = &r->layouts[page > 0];
+    page_head head = head_of(c, page, kv_head), old = {&l->parts, r->workspace};
+    const page_format *f = head.format;
+    char *memory = c->pages[entry_of(c->gap, page)];
+    frame_of_format_2 frame = *(frame_of_format_2 *)old.data;
+    if (frame.exact != f->exact && (frame.exact || f->room < PAGE_TOKENS))
         return PS_BAD_COUNT;
-    return load_heads(c, records, read_format_1);
+    *key_frame_of(old) =
+        (key_frame){.epoch = frame.epoch, .longest_residual = frame.longest_residual};
+    copy_head(c, memory, f, kv_head, old, tokens); /* It has no annexes that could fail. */
+
+    for (size_t i = 0; i < outlier_pitch(f, KEYS); i++)
+        floats_at(old, l->ones)[i] = 1;
+    for (size_t slot = frame.exact; slot < tokens; slot++) {
+        if (slot >= f->exact && slot < frame.second && !(key_scales(old, 0)[slot] < 0))
+            continue;
+        const float *key = read_key_of_format_2(l, old.data, slot, slot >= frame.second);
+        if (slot < f->exact)
+            copy_key(exact_key(head, slot), GROUP, key, f->key_dim);
+        else if (f->key_dim && !hold_as_outlier(memory, kv_head, head, KEYS, slot, key))
+            return PS_NO_MEMORY;
+    }
+    return PS_OK;
+}
+
+/* Its frame of keys is today's. */
+static ps_status upgrade_format_3(old_reader *r, size_t page, size_t kv_head, size_t tokens) {
+    const ps_cache *c = r->cache;
+    page_head old = {&r->layouts[page > 0].parts, r->workspace};
+    size_t annex = annex_bytes_of(c, old, KEYS, tokens);
+    if (annex > (size_t)(r->end - r->next_annex))
+        return PS_BAD_COUNT;
+    set_annex(old, KEYS, r->next_annex);
+    r->next_annex += annex;
+    return copy_head(c, c->pages[entry_of(c->gap, page)], &c->formats[page > 0], kv_head, old,
+                     tokens)
+               ? PS_OK
+               : PS_NO_MEMORY;
+}
+
+/* All formats */
+
+static ps_status load_head(old_reader *r, size_t page, size_t kv_head) {
+    const old_layout *l = &r->layouts[page > 0];
+    size_t tokens = tokens_in(page, r->cache->length);
+    if (r->cache->formats->element) {
+        read_format_1(r, head_of(r->cache, page, kv_head), kv_head, tokens);
+        return PS_OK;
+    }
+    page_head old = {&l->parts, memset(r->workspace, 0, l->parts.head_bytes)};
+    if (r->format == 1) {
+        read_format_1(r, old, kv_head, tokens);
+    } else {
+        memcpy(old.data, r->records, l->stored_bytes);
+        r->records += l->stored_bytes;
+    }
+    return r->format == 3 ? upgrade_format_3(r, page, kv_head, tokens)
+                          : upgrade_format_2(r, page, kv_head, tokens);
+}
+
+/* Without the annexes. */
+static size_t stored_bytes(const old_reader *r) {
+    const ps_cache *c = r->cache;
+    size_t entries = entries_for(c, c->length), first = entries && page_at_entry(c, 0) == 0;
+    size_t of_a_head = r->format == 1
+                           ? size_product(c->length - first_token(c), token_bytes(c->formats))
+                           : size_product(entries - first, r->layouts[1].stored_bytes) +
+                                 first * r->layouts[0].stored_bytes;
+    return size_product(c->kv_heads, of_a_head);
+}
+
+ps_status load_old_format(ps_cache *c, int format, const char *records, size_t bytes) {
+    old_reader r = {.cache = c, .format = format, .records = records, .end = records + bytes};
+    lay_out_pages(&r);
+    /* The first page had the least room that would do, unless format 2 had it from format 1. */
+    if (format == 3 || (format == 2 && stored_bytes(&r) != bytes)) {
+        c->formats[0] = first_page_format(c, c->length);
+        lay_out_pages(&r);
+    }
+    if (format < 1 || stored_bytes(&r) > bytes || (format == 1 && c->keep_first))
+        return PS_BAD_COUNT;
+    r.next_annex = records + stored_bytes(&r);
+    r.workspace = malloc(max_size(r.layouts[0].parts.head_bytes, r.layouts[1].parts.head_bytes));
+    ps_status status =
+        r.workspace && grow_table(c, entries_for(c, c->length)) ? PS_OK : PS_NO_MEMORY;
+    uint64_t callers_mode = fp_mode_enter(FP_IEEE);
+    while (!status && c->page_count < entries_for(c, c->length)) {
+        size_t page = page_at_entry(c, c->page_count);
+        status = add_page(c) ? PS_OK : PS_NO_MEMORY;
+        for (size_t kv_head = 0; !status && kv_head < c->kv_heads; kv_head++)
+            status = load_head(&r, page, kv_head);
+    }
+    fp_mode_restore(callers_mode);
+    free(r.workspace);
+    return !status && r.next_annex != r.end ? PS_BAD_COUNT : status;
 }

@@ -11,10 +11,10 @@ typedef struct {
     size_t bytes;
 } annex;
 
-/* It lies just before the page. The allocation starts with an annex for each head. */
+/* It lies just before the page. The allocation starts with its annexes. */
 typedef struct {
     atomic_size_t holders, annex_bytes;
-    size_t heads, bytes;
+    size_t annex_count, bytes;
     annex *annexes;
 } page_header;
 
@@ -26,7 +26,7 @@ static atomic_size_t idle_bytes;
 
 char *page_new(size_t heads, size_t head_bytes) {
     size_t bytes = size_product(heads, head_bytes),
-           before = heads * sizeof(annex) + sizeof(page_header);
+           before = SIDES * heads * sizeof(annex) + sizeof(page_header);
     annex *annexes = bytes < TOO_LARGE ? malloc(before + CACHE_LINE + bytes) : NULL;
     if (!annexes)
         return NULL;
@@ -37,14 +37,14 @@ char *page_new(size_t heads, size_t head_bytes) {
     page_header *header = header_of(page);
     atomic_init(&header->holders, 1);
     atomic_init(&header->annex_bytes, 0);
-    header->heads = heads;
+    header->annex_count = SIDES * heads;
     header->bytes = bytes;
-    header->annexes = memset(annexes, 0, heads * sizeof(annex));
+    header->annexes = memset(annexes, 0, SIDES * heads * sizeof(annex));
     return page;
 }
 
-char *page_annex(char *page, size_t head, size_t bytes) {
-    annex *old = &header_of(page)->annexes[head];
+char *page_annex(char *page, size_t head, kv_side side, size_t bytes) {
+    annex *old = &header_of(page)->annexes[SIDES * head + side];
     if (bytes <= old->bytes)
         return old->data;
     bytes = max_size(bytes, old->bytes + old->bytes / 4);
@@ -71,8 +71,8 @@ void page_release(char *page) {
         idle_bytes += header->bytes;
     else
         os_discard(page, header->bytes);
-    for (size_t head = 0; header->annex_bytes && head < header->heads; head++)
-        free(header->annexes[head].data);
+    for (size_t i = 0; header->annex_bytes && i < header->annex_count; i++)
+        free(header->annexes[i].data);
     free(header->annexes);
 }
 

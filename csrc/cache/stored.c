@@ -1,6 +1,6 @@
 /* Saves and loads a cache's tokens. All is little-endian, as every supported CPU is.
  *
- * Format 3 is the pages that the cache holds, in order and as they lie in memory, with zeros where
+ * Format 4 is the pages that the cache holds, in order and as they lie in memory, with zeros where
  * no token is, and then their annexes. So a loaded cache can read them in place. The first page has
  * the least room that will do. */
 #include "cache/cache.h"
@@ -16,10 +16,11 @@ size_t ps_cache_save(const ps_cache *c, char *records) {
         const page_format *format = &formats[page > 0];
         for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++, used += format->head_bytes) {
             page_head head = head_of(c, page, kv_head);
+            size_t of_keys = annex_bytes_of(c, head, KEYS, tokens);
             if (records)
                 c->codec->copy((page_head){format, memset(records + used, 0, format->head_bytes)},
-                               records + end, head, tokens);
-            end += annex_bytes_of(c, head, tokens);
+                               (char *[]){records + end, records + end + of_keys}, head, tokens);
+            end += of_keys + annex_bytes_of(c, head, VALUES, tokens);
         }
     }
     return end;
@@ -33,10 +34,14 @@ static bool is_whole(const ps_cache *c, char *records, size_t bytes) {
         for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++) {
             page_head head =
                 head_in(records + bytes_of_entries(c, entry), &c->formats[page > 0], kv_head);
-            size_t annex = annex_bytes_of(c, head, tokens_in(page, c->length));
-            if (annex && (uintptr_t)misfit_at(head, 0) != (uintptr_t)records + end)
-                return false;
-            end += annex;
+            if (!page && !c->formats->element && value_frame_of(head)->epoch)
+                return false; /* It has no room for units. */
+            for (kv_side side = KEYS; side < SIDES; side++) {
+                size_t annex = annex_bytes_of(c, head, side, tokens_in(page, c->length));
+                if (annex && (uintptr_t)outlier_at(head, side, 0) != (uintptr_t)records + end)
+                    return false;
+                end += annex;
+            }
         }
     }
     return end == bytes;
@@ -66,7 +71,7 @@ int ps_cache_load(ps_cache *c, int format, const ps_cache_counts *n, const char 
                   size_t bytes, bool *borrows) {
     const int64_t most = (int64_t)TOO_LARGE / 8;
     size_t gap_end = (size_t)n->first / PAGE_TOKENS;
-    bool is_current = format == 3 || (format == 2 && c->precision == PS_FLOAT32);
+    bool is_current = format == 4 || (format > 1 && c->codec == &float_codec);
     *borrows = is_current && bytes >= LEAST_BORROWED_BYTES;
     if (n->kv_heads < 0 || n->key_dim < 0 || n->value_dim < 0 || n->first < 0 ||
         n->first > n->length || (n->kv_heads | n->key_dim | n->value_dim | n->length) > most ||
@@ -79,7 +84,6 @@ int ps_cache_load(ps_cache *c, int format, const ps_cache_counts *n, const char 
     c->newly_shaped = false;
     c->length = (size_t)n->length;
     c->gap.count = gap_end ? gap_end - c->gap.first : 0;
-    return is_current    ? load_pages(c, (char *)records, bytes, *borrows)
-           : format == 2 ? load_integers_of_format_2(c, records, bytes)
-                         : load_format_1(c, records, bytes);
+    return is_current ? load_pages(c, (char *)records, bytes, *borrows)
+                      : load_old_format(c, format, records, bytes);
 }

@@ -67,7 +67,7 @@ class KVCache(Stored):
     ((2, 1, 64), 101)
     """
 
-    _STATE_VERSION, _OWN_ATTRIBUTES = 3, ("_core", "_dtype", "_window", "_keep_first")
+    _STATE_VERSION, _OWN_ATTRIBUTES = 4, ("_core", "_dtype", "_window", "_keep_first")
 
     def __init__(
         self, dtype: CacheType = "int16", *, window: Integer | None = None, keep_first: Integer = 0

@@ -49,6 +49,11 @@ def _numbers(words: list[str]) -> list[float]:
     return numbers
 
 
+def _in_full(number: float) -> str:
+    """A number that the user gave, with every digit that tells it from another."""
+    return repr(float(number)).removesuffix(".0")
+
+
 def _cuts(x: list[float], temperature: float, top_k: int, top_p: float) -> Iterator[str]:
     """What each stage that is on leaves, in words."""
     if top_k > 0:
@@ -59,7 +64,7 @@ def _cuts(x: list[float], temperature: float, top_k: int, top_p: float) -> Itera
         left = ps.sampling_probs(x, temperature=temperature, top_k=top_k, top_p=top_p) > 0
         yield (
             f"Top-p keeps the fewest likeliest tokens whose share of what is left reaches "
-            f"{top_p:g}: here {left.sum()}, with {before[left].sum():.4f}."
+            f"{_in_full(top_p)}: here {left.sum()}, with {before[left].sum():.4f}."
         )
 
 
@@ -67,7 +72,7 @@ def run(logits: list[str], temperature: float, top_k: int, top_p: float, u: floa
     x = _numbers(logits)
     u = np.random.default_rng().integers(10_000) / 10_000 if u is None else u
     top, kept = max(x), ps.sampling_probs(x, temperature=temperature, top_k=top_k, top_p=top_p)
-    steps, columns = [f"The maximum is {top:g}."], {"logit": [f"{value:g}" for value in x]}
+    steps, columns = [f"The maximum is {_in_full(top)}."], {"logit": [*map(_in_full, x)]}
 
     if temperature == 0:
         probs, cuts = kept, []
@@ -80,7 +85,8 @@ def run(logits: list[str], temperature: float, top_k: int, top_p: float, u: floa
         columns["shifted"] = [f"{d:g}" for d in shifted]
         columns["exp"] = [f"{math.exp(d):.4f}" for d in shifted]
         steps += [
-            f"Shift: d = (logit - maximum) / {temperature:g}, so that no exponential overflows.",
+            f"Shift: d = (logit - maximum) / {_in_full(temperature)}, "
+            "so that no exponential overflows.",
             f"The exponentials exp(d) sum to {sum(map(math.exp, shifted)):.4f}.",
             "Each probability is exp(d) / sum.",
         ]
@@ -93,9 +99,11 @@ def run(logits: list[str], temperature: float, top_k: int, top_p: float, u: floa
     ends, drawn = ps.cdf(probs), ps.categorical(probs, u=u)
 
     print(*(f"{number}. {step}" for number, step in enumerate(steps, 1)), "", sep="\n")
-    print("token", *(f"{name:>11}" for name in columns), " CDF interval")
+    widths = {name: max(11, *map(len, column)) for name, column in columns.items()}
+    print("token", *(name.rjust(widths[name]) for name in columns), " CDF interval")
     for i, (start, end) in enumerate(pairwise([0, *ends])):
-        cells = (f"{column[i]:>11}" for column in columns.values())
+        cells = (column[i].rjust(widths[name]) for name, column in columns.items())
         print(f"{i:5}", *cells, f" [{start:.4f}, {end:.4f})")
     print(f"\nGreedy: token {x.index(top)}, which has the largest logit.")
-    print(f"Drawn:  token {drawn}, whose interval {'holds' if u < 1 else 'ends at'} u = {u:g}.")
+    verb = "holds" if u < 1 else "ends at"
+    print(f"Drawn:  token {drawn}, whose interval {verb} u = {_in_full(u)}.")

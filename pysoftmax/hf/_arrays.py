@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from pysoftmax.torch import _kernel
@@ -45,26 +46,64 @@ torch.library.custom_op(
 ).register_fake(empty_output)
 
 
-def attend_requests(
-    module: Any, q: Any, k: Any, v: Any, kwargs: Any, sinks: Any, precision: str
-) -> Any:
-    """Continuous batching lays its requests end to end. Their lengths replace its mask."""
-    window = getattr(module.config, "sliding_window", None)
-    kinds = getattr(module.config, "layer_types", None)
-    slides = kinds[module.layer_idx] == "sliding_attention" if kinds else window is not None
-    output = empty_output(q, k, v)
-    _kernel.attend(
-        q[0],
-        k[0],
-        v[0],
-        None,
-        q_lengths=kwargs["cu_seq_lens_q"].diff(),
-        kv_lengths=kwargs["cu_seq_lens_k"].diff(),
-        causal=True,
-        window=(window - 1, 0) if slides and window else None,
-        scale=kwargs.get("scaling"),
-        sinks=_kernel.detached(sinks),
-        precision=precision,
-        out=output[0].transpose(0, 1),
-    )
-    return output
+class Requests:
+    """Continuous batching lays its requests end to end, and keeps them apart with its mask."""
+
+    def __init__(self, module: Any, kwargs: Any) -> None:
+        window = getattr(module.config, "sliding_window", None)
+        kinds = getattr(module.config, "layer_types", None)
+        slides = kinds[module.layer_idx] == "sliding_attention" if kinds else window is not None
+        self._window = window if slides else None
+        self._step = kwargs["cu_seq_lens_q"]
+        self._lengths = tuple(tuple(kwargs[f"cu_seq_lens_{x}"].diff().tolist()) for x in "qk")
+
+    def are_all_of(self, mask: Any) -> bool:
+        """Whether the lengths say all that the mask does. A layer or a hook may have changed it."""
+        if mask is None:
+            return False
+        # The layers of a step share the mask that is expected, and it ends with the step's tensors.
+        known = vars(self._step).setdefault("_pysoftmax_masks", {})
+        key = self._lengths, self._window, mask.dtype
+        if key not in known:
+            if any(lengths != self._lengths for lengths, *_ in known):
+                known.clear()
+            known[key] = _bits(self._mask(mask.dtype))
+        return bool(np.array_equal(_bits(mask), known[key]))
+
+    def _mask(self, dtype: Any) -> Any:
+        queries, keys = map(torch.tensor, self._lengths)
+        first = (keys.cumsum(0) - keys).repeat_interleave(queries)[:, None]
+        own = (keys - queries).cumsum(0).repeat_interleave(queries) + torch.arange(len(first))
+        if self._window:
+            first = first.maximum(own[:, None] - self._window + 1)
+        places = torch.arange(int(keys.sum()))
+        shown = ((places >= first) & (places <= own[:, None]))[None, None]
+        if dtype == torch.bool:
+            return shown
+        return torch.zeros((), dtype=dtype).where(shown, torch.finfo(dtype).min)
+
+    def attend(
+        self, q: Any, k: Any, v: Any, sinks: Any, scale: Any, softcap: Any, precision: str
+    ) -> Any:
+        output = empty_output(q, k, v)
+        _kernel.attend(
+            q[0],
+            k[0],
+            v[0],
+            None,
+            q_lengths=self._lengths[0],
+            kv_lengths=self._lengths[1],
+            causal=True,
+            window=(self._window - 1, 0) if self._window else None,
+            scale=scale,
+            softcap=softcap,
+            sinks=_kernel.detached(sinks),
+            precision=precision,
+            out=output[0].transpose(0, 1),
+        )
+        return output
+
+
+def _bits(tensor: Any) -> Any:
+    """NumPy compares several times as quickly, but has no bfloat16."""
+    return (tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).numpy(force=True)

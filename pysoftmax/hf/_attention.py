@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from pysoftmax.hf import _arrays, _layer_code, _weights
+from pysoftmax.hf import _arrays, _layer_code, _padding, _weights
 from pysoftmax.hf._log import left_to_stock
 from pysoftmax.hf._stand_in import StandIn
 from pysoftmax.torch import _kernel
@@ -105,9 +105,13 @@ def _attend(
     try:
         if store:
             return store.attend(q, mask, k.tokens, *options)
-        if "read_index" in kwargs and bias is None:
-            return _arrays.attend_requests(module, q, k, v, kwargs, sinks, precision)
+        if "read_index" in kwargs:
+            requests = _arrays.Requests(module, kwargs)
+            if requests.are_all_of(mask):
+                return requests.attend(q, k, v, *options[:3], precision)
         return _arrays.attend(q, k, v, mask, *options, 0, precision)
+    except _padding.DroppedPaddingError:
+        raise
     except (*_kernel.REFUSALS, IndexError):
         return "tensors of an unusual shape or kind"
 

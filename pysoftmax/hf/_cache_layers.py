@@ -51,7 +51,7 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def hand_back(self, reason: str | None = None) -> None:
         if reason:
             left_to_stock(reason)
-        held = self.held_tensors()
+        held, self.has_zeros_for_padding = self.held_tensors(), self.store.has_dropped_padding
         del self.store
         self.__class__ = self.stock
         self.keys, self.values = held
@@ -101,16 +101,23 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def _row_numbers(self) -> Any:
         return torch.arange(self.store.shape(0, 0)[0], device="cpu")
 
+    def _keep_rows(self, indices: list[int]) -> None:
+        if indices:
+            self.store.keep_rows(indices)
+        else:  # Only tensors can be a batch of no rows.
+            self.hand_back()
+            self.batch_select_indices(indices)
+
     def batch_select_indices(self, indices: Any) -> None:
         if self.is_initialized:
-            self.store.keep_rows(self._row_numbers()[indices].tolist())
+            self._keep_rows(self._row_numbers()[indices].tolist())
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
-            self.store.keep_rows(self._row_numbers().repeat_interleave(repeats).tolist())
+            self._keep_rows(self._row_numbers().repeat_interleave(repeats).tolist())
 
 
 class CrossLayer(FullLayer):
@@ -213,6 +220,15 @@ def take_over(layer: Any, dtype: str | None, is_cross: bool = False) -> Any:
     layer.keys = layer.values = None
     layer.store, layer.__class__ = store, CrossLayer if is_cross and kind is FullLayer else kind
     return layer
+
+
+def held_positions(layer: Any) -> Any:
+    """(batch, first positions), false where a full layer has dropped padding. Or None."""
+    if getattr(layer, "is_sliding", True):
+        return None
+    if isinstance(layer, FullLayer):
+        return layer.store.held_positions()
+    return layer.keys[:, 0].any(-1) if vars(layer).get("has_zeros_for_padding") else None
 
 
 def new_layer(dtype: str | None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from pysoftmax.hf import _cache, _cache_layers, _layer_code
+from pysoftmax.hf import _cache, _cache_layers, _layer_code, _padding
 from pysoftmax.hf._log import left_to_stock
 from pysoftmax.hf._override import Override
 from pysoftmax.torch._kernel import is_plain_inference
@@ -75,8 +75,19 @@ def _before_forward(module: Any, args: Any, kwargs: Any) -> None:
         cache = _cache_among((*args, *kwargs.values()))
         if isinstance(cache, _cache.Cache):
             cache._real = _real_tokens(kwargs)
+            _refuse_dropped_padding(cache)
             is_accelerated = "_pysoftmax_precision" in vars(module)  # so `_after_forward` ends it
             cache._in_plain_call = is_accelerated and is_plain_inference()
+
+
+def _refuse_dropped_padding(cache: Any) -> None:
+    """Before any layer has changed, and also for layers that our attention no longer reads."""
+    for held in map(_cache_layers.held_positions, () if cache._real is None else cache.layers):
+        if held is not None:
+            shown = cache._real[:, : held.shape[1]]
+            if shown.shape == held.shape and (shown > held).any():
+                raise _padding.DroppedPaddingError
+            return
 
 
 def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:

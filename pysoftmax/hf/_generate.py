@@ -130,7 +130,7 @@ class _Loops:
         if not (config.do_sample or self._may_be_greedy):
             _settings.refuse_stages(self._own)
         self.count += 1
-        settings = _settings.for_sampler(config, self._own)
+        settings = _settings.for_sampler(config, self._own, arguments.get("logits_processor") or ())
         processors = _settings.without_taken(logits_processor, settings)
         if config.do_sample or settings:
             ps.Sampler(**settings)  # Refuse a bad setting before the model runs.

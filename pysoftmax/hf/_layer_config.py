@@ -1,5 +1,6 @@
 """The config that an accelerated attention layer sees."""
 
+import copy
 import functools
 from typing import Any, ClassVar
 
@@ -25,6 +26,9 @@ class LayerConfig:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return LayerConfig, (), {"model_config": self.model_config, "_our_names": self._our_names}
+
+    def __copy__(self) -> Any:
+        return _view_of(copy.copy(self.model_config), self._our_names)
 
     def __eq__(self, other: Any) -> Any:
         return self.model_config == (
@@ -59,6 +63,10 @@ def config_for(layer: Any, precision: str | None) -> Any:
     # An eager function from outside transformers may compute anything.
     if not _layer_code.is_stock(_layer_code.eager_function(type(layer))):
         del names["eager"]
+    return _view_of(config, names)
+
+
+def _view_of(config: Any, names: dict[str, str]) -> Any:
     view = LayerConfig()
     view.__setstate__({"model_config": config, "_our_names": names})
     return view

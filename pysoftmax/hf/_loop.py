@@ -34,5 +34,5 @@ def running_loop() -> Loop | None:
     return Loop(
         known["model_kwargs"].get(mask),
         [] if ends is None else ends.flatten().tolist(),
-        {name: known[name] for name in ("streamer", "assistant_model")},
+        {name: known[name] for name in ("streamer", "assistant_model", "logits_processor")},
     )

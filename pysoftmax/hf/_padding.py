@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from pysoftmax.hf._log import log_once
+
+class DroppedPaddingError(ValueError):
+    def __init__(self) -> None:
+        super().__init__(
+            "this call would attend to tokens that an earlier attention_mask marked as padding, "
+            "which pysoftmax's cache has dropped; go on passing a mask that hides them, or pass a "
+            "transformers.DynamicCache() as the cache from the first call on"
+        )
 
 
 def shown(mask: Any) -> Any:
@@ -34,11 +41,14 @@ def hides_only_padding(mask: Any, real: Any, positions: int) -> bool:
     return bool(seen[:, first:].all() and (seen[:, :first] == real.numpy()).all())
 
 
+def shows_padding(mask: Any, real: Any, queries: int) -> bool:
+    """To a query that is not padding itself."""
+    keys, rows = real[:, None, None, -mask.shape[-1] :], real[:, None, -queries:, None]
+    return bool((shown(mask) & ~keys & rows).any())
+
+
 def without_padding(mask: Any, real: Any) -> Any:
     """Return the mask over each row's real tokens."""
-    recent = real[:, None, None, -mask.shape[-1] :]
-    if (shown(mask) & ~recent).any():
-        log_once("pysoftmax's cache has dropped padding that this mask shows; it stays hidden.")
     real_first = torch.argsort(~real, stable=True)[:, None, None, : real.sum(1).max()]
     return extended(mask, real.shape[1]).take_along_dim(real_first, dim=-1)
 

@@ -72,7 +72,7 @@ def fit_to_transformers(kwargs: dict[str, Any], own: dict[str, Any]) -> None:
         kwargs["top_k"] = max(ps.Sampler(top_k=kwargs["top_k"]).top_k, 0)
 
 
-def for_sampler(config: Any, own: dict[str, Any]) -> dict[str, Any]:
+def for_sampler(config: Any, own: dict[str, Any], callers_processors: Any) -> dict[str, Any]:
     """The settings that a Sampler applies. The others stay with transformers, in its order."""
     settings = given({name: own.get(name, getattr(config, name, None)) for name in _NAMES})
     if not config.do_sample:
@@ -81,6 +81,9 @@ def for_sampler(config: Any, own: dict[str, Any]) -> dict[str, Any]:
         settings.pop("no_repeat_ngram_size", None)
         if "logit_bias" not in settings:  # which comes before this penalty
             settings.pop("repetition_penalty", None)
+    for name in _SHARED.keys() & set(_PENALTIES):  # The caller's processor takes their place.
+        if _SHARED[name][0] in map(type, callers_processors):
+            settings.pop(name, None)
     if not settings.keys() & set(OWN) - {"rng"}:
         settings.pop("top_k", None)  # transformers' keeps ties, and nothing has to come before it
     return {

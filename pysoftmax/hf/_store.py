@@ -28,6 +28,7 @@ class Store:
     """
 
     _padded: Any = None  # false at the padding among the first positions; all later ones are real
+    has_dropped_padding = False
 
     def __init__(self, dtype: Any, window: int | None) -> None:
         self.dtype = dtype
@@ -73,8 +74,20 @@ class Store:
         queries = q.shape[2]
         if mask is not None and (mask.ndim < 4 or mask.shape[-1] != tokens):
             mask = mask.expand(torch.broadcast_shapes(mask.shape, (1, 1, 1, tokens)))
+        needs_mask = True
+        if self._padded is not None:
+            if mask is None:
+                mask = q.new_ones(len(q), 1, queries, tokens, dtype=torch.bool)
+                mask, causal = mask.tril(tokens - queries if causal else tokens), False
+            needs_mask = not _padding.hides_only_padding(mask, self._padded, self.length)
+            if needs_mask and _padding.shows_padding(
+                mask, self._real(len(q), self.length), queries
+            ):
+                self._take_padding_for_tokens()
         if queries == 1 or (self.rows and self._stays_in_window(mask, queries, tokens)):
-            return self._attend_to_pages(q, mask, tokens, sinks, scale, softcap, causal)
+            return self._attend_to_pages(
+                q, mask if needs_mask else None, sinks, scale, softcap, causal
+            )
         precision = "int16" if self._type() == "float16" else self._type()
         keys, values = last_tokens(self.tensors(), tokens)
         output = _arrays.attend(
@@ -82,6 +95,15 @@ class Store:
         )
         self.page_if_long()
         return output
+
+    def _take_padding_for_tokens(self) -> None:
+        if self.has_dropped_padding:
+            raise _padding.DroppedPaddingError
+        self._padded = None
+
+    def held_positions(self) -> Any:
+        """False where it has dropped padding, among its first positions. None if it has not."""
+        return self._padded if self.has_dropped_padding else None
 
     def _stays_in_window(self, mask: Any, queries: int, tokens: int) -> bool:
         """In a chunk the mask alone says what a query sees, which may be more than the window."""
@@ -92,18 +114,13 @@ class Store:
         return not _padding.shown(mask).tril(tokens - queries - self.window).any()
 
     def _attend_to_pages(
-        self, q: Any, mask: Any, tokens: int, sinks: Any, scale: Any, softcap: Any, causal: bool
+        self, q: Any, mask: Any, sinks: Any, scale: Any, softcap: Any, causal: bool
     ) -> Any:
         batch, heads, queries, _ = q.shape
         if self._padded is not None:
             if self._padded.shape[1] > self._paged():
                 self.move_to_pages()  # Each row gets its own number of tokens.
-            if mask is None:
-                mask = q.new_ones(batch, 1, queries, tokens, dtype=torch.bool)
-                mask, causal = mask.tril(tokens - queries if causal else tokens), False
-            if _padding.hides_only_padding(mask, self._padded, self.length):
-                mask = None
-            else:
+            if mask is not None:
                 mask = _padding.without_padding(mask, self._real(batch, self.length))
         elif mask is not None:
             mask = _padding.extended(mask, self.length)
@@ -148,6 +165,7 @@ class Store:
             for row, real, *new in zip(rows, reals, *self.waiting, strict=True):
                 on_torch_threads(row.append, *(new if real.all() else (x[:, real] for x in new)))
             self.rows, self.waiting = rows, ()
+            self.has_dropped_padding = self._padded is not None
 
     def _read(self, positions: int) -> list[Any]:
         """The keys and the values of the last positions that are in pages."""

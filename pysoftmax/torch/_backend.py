@@ -4,6 +4,7 @@ Autograd, autocast, tracers and compilers all sit above that place, so they need
 """
 
 import contextlib
+import threading
 import warnings
 from typing import Any
 
@@ -18,7 +19,9 @@ _LEAST_QUERIES = 8  # Reading the keys takes as long as multiplying them by this
 _WIDEST_HEAD = 256  # PyTorch's matrix products are faster on wider ones.
 
 _handles: list["Handle"] = []  # The latest decides the precision.
-_libraries: list[Any] = []  # the registration, while there is any handle
+# The registration stays once it is made: removing it would free a kernel that another thread is in.
+_libraries: list[Any] = []
+_registering = threading.Lock()
 
 
 class Handle:
@@ -29,10 +32,8 @@ class Handle:
 
     def remove(self) -> None:
         """Undo the call of `accelerate` that returned this. Doing so again does nothing."""
-        if self in _handles:
+        with contextlib.suppress(ValueError):
             _handles.remove(self)
-        if _libraries and not _handles:
-            _libraries.pop()._destroy()
 
     def __enter__(self) -> "Handle":
         return self
@@ -65,8 +66,9 @@ def accelerate(precision: str | None = None) -> Handle:
     torch.Size([1, 8, 500, 64])
     """
     _kernel.check_precision(precision)
-    if not _libraries:
-        _libraries.append(_replace_kernel())
+    with _registering:
+        if not _libraries:
+            _libraries.append(_replace_kernel())
     handle = Handle(precision)
     _handles.append(handle)
     return handle
@@ -75,8 +77,10 @@ def accelerate(precision: str | None = None) -> Handle:
 def _replace_kernel() -> Any:
     stock = torch.library.get_kernel(f"aten::{_OPERATOR}", "CPU")
 
+    # Around a graph break, the compiler would trace any Python that PyTorch calls.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_worth_it(*args):
+        if _handles and _is_worth_it(*args):
             with contextlib.suppress(*_kernel.REFUSALS):
                 return _attend(*args, **kwargs)
         return stock.call_boxed(keys, *args, **kwargs)
@@ -98,6 +102,14 @@ def _is_worth_it(q: Any, k: Any, v: Any, dropout_p: float = 0.0, *_: Any) -> boo
     return q.dtype == k.dtype == v.dtype and q.dtype in _kernel.OWN_PRECISION and not dropout_p
 
 
+def _has_gradients(*tensors: Any) -> bool:
+    # Beneath `torch.func.grad` and `vjp`, all that shows of them is that they forbid these hooks.
+    is_transformed = not torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return (
+        is_transformed or _kernel.records_gradients(*tensors) or _kernel.is_in_autograd_function()
+    )
+
+
 def _attend(
     q: Any,
     k: Any,
@@ -107,8 +119,11 @@ def _attend(
     attn_mask: Any = None,
     scale: float | None = None,
 ) -> tuple[Any, Any]:
-    trains = _kernel.records_gradients(q, k, v) or _kernel.is_in_autograd_function()
-    chosen = None if trains else next((handle.precision for handle in reversed(_handles)), None)
+    chosen = (
+        None
+        if _has_gradients(q, k, v)
+        else next((handle.precision for handle in reversed(_handles)), None)
+    )
     out, lse = _kernel.attend(
         q,
         k,

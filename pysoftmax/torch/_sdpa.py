@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pysoftmax.torch import _kernel
 
@@ -57,11 +58,20 @@ def scaled_dot_product_attention(
         arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, precision
         if not _kernel.needs_operator():
             return _attend(*arguments)
-        if scale is None or isinstance(scale, float | int):  # A compiler traces NumPy's scalars.
+        is_plain_scale = scale is None or isinstance(scale, float | int)  # NumPy's are traced.
+        if is_plain_scale and _may_fuse():
             return torch.ops.pysoftmax.sdpa(*arguments)
     return _pytorchs(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
+
+
+def _may_fuse() -> bool:
+    return bool(torch.backends.cuda.flash_sdp_enabled())  # It is the CPU's flag too.
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that its import takes.
+vars(_may_fuse)["_dynamo_marked_constant"] = True
 
 
 def _attend(
@@ -101,9 +111,17 @@ def _means_the_same(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bo
     return bool(shared_evenly and k.shape[:-1] == v.shape[:-1])
 
 
+def _operator(*arguments: Any) -> Any:
+    """A graph relies on the strides that it was traced with, which were the fused kernel's."""
+    if _may_fuse():
+        return _attend(*arguments)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return _attend(*arguments)
+
+
 torch.library.custom_op(
     "pysoftmax::sdpa",
-    _attend,
+    _operator,
     mutates_args=(),
     device_types="cpu",
     schema="(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale, bool grouped, "

@@ -133,7 +133,7 @@ static int store_and_read(model *m) {
         records[pick(pick(2) ? bytes : min_size(bytes, 16))] = (char)pick(256);
     bool borrows;
     int status =
-        ps_cache_load(loaded, damaged ? 1 + (int)pick(3) : 3, &counts, records, bytes, &borrows);
+        ps_cache_load(loaded, damaged ? 1 + (int)pick(4) : 4, &counts, records, bytes, &borrows);
     bool replaces = !status && !damaged && !borrows; /* The records last only for this step. */
     ps_cache_free(replaces ? m->cache : loaded);
     if (!replaces)

@@ -38,7 +38,8 @@ static void apply_scaled_rule(const amx_block *b, amx_tile *tile, const score_ru
 }
 
 /* A huge value leaves no headroom, so its weight is kept at most 1. */
-static void add_outlier(const amx_block *b, const amx_tile *tile, size_t slot, const float *value) {
+static void add_outlier_value(const amx_block *b, const amx_tile *tile, size_t slot,
+                              const float *value) {
     for (size_t row = 0; row < b->rows; row++) {
         size_t place = row * AMX_TILE_KEYS + slot;
         float own = tile->ruled ? tile->ruled[place] : b->scores[place] * b->scale;
@@ -79,7 +80,7 @@ const amx_kernels ISA(amx) = {.is_allowed = AMX_IS_ALLOWED,
                               .score = score,
                               .score_outlier = score_outlier,
                               .apply_rule = apply_scaled_rule,
-                              .add_outlier = add_outlier,
+                              .add_outlier = add_outlier_value,
                               .add_values = add_values,
                               .total = total,
                               .peak_flops = amx_peak_flops};

@@ -69,16 +69,12 @@ TEMPLATE void dot_each_query(const integer_block *b, page_head head, const float
     }
 }
 
-static NOINLINE void score_misfits(const integer_block *b, page_head head, size_t end) {
-    key_frame frame = *frame_of(head);
-    forget_from(&frame, end);
-    for (size_t word = 0, index = 0; word < PAGE_TOKENS / 64; word++) {
-        for (uint64_t bits = frame.misfits[word]; bits; bits &= bits - 1) {
-            per_row dots;
-            dot_each_query(b, head, misfit_at(head, index++), &dots);
-            for (size_t row = 0, slot = 64 * word + lowest_bit(bits); row < b->rows; row++)
-                b->scores[row * PAGE_TOKENS + slot] = dots.of[row];
-        }
+static NOINLINE void score_outliers(const integer_block *b, page_head head, size_t end) {
+    for (size_t slot = 0, index = 0; (slot = next_outlier(head, KEYS, slot)) < end; slot++) {
+        per_row dots;
+        dot_each_query(b, head, outlier_at(head, KEYS, index++), &dots);
+        for (size_t row = 0; row < b->rows; row++)
+            b->scores[row * PAGE_TOKENS + slot] = dots.of[row];
     }
 }
 
@@ -110,8 +106,8 @@ static void score_rounded_keys(const integer_block *block, const integer_tile *t
         EACH(i, INTEGER_BLOCK_ROWS / LANES)
             vstore(factors.of + i * LANES, vsplat(1));
     }
-    if (has_misfits(tile->head))
-        score_misfits(block, tile->head, tile->end);
+    if (has_outliers(tile->head, KEYS))
+        score_outliers(block, tile->head, tile->end);
 }
 
 /* Weights */
@@ -257,10 +253,26 @@ TEMPLATE void round_weights(size_t bytes, bool hides, integer_block b, const wei
 
 /* Values */
 
+/* They are finite, so a hidden one's weight of 0 adds nothing. */
+static NOINLINE void add_outlier_values(const integer_block *b, const integer_tile *tile) {
+    page_head head = tile->head;
+    size_t slot = tile->first, index = outliers_before(head, VALUES, slot);
+    for (; (slot = next_outlier(head, VALUES, slot)) < tile->end; slot++) {
+        const float *value = outlier_at(head, VALUES, index++);
+        for (size_t row = 0; row < b->rows; row++) {
+            vec weight = vsplat(b->weights[row * PAGE_TOKENS + slot]);
+            float *sums = b->plain_accumulator + row * b->accumulator_pitch;
+            for (size_t i = 0; i < head.format->value_dim; i += LANES)
+                vstore(sums + i, vfma(weight, vload(value + i), vload(sums + i)));
+        }
+    }
+}
+
 TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *block,
                               const integer_tile *tile, size_t first) {
     const page_format *f = tile->head.format;
     size_t runs = runs_in(f->value_dim), first_word = first * bytes / WORD_BYTES;
+    bool outlying = has_outliers(tile->head, VALUES);
     weighing w; /* Clearing it would cost a decode 2%. Lanes past the last row are never used. */
     w.first = hides ? first : 0;
     w.end = hides ? tile->end : PAGE_TOKENS;
@@ -287,20 +299,26 @@ TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *blo
     for (size_t run = 0; run < runs; run++) {
         const float *scales_of_values = value_scales(tile->head, run);
         if (run == 0)
-            weigh(bytes, hides, true, *block, scales_of_values, runs > 1, &w);
+            weigh(bytes, hides, true, *block, scales_of_values, runs > 1 || outlying, &w);
         else
             weigh(bytes, hides, false, *block, scales_of_values, true, &w);
         round_weights(bytes, hides, *block, &w, weights);
         multiply_values(bytes, &p, block->rows, run * SCALE_RUN,
                         run * SCALE_RUN + run_length(f->value_dim, run));
     }
+    if (f->rotates_values && block->plain_accumulator)
+        scale_rows(block->plain_accumulator, block->rows, f->value_dim, block->accumulator_pitch,
+                   w.carry.of);
+    if (outlying)
+        add_outlier_values(block, tile);
     for (size_t row = 0; row < block->rows; row += LANES)
         vstore(block->sum + row,
                vfma(vload(block->sum + row), vload(w.carry.of + row), vload(w.sum.of + row)));
 }
 
-/* The products fetch the next K and V. This fetches the small parts that lie before those. */
-static void fetch_next_page(page_head next) {
+/* The products fetch the next K and V. This fetches the small parts that lie before those. These
+ * are templates because gcc drops a call to a function that only fetches. */
+TEMPLATE void fetch_next_page(page_head next) {
     for (size_t i = 0; i < next.format->keys; i += CACHE_LINE)
         PREFETCH_TO_L2(next.data + i);
     /* The CPU finds the addresses of many memory pages at once, but only if it is asked to. */
@@ -308,14 +326,22 @@ static void fetch_next_page(page_head next) {
         PREFETCH_TO_L2(next.data + i);
 }
 
-/* By now the next page's frame has arrived, and says if its factors or its annex are needed. */
-static void fetch_rare_parts(page_head head, page_head next) {
+TEMPLATE void fetch_bytes(const void *part, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += CACHE_LINE)
+        PREFETCH_TO_L2((uintptr_t)part + i);
+}
+
+/* By now the next page's frames have arrived, and say which of these are needed. */
+TEMPLATE void fetch_rare_parts(page_head head, page_head next) {
     const page_format *f = next.format;
-    for (size_t i = f->channel_factors;
-         frame_of(next)->epoch != frame_of(head)->epoch && i < f->fadings; i += CACHE_LINE)
-        PREFETCH_TO_L2(next.data + i);
-    for (size_t i = 0; has_misfits(next) && i < misfit_bytes(f); i += CACHE_LINE)
-        PREFETCH_TO_L2((uintptr_t)misfit_at(next, 0) + i);
+    if (key_frame_of(next)->epoch != key_frame_of(head)->epoch)
+        fetch_bytes(next.data + f->channel_factors, f->key_dim * sizeof(float));
+    if (value_frame_of(next)->epoch != value_frame_of(head)->epoch)
+        fetch_bytes(next.data + f->value_units, f->value_dim * sizeof(float));
+    for (kv_side side = KEYS; side < SIDES; side++)
+        if (has_outliers(next, side))
+            fetch_bytes(outlier_at(next, side, 0),
+                        outliers_before(next, side, PAGE_TOKENS) * outlier_bytes(f, side));
 }
 
 static void integer_attend_tile(const integer_block *block, const integer_tile *tile,
@@ -346,14 +372,10 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
         sum_page_values(2, false, block, tile, 0);
 }
 
-const integer_kernels ISA(integer) = {.has_dot_products = BYTE_PRODUCTS,
-                                      .fit_frame = fit_frame,
-                                      .fit_value_units = fit_value_units,
-                                      .find_misfits = find_misfits,
-                                      .store_keys = store_keys,
-                                      .store_values = store_values,
-                                      .read_key = read_key,
-                                      .read_value = read_value,
-                                      .round_queries = round_queries,
-                                      .attend_tile = integer_attend_tile,
-                                      .restore_values = restore_values};
+const integer_kernels ISA(integer) = {
+    .has_dot_products = BYTE_PRODUCTS,
+    .of = {[KEYS] = {fit_key_frame, find_outlier_keys, store_keys, read_key},
+           [VALUES] = {fit_value_frame, find_outlier_values, store_values, read_value}},
+    .round_queries = round_queries,
+    .attend_tile = integer_attend_tile,
+    .add_rotated_sums = add_rotated_sums};

@@ -2,7 +2,7 @@
  *
  * A page of floats is K [token][dim] and then V [token][dim]. A page of integers has these parts:
  *
- *     the frame            a key_frame
+ *     the frames           a key_frame and a value_frame, a line each
  *     direction            float [dim]
  *     its coefficients     float [token]
  *     key scales           float [run][token]
@@ -10,9 +10,9 @@
  *     exact keys           float [EXACT_KEYS / 16][dim][16 tokens], only in a cache's first page.
  *                          K then starts further back, so that their slots in it take no space.
  *     K and V              words, which quantise.h draws
- *     channel factors      float [dim]        \ Attention seldom reads these,
- *     fading channels      fading [token]     / so they come last.
- *     value units          float [dim], only in a page that is rounded from arrays
+ *     channel factors      float [dim]        \ Attention seldom reads these, so they come
+ *     value units          float [dim]        | last. A cache's first page has no units.
+ *     fading channels      fading [token]     /
  *
  * Real keys have channels with a large offset or gain, which would use up the integers' range. So a
  * key is held as
@@ -20,9 +20,11 @@
  *     coefficient * direction  +  scale * integers / channel factor
  *
  * The direction is that of the recent keys' mean, and the factors even out the channels' spread.
- * A key that is unlike those recent ones, as after padding, is a misfit. It stays in float32, in an
- * annex outside the page, and the next page learns its frame from it. All of this follows from
- * earlier tokens, so appending never changes a token that is already there. */
+ * Likewise a value is scale * integers * unit, so that a loud channel does not drown the others.
+ *
+ * A key or a value that is unlike the recent ones, as after padding, is an outlier. It stays in
+ * float32, in an annex outside the page, and the next page learns its frame from it. All of this
+ * follows from earlier tokens, so appending never changes a token that is already there. */
 #pragma once
 
 #include "runtime/arena.h"
@@ -43,29 +45,44 @@ enum {
 /* The channel that has most clearly gone quiet as of one key, times 256, plus the evidence. */
 typedef uint32_t fading;
 
+typedef enum { KEYS, VALUES, SIDES } kv_side;
+
 typedef struct {
-    uint64_t misfits[PAGE_TOKENS / 64]; /* a bit for each slot */
-    int64_t annex;  /* from the frame to the misfits, which are float [misfit][misfit_pitch] */
-    uint32_t epoch; /* Pages of one head with the same epoch have the same channel factors. */
+    uint64_t slots[PAGE_TOKENS / 64]; /* a bit for each */
+    int64_t annex; /* from this list to the outliers, which are float [outlier][outlier_pitch] */
+} outlier_list;
+
+typedef struct {
+    outlier_list outliers;
+    uint32_t epoch;       /* Pages of one head with the same epoch have the same channel factors. */
     fading fading_before; /* as of the key before the page's first rounded one */
     /* Squared lengths within which a key fits: in the frame, of what the direction leaves of it;
      * and of the key as it came. */
     float longest_residual, shortest_key;
-    float deviation; /* of a typical channel, in the frame */
+    float deviation; /* of a typical channel, in the frame; 0 if no channel can be seen to fade */
     uint32_t unused;
 } key_frame;
+
+typedef struct {
+    outlier_list outliers;
+    uint32_t epoch; /* of the units. In epoch 0 they are all 1, and the page need not hold them. */
+    float longest;  /* the squared length, in units, up to which any value fits */
+    float shortest; /* the least ratio of its squared length as it came to that in units */
+    uint32_t unused;
+} value_frame;
 
 typedef struct {
     ps_dtype element; /* of a page of floats */
     size_t number_bytes, key_dim, value_dim;
     size_t room;  /* for tokens: PAGE_TOKENS, or less in the first page of a short cache */
     size_t exact; /* how many of its first keys are floats: EXACT_KEYS or 0 */
-    /* Offsets in bytes. That of the value units is 0 if there are none. */
-    size_t exact_keys, direction, coefficients, key_scales, value_scales, keys, values;
-    size_t channel_factors, fadings, value_units, head_bytes;
+    bool rotates_values;
+    /* Offsets in bytes. The key frame comes first. */
+    size_t value_frame, exact_keys, direction, coefficients, key_scales, value_scales, keys, values;
+    size_t channel_factors, value_units, fadings, head_bytes;
 } page_format;
 
-static_assert(sizeof(key_frame) == 48 && sizeof(key_frame) <= CACHE_LINE, "it is stored as it is");
+static_assert(sizeof(key_frame) == 48 && sizeof(value_frame) == 40, "they are stored as they are");
 static_assert(GROUP * WORD_BYTES == CACHE_LINE && EXACT_KEYS % GROUP == 0, "a group fills lines");
 
 /* One head's part of a page. */
@@ -90,36 +107,61 @@ static inline size_t value_group_bytes(const page_format *f) {
     return words_in(f->room, f->number_bytes) * CACHE_LINE;
 }
 
-static inline key_frame *frame_of(page_head head) { return (key_frame *)head.data; }
+static inline size_t dim_of(const page_format *f, kv_side side) {
+    return side == KEYS ? f->key_dim : f->value_dim;
+}
+
+static inline key_frame *key_frame_of(page_head head) { return (key_frame *)head.data; }
+static inline value_frame *value_frame_of(page_head head) {
+    return (value_frame *)(head.data + head.format->value_frame);
+}
 static inline fading *fadings_of(page_head head) {
     return (fading *)(head.data + head.format->fadings);
 }
 
-static inline bool has_misfits(page_head head) {
-    return frame_of(head)->misfits[0] | frame_of(head)->misfits[1];
+static inline outlier_list *outliers_of(page_head head, kv_side side) {
+    return side == KEYS ? &key_frame_of(head)->outliers : &value_frame_of(head)->outliers;
 }
-static inline bool is_misfit(page_head head, size_t slot) {
-    return frame_of(head)->misfits[slot / 64] >> slot % 64 & 1;
+static inline bool has_outliers(page_head head, kv_side side) {
+    return outliers_of(head, side)->slots[0] | outliers_of(head, side)->slots[1];
 }
-/* Forgets the misfits among rewound keys, from this slot on. */
-static inline void forget_from(key_frame *frame, size_t slot) {
+static inline bool is_outlier(page_head head, kv_side side, size_t slot) {
+    return outliers_of(head, side)->slots[slot / 64] >> slot % 64 & 1;
+}
+/* Forgets the outliers among rewound tokens, from this slot on. */
+static inline void forget_from(outlier_list *list, size_t slot) {
     for (size_t word = slot / 64; word < PAGE_TOKENS / 64; word++)
-        frame->misfits[word] &= word == slot / 64 ? ((uint64_t)1 << slot % 64) - 1 : 0;
+        list->slots[word] &= word == slot / 64 ? ((uint64_t)1 << slot % 64) - 1 : 0;
 }
-static inline size_t misfits_before(page_head head, size_t slot) {
-    key_frame frame = *frame_of(head);
-    forget_from(&frame, slot);
-    return count_bits(frame.misfits[0]) + count_bits(frame.misfits[1]);
+static inline size_t outliers_before(page_head head, kv_side side, size_t slot) {
+    outlier_list list = *outliers_of(head, side);
+    forget_from(&list, slot);
+    return count_bits(list.slots[0]) + count_bits(list.slots[1]);
+}
+/* The first outlier's slot from this one on, or PAGE_TOKENS. */
+static inline size_t next_outlier(page_head head, kv_side side, size_t slot) {
+    for (; slot < PAGE_TOKENS; slot = (slot | 63) + 1) {
+        uint64_t later = outliers_of(head, side)->slots[slot / 64] >> slot % 64;
+        if (later)
+            return slot + lowest_bit(later);
+    }
+    return PAGE_TOKENS;
 }
 
-static inline size_t misfit_pitch(const page_format *f) { return round_up(f->key_dim, GROUP); }
-static inline size_t misfit_bytes(const page_format *f) { return misfit_pitch(f) * sizeof(float); }
-static inline void set_annex(page_head head, const char *annex) {
-    frame_of(head)->annex = (int64_t)((uintptr_t)annex - (uintptr_t)head.data);
+static inline size_t outlier_pitch(const page_format *f, kv_side side) {
+    return round_up(dim_of(f, side), GROUP);
 }
-static inline float *misfit_at(page_head head, size_t index) {
-    return (float *)((uintptr_t)head.data + (uintptr_t)frame_of(head)->annex) +
-           index * misfit_pitch(head.format);
+static inline size_t outlier_bytes(const page_format *f, kv_side side) {
+    return outlier_pitch(f, side) * sizeof(float);
+}
+static inline void set_annex(page_head head, kv_side side, const char *annex) {
+    outlier_list *list = outliers_of(head, side);
+    list->annex = (int64_t)((uintptr_t)annex - (uintptr_t)list);
+}
+static inline float *outlier_at(page_head head, kv_side side, size_t index) {
+    const outlier_list *list = outliers_of(head, side);
+    return (float *)((uintptr_t)list + (uintptr_t)list->annex) +
+           index * outlier_pitch(head.format, side);
 }
 
 /* An infinite key might only hide its token, or be capped, and so go unnoticed. NaN does not. */
@@ -128,11 +170,11 @@ static inline void copy_key(float *to, size_t step, const float *key, size_t dim
         to[i * step] = fabsf(key[i]) < INFINITY ? key[i] : NAN;
 }
 
-/* Misfits must come in order, and the annex must have room. */
-static inline void add_misfit(page_head head, size_t slot, const float *key) {
-    float *to = misfit_at(head, misfits_before(head, slot));
-    copy_key(memset(to, 0, misfit_bytes(head.format)), 1, key, head.format->key_dim);
-    frame_of(head)->misfits[slot / 64] |= (uint64_t)1 << slot % 64;
+/* Outliers must come in order, and the annex must have room. */
+static inline void add_outlier(page_head head, kv_side side, size_t slot, const float *row) {
+    float *to = outlier_at(head, side, outliers_before(head, side, slot));
+    copy_key(memset(to, 0, outlier_bytes(head.format, side)), 1, row, dim_of(head.format, side));
+    outliers_of(head, side)->slots[slot / 64] |= (uint64_t)1 << slot % 64;
 }
 
 static inline float *floats_at(page_head head, size_t offset) {
@@ -176,12 +218,15 @@ static inline page_format integer_format(size_t number_bytes, size_t key_dim, si
                      .key_dim = key_dim,
                      .value_dim = value_dim,
                      .room = room,
-                     .exact = role == FIRST_PAGE ? EXACT_KEYS : 0};
+                     .exact = role == FIRST_PAGE ? EXACT_KEYS : 0,
+                     /* On arrays, rotating them would cost more time than it gains in accuracy. */
+                     .rotates_values = number_bytes == 1 && role != PAGE_OF_ARRAYS};
     /* With room only for exact keys, the parts for rounded ones are empty. */
     size_t exact = min_size(room, f.exact);
     size_t channels = room > exact ? key_dim : 0, slots = room > exact ? room : 0;
     arena a = {0};
     take_part(&a, 1, sizeof(key_frame));
+    f.value_frame = take_part(&a, 1, sizeof(value_frame));
     f.direction = take_part(&a, channels, sizeof(float));
     f.coefficients = take_part(&a, slots, sizeof(float));
     f.key_scales = take_part(&a, runs_in(key_dim), slots * sizeof(float));
@@ -191,13 +236,8 @@ static inline page_format integer_format(size_t number_bytes, size_t key_dim, si
              exact / GROUP * key_group_bytes(&f);
     f.values = take_part(&a, ceil_div(value_dim, GROUP), value_group_bytes(&f));
     f.channel_factors = take_part(&a, channels, sizeof(float));
+    f.value_units = take_part(&a, role == FIRST_PAGE ? 0 : value_dim, sizeof(float));
     f.fadings = take_part(&a, slots, sizeof(fading));
-    f.value_units = role == PAGE_OF_ARRAYS ? take_part(&a, value_dim, sizeof(float)) : 0;
     f.head_bytes = a.used;
     return f;
-}
-
-/* A cache can't know its values' channels in advance, so with int8 it mixes them instead. */
-static inline bool rotates_values(const page_format *f) {
-    return f->number_bytes == 1 && !f->value_units;
 }

@@ -16,9 +16,10 @@
  * signed query, and a value stays signed and meets an unsigned weight. */
 #pragma once
 
-#include "kernels/integer/misfits.h"
+#include "kernels/integer/key_frame.h"
+#include "kernels/integer/outlier_keys.h"
 #include "kernels/integer/rotate.h"
-#include "kernels/integer/value_units.h"
+#include "kernels/integer/value_frame.h"
 
 /* No int32 sum can overflow. By Cauchy and Schwarz, a run's dot product is at most the product of
  * two 2-norms, to each of which rounding adds under 6. A sum of values is at most the largest of
@@ -103,7 +104,7 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
     const page_format *f = head.format;
     size_t dim = are_keys ? f->key_dim : f->value_dim;
     float most = bytes == 1 ? LARGEST_INT8 : are_keys ? LARGEST_INT16 : LARGEST_VALUE;
-    for (size_t i = 0; (are_keys ? bytes == 1 : rotates_values(f)) && i < count; i++)
+    for (size_t i = 0; (are_keys ? bytes == 1 : f->rotates_values) && i < count; i++)
         rotate(rows + i * pitch, dim);
     for (size_t first = 0; first < count; first += 4) {
         for (size_t run = 0; run < runs_in(dim); run++) {
@@ -138,8 +139,8 @@ static void store_keys(page_head head, size_t slot, size_t count, float *keys, s
 
 static void store_values(page_head head, size_t slot, size_t count, float *values, size_t pitch) {
     assert(slot + count <= head.format->room && (uintptr_t)head.data % CACHE_LINE == 0);
-    if (head.format->value_units)
-        divide_by_units(head, count, values, pitch);
+    for (size_t i = 0; i < count; i++)
+        enter_units(head, slot + i, values + i * pitch);
     if (head.format->number_bytes == 1)
         store_rows(1, false, head, slot, count, values, pitch);
     else
@@ -147,6 +148,14 @@ static void store_values(page_head head, size_t slot, size_t count, float *value
 }
 
 /* Reading back */
+
+static bool read_outlier(page_head head, kv_side side, size_t slot, float *to) {
+    if (!is_outlier(head, side, slot))
+        return false;
+    memcpy(to, outlier_at(head, side, outliers_before(head, side, slot)),
+           dim_of(head.format, side) * sizeof(float));
+    return true;
+}
 
 TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key) {
     size_t dim = head.format->key_dim;
@@ -169,10 +178,8 @@ TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key)
 static void read_key(page_head head, size_t slot, float *key) {
     size_t dim = head.format->key_dim;
     vstore(key + dim / LANES * LANES, vzero());
-    if (is_misfit(head, slot)) {
-        memcpy(key, misfit_at(head, misfits_before(head, slot)), dim * sizeof(float));
+    if (read_outlier(head, KEYS, slot, key))
         return;
-    }
     if (slot < head.format->exact) {
         for (size_t i = 0; i < dim; i++)
             key[i] = exact_key(head, slot)[i * GROUP];
@@ -187,19 +194,39 @@ static void read_key(page_head head, size_t slot, float *key) {
     leave_frame(head, slot, key);
 }
 
-static void restore_values(const page_format *f, float *sum) {
-    if (rotates_values(f))
-        unrotate(sum, f->value_dim);
+/* Takes a value, or a sum of values, from the integers' axes and units to the caller's. */
+static void leave_units(page_head head, float *value) {
+    const page_format *f = head.format;
+    if (f->rotates_values)
+        unrotate(value, f->value_dim);
+    for (size_t i = 0; value_frame_of(head)->epoch && i < f->value_dim; i += LANES)
+        vstore(value + i, vmul(vload(value + i), vload(floats_at(head, f->value_units) + i)));
 }
 
 static void read_value(page_head head, size_t slot, float *value) {
     const page_format *f = head.format;
-    for (size_t i = 0; i < f->value_dim; i++) {
-        const char *number = value_number(head, slot, i);
-        value[i] = value_scales(head, i / SCALE_RUN)[slot] *
-                   (f->number_bytes == 1 ? *(const int8_t *)number : *(const int16_t *)number);
+    size_t bits = 8 * f->number_bytes, in_word = 32 / bits;
+    vstore(value + f->value_dim / LANES * LANES, vzero());
+    if (read_outlier(head, VALUES, slot, value))
+        return;
+    for (size_t first = 0; first < f->value_dim; first += GROUP) {
+        uint32_t words[GROUP];
+        memcpy(words, value_number(head, slot / in_word * in_word, first), sizeof words);
+        float scale = value_scales(head, first / SCALE_RUN)[slot];
+        for (size_t i = 0; i < GROUP; i++) /* The number goes to the word's top, for its sign. */
+            value[first + i] =
+                scale *
+                (float)((int32_t)(words[i] << (32 - bits - slot % in_word * bits)) >> (32 - bits));
     }
-    restore_values(f, value);
+    leave_units(head, value);
+}
+
+static void add_rotated_sums(page_head head, size_t rows, size_t pitch, float *rotated, float *to) {
+    for (size_t row = 0; row < rows; row++, rotated += pitch, to += pitch) {
+        leave_units(head, rotated);
+        for (size_t i = 0; i < head.format->value_dim; i += LANES)
+            vstore(to + i, vadd(vload(to + i), vload(rotated + i)));
+    }
 }
 
 /* Queries */

@@ -23,8 +23,11 @@ typedef struct {
     size_t rows, query_pitch, accumulator_pitch; /* in floats */
     const float *queries;                        /* times the softmax's scale */
     rounded_rows rounded_queries;                /* for the channel factors of the tile at hand */
-    const float *value_units;                    /* the tile's, or ones */
-    float *max, *sum, *accumulator;
+    const float *value_units;                    /* the tile's, or ones if its values are rotated */
+    float *max, *sum;
+    /* The sums of the integers, and those of the outliers. They differ only if values are
+     * rotated. The second is null while no outlier or earlier epoch has needed it. */
+    float *accumulator, *plain_accumulator;
     /* Buffers, each [row][PAGE_TOKENS]. */
     float *scores, *weights, *scaled_weights;
     int16_t *rounded_weights;
@@ -36,31 +39,31 @@ typedef struct {
     size_t first, end;
 } integer_tile;
 
-/* Their rows of floats are filled up with zeros to a whole vector. Those that are not const may be
- * overwritten. */
+/* The steps that keys and values both take. Their rows of floats are filled up with zeros to a
+ * whole vector. Those that are not const may be overwritten. */
 typedef struct {
-    bool has_dot_products; /* whether one instruction multiplies and adds a word, as with VNNI */
-    /* Sets a page's frame from FRAME_SAMPLES keys, or from none if that is null. It keeps the
-     * channel factors of `earlier`, which may have no data, while those fit; else it starts
+    /* Sets a page's frame from FRAME_SAMPLES rows, or from none if that is null. It keeps the
+     * factors or units of `earlier`, which may have no data, while those fit; else it starts
      * `epoch`. `rounded` says whether the samples bear that page's rounding error. */
     void (*fit_frame)(page_head head, page_head earlier, uint32_t epoch, float *samples,
                       size_t pitch, bool rounded);
-    /* From the listed rows of `values`. `work` has room for one row. */
-    void (*fit_value_units)(page_head head, const float *values, size_t pitch, const size_t *slots,
-                            size_t count, float *work);
-    /* The next three take up to GROUP slots from `slot` on. Keys need the frame, and must come in
-     * order. This one returns a bit for each that must go to add_misfit before store_keys. */
-    uint32_t (*find_misfits)(page_head head, size_t slot, size_t count, const float *keys,
-                             size_t pitch);
-    void (*store_keys)(page_head head, size_t slot, size_t count, float *keys, size_t pitch);
-    void (*store_values)(page_head head, size_t slot, size_t count, float *values, size_t pitch);
-    void (*read_key)(page_head head, size_t slot, float *key);
-    void (*read_value)(page_head head, size_t slot, float *value);
+    /* The next two take up to GROUP slots from `slot` on, in order. This one returns a bit for each
+     * that must go to add_outlier before it is stored. `work` has room for a row. */
+    uint32_t (*find_outliers)(page_head head, size_t slot, size_t count, const float *rows,
+                              size_t pitch, float *work);
+    void (*store)(page_head head, size_t slot, size_t count, float *rows, size_t pitch);
+    /* The row has room for GROUP numbers more. */
+    void (*read)(page_head head, size_t slot, float *row);
+} side_kernels;
+
+typedef struct {
+    bool has_dot_products; /* whether one instruction multiplies and adds a word, as with VNNI */
+    side_kernels of[SIDES];
     /* For the page's factors. `work` has room for four queries. */
     void (*round_queries)(page_head head, const float *queries, size_t count, size_t pitch,
                           float *work, rounded_rows to);
     void (*attend_tile)(const integer_block *block, const integer_tile *tile,
                         const score_rule *rule);
-    /* Takes a weighted sum of a page's values back to the caller's axes. */
-    void (*restore_values)(const page_format *f, float *sum);
+    /* Takes sums of a page's rotated values to the caller's axes and units, and adds them there. */
+    void (*add_rotated_sums)(page_head head, size_t rows, size_t pitch, float *rotated, float *to);
 } integer_kernels;

@@ -7,7 +7,9 @@
  *     it is much longer in the frame    a channel has woken, and would drown the others
  *     it is much shorter as it came     the loud channels have died, and their error would remain
  *     several channels are near zero,   quieter ones have, which for one channel of one key may
- *     or one has stayed there           be chance */
+ *     or one has stayed there           be chance
+ *
+ * Peaked keys always have channels near zero, so their frames don't look for the last. */
 #pragma once
 
 #include "kernels/vector.h"
@@ -34,7 +36,7 @@ static NOINLINE uint32_t channel_of_size(page_head head, const float *key, float
 
 static NOINLINE bool several_are_near_zero(page_head head, const float *key) {
     size_t dim = head.format->key_dim;
-    vec little = vsplat(frame_of(head)->deviation * NEAR_ZERO), count = vzero();
+    vec little = vsplat(key_frame_of(head)->deviation * NEAR_ZERO), count = vzero();
     for (size_t i = 0; i < dim; i += LANES)
         count = vadd(count, vkeep_where(vless(sizes_at(head, key, i), little), vsplat(1)));
     return vsum_across(count) >= FEW_NEAR_ZERO + 4 * NEAR_ZERO * (float)dim;
@@ -44,7 +46,7 @@ static NOINLINE bool several_are_near_zero(page_head head, const float *key) {
  * smallest is already further. Returns whether the evidence is enough. */
 TEMPLATE bool follow_fading(page_head head, size_t slot, const float *key, float smallest) {
     const page_format *f = head.format;
-    const key_frame *frame = frame_of(head);
+    const key_frame *frame = key_frame_of(head);
     fading before = slot > f->exact ? fadings_of(head)[slot - 1] : frame->fading_before;
     uint32_t channel = before >> 8;
     int evidence = (int)(before & 0xff), fresh = evidence_in(smallest, frame);
@@ -103,30 +105,31 @@ TEMPLATE void measure_keys(page_head head, size_t slot, size_t count, const floa
     vsum_four(residuals, squares);
 }
 
-static uint32_t find_misfits(page_head head, size_t slot, size_t count, const float *keys,
-                             size_t pitch) {
+static uint32_t find_outlier_keys(page_head head, size_t slot, size_t count, const float *keys,
+                                  size_t pitch, float *work) {
+    (void)work;
     assert(slot >= head.format->exact && slot + count <= head.format->room && count <= GROUP);
-    key_frame *frame = frame_of(head);
-    forget_from(frame, slot);
+    key_frame *frame = key_frame_of(head);
+    forget_from(&frame->outliers, slot);
     float lengths[GROUP], smallest[GROUP], residuals[GROUP]; /* Lengths are squared. */
     for (size_t i = 0; i < count; i += 4)
         measure_keys(head, slot + i, min_size(count - i, 4), keys + i * pitch, pitch, lengths + i,
                      smallest + i, residuals + i);
-    uint32_t misfits = 0;
+    uint32_t outliers = 0;
     for (size_t i = 0; i < count; i++, keys += pitch) {
         bool fits =
             !follow_fading(head, slot + i, keys, smallest[i]) &&
             residuals[i] <= frame->longest_residual && lengths[i] >= frame->shortest_key &&
             !(smallest[i] < frame->deviation * NEAR_ZERO && several_are_near_zero(head, keys));
         /* Integers hold a key of zeros exactly, and one with a NaN is lost either way. */
-        misfits |= (uint32_t)(!fits && lengths[i] > 0) << i;
+        outliers |= (uint32_t)(!fits && lengths[i] > 0) << i;
     }
-    return misfits;
+    return outliers;
 }
 
-/* Turns a key into what the integers must hold, which for a misfit is nothing. */
+/* Turns a key into what the integers must hold, which for an outlier is nothing. */
 TEMPLATE void enter_frame(page_head head, size_t slot, float *key) {
-    bool fits = !is_misfit(head, slot);
+    bool fits = !is_outlier(head, KEYS, slot);
     for (size_t i = 0; i < head.format->key_dim; i += LANES)
         vstore(key + i, fits ? residual_at(head, slot, key, i) : vzero());
     if (!fits)
