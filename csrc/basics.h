@@ -20,7 +20,22 @@ void ps_borrow_threads(int count, uintptr_t openmp);
 void ps_before_fork(void);
 void ps_after_fork(void);
 
+/* What numba needs beyond the public functions, whose rules they share. `bits` is 32 or 64. The
+ * first is a softmax, its log or a log-sum-exp, by `op`. The second makes many draws from each row.
+ */
+int ps_softmax_for_numba(int op, int bits, const void *x, void *out, size_t rows, size_t n,
+                         double temperature);
+int ps_categorical_for_numba(int bits, const void *weights, size_t rows, size_t n, const double *u,
+                             size_t draws, int64_t *ids);
+
 /* For benchmarks: does nothing but multiply and add, on one thread. Returns the operation count. */
 double ps_peak_flops(int64_t steps);
 /* The same on AMX, or 0 without it. */
 double ps_peak_amx_flops(int64_t steps);
+
+/* For tests: the names of attention's paths and shortcuts, each followed by a space, and a bit for
+ * each that was taken since the last look. */
+const char *ps_trace_names(void);
+unsigned ps_take_traces(void);
+/* Makes attention take the path with this place among the names wherever it can, until -1. */
+void ps_force_path(int trace);

@@ -165,7 +165,8 @@ int ps_verify_draft(ps_array target, ps_array tokens, ps_array draft, ps_array u
 int ps_greedy(ps_array logits, ps_array allowed, ps_array ids);
 
 /* Every numeric setting of sampling: X(name in C, name in Python, default). Each of the first
- * PS_STAGES drives a stage, and its default turns that off. */
+ * PS_STAGES drives a stage, and its default turns that off. So do the next PS_STEERING_STAGES,
+ * whose stages have a state. */
 #define PS_STAGE_SETTINGS(X)                                                                       \
     X(TEMPERATURE, temperature, 1)                                                                 \
     X(TOP_K, top_k, 0)                                                                             \
@@ -175,9 +176,14 @@ int ps_greedy(ps_array logits, ps_array allowed, ps_array ids);
     X(EPSILON_CUTOFF, epsilon_cutoff, 0)                                                           \
     X(ETA_CUTOFF, eta_cutoff, 0)                                                                   \
     X(TOP_N_SIGMA, top_n_sigma, 0)                                                                 \
+    X(TOP_H, top_h, 0)                                                                             \
     X(XTC_PROBABILITY, xtc_probability, 0)
+#define PS_STEERING_SETTINGS(X)                                                                    \
+    X(MIROSTAT_TAU, mirostat_tau, 0)                                                               \
+    X(ADAPTIVE_TARGET, adaptive_target, 0)
 #define PS_ALL_SETTINGS(X)                                                                         \
     PS_STAGE_SETTINGS(X)                                                                           \
+    PS_STEERING_SETTINGS(X)                                                                        \
     X(XTC_THRESHOLD, xtc_threshold, 0.1)                                                           \
     X(REPETITION_PENALTY, repetition_penalty, 1)                                                   \
     X(FREQUENCY_PENALTY, frequency_penalty, 0)                                                     \
@@ -191,18 +197,24 @@ int ps_greedy(ps_array logits, ps_array allowed, ps_array ids);
     X(MIN_TOKENS, min_tokens, 0)                                                                   \
     X(DYNATEMP_RANGE, dynatemp_range, 0)                                                           \
     X(DYNATEMP_EXPONENT, dynatemp_exponent, 1)                                                     \
-    X(MIROSTAT_TAU, mirostat_tau, 0)                                                               \
     X(MIROSTAT_ETA, mirostat_eta, 0.1)                                                             \
+    X(ADAPTIVE_DECAY, adaptive_decay, 0.9)                                                         \
     X(GUMBEL, draw, 0)
 
 #define PS_ENUMERATE(NAME, name, initial) PS_##NAME,
 #define PS_COUNT(NAME, name, initial) +1
 typedef enum { PS_ALL_SETTINGS(PS_ENUMERATE) PS_SETTINGS } ps_setting;
-enum { PS_STAGES = 0 PS_STAGE_SETTINGS(PS_COUNT), PS_ROW_STAGES = PS_MIN_P + 1 };
+enum {
+    PS_STAGES = 0 PS_STAGE_SETTINGS(PS_COUNT),
+    PS_STEERING_STAGES = 0 PS_STEERING_SETTINGS(PS_COUNT),
+    PS_ROW_STAGES = PS_MIN_P + 1
+};
 
 typedef struct {
     ps_array settings[PS_ROW_STAGES]; /* numbers (...) */
     ps_array allowed;                 /* absent, boolean (..., V) or int32 (..., words) */
+    bool distinct; /* whether a row's draws are without replacement; all then follow from its first
+                      u */
 } ps_sampling_options;
 
 /* logits (..., V) with V < 2^31 -> ids like u, and float64 logprobs like them if that is given. Or
@@ -216,6 +228,7 @@ typedef struct {
     ps_array order;   /* the stages' settings */
     ps_array bias_ids, biases, breakers, stop_ids;
     ps_array banned_sequences; /* each followed by -1 */
+    ps_array exempt_ids;
 } ps_sampler_settings;
 
 typedef struct ps_sampler ps_sampler;
@@ -242,7 +255,8 @@ void ps_sampler_close(ps_sampler_change *change);
 /* The history of a sampler that no other thread knows, until that next changes. */
 typedef struct {
     const int32_t *tokens;
-    const double *mus; /* mirostat's mu after each token, or NaN before its first draw */
+    const double
+        *states; /* [token][steering stage]: after it, or NaN before the stage's first draw */
     size_t length, prompt_length;
     int64_t numbers_used; /* of its stream */
 } ps_sampler_history;
@@ -258,8 +272,8 @@ size_t ps_sampler_tokens(ps_sampler *sampler, bool generated, int32_t *tokens, s
 void ps_sampler_start_stream(ps_sampler *sampler, ps_stream stream);
 int ps_sampler_configure(ps_sampler *sampler, const ps_sampler_settings *settings);
 int ps_sampler_reset(ps_sampler *sampler, ps_array prompt, ps_sampler_change *change);
-/* `mus` may be absent. */
-int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array mus,
+/* `states` may be absent, or else is (tokens, PS_STEERING_STAGES). */
+int ps_sampler_accept(ps_sampler *sampler, ps_array tokens, ps_array states,
                       ps_sampler_change *change);
 int ps_sampler_rewind(ps_sampler *sampler, int64_t count, ps_sampler_change *change);
 /* One row of logits -> float32 or float64 probs. With `as_logs` they are log-probabilities, which

@@ -5,7 +5,7 @@
 /* Threads and scratch memory */
 
 /* Waking a sleeping worker takes tens of microseconds, so each should have this much to do. */
-#define POOL_WORKER_NANOSECONDS 60e3
+#define POOL_WORKER_NANOSECONDS 45e3
 /* A host's OpenMP workers still spin after its last operation, so they pay for less work. */
 #define OPENMP_WORKER_NANOSECONDS 10e3
 /* Long enough that taking a task costs next to nothing. */
@@ -15,6 +15,9 @@
  * second it is kept while jobs go on needing it: mapping it anew made top-p on 2.5 million logits
  * 2.7 times as slow. */
 enum { ORDINARY_SCRATCH = 32 << 20, MOST_KEPT_SCRATCH = 512 << 20 };
+/* Of what a team shares, all past the first of those goes back to the system after each job. It is
+ * touched at once only if it is as small as this. */
+enum { MOST_TOUCHED_SHARED = 4 << 20 };
 /* Enough for all the layers of a model to run between two large draws. */
 enum { USES_OF_OVERSIZED_SCRATCH = 1024 };
 
@@ -34,12 +37,23 @@ enum {
     PANEL_BYTES = 256 << 10,
     LEAST_PANEL_ROWS = 64,
     MOST_PANEL_ROWS = 256,
-    /* Rounding. A KV split must be long enough to repay the folding of its rows. */
-    MOST_SPLITS = 32,
-    LEAST_SPLIT_KEYS = 1024,
-    LEAST_SPLIT_KEYS_PER_ROW = 32,
-    /* With this many tasks for each thread, they end at about the same time. */
+    /* Rounding. Up to so many rows, keys may be split among tasks, so folds are shorter: there are
+     * up to so many, each with enough tiles to repay merging it. */
+    MOST_SPLIT_ROWS = 1024,
+    MOST_SHORT_FOLDS = 64,
+    LEAST_DECODE_FOLD_TILES = 4,
+    LEAST_PREFILL_FOLD_TILES = 10,
+    /* With this many tasks for each thread, they end at about the same time. Smaller panels cost
+     * more than splits do, so they shrink only as far as the second figure. */
     TASKS_PER_THREAD = 8,
+    LEAST_TASKS_PER_THREAD = 4,
+    /* A round's budget. Workers' own pages, shared pages, and saved states take at most 2.5 times
+     * that, which with a worker's buffers keeps the manual's 128 MB and 4 MB for each thread. */
+    ROUND_BYTES = 30 << 20,
+    ROUND_BYTES_PER_WORKER = 768 << 10,
+    MOST_WORKER_BYTES = 3 << 20,
+    /* The changes between a mask's columns are listed only for up to this many keys. */
+    MOST_MASK_COLUMNS = 128 << 10,
     /* Decode fetches this many keys ahead, to cover the latency of memory. */
     LOOKAHEAD = 32,
     /* Heads go through a tile together until a token's K and V fill a memory page each. */
@@ -55,8 +69,21 @@ enum {
     WEIGHTS_ROWS = 12,
 };
 
-/* Rounding. The costs by which plan.c chooses between the float paths. They were fitted to 1,500
- * random shapes on a Zen 3, but for the first two, which are a Zen 4's and cover strided keys. */
+/* Rounding. A fold should be worth a task of its own. */
+#define FOLD_NANOSECONDS 15e3
+/* To pack a byte of pages, or to merge one of saved states. */
+#define NANOSECONDS_PER_SHARED_BYTE 0.15
+
+/* Rounding. The paths' estimates of their time, of which plan.c takes the least. Their unit is a
+ * multiplication of one lane. It and the costs that all paths on vectors share were fitted to 420
+ * shapes on an Emerald Rapids. */
+#define MULTIPLICATION_NANOSECONDS 0.018
+#define KEY_COST 5.8
+#define ROW_COST 16.0
+#define ROW_SETUP 630.0
+#define HEAD_SETUP 13000.0
+/* These set the float paths apart. They were fitted to 1,500 random shapes on a Zen 3, but for the
+ * first two, which are a Zen 4's and cover strided keys. */
 #define PACKING_ROWS 3.0
 #define DECODE_SLOWDOWN 1.33
 #define EXP_COST 14.0
@@ -67,13 +94,25 @@ enum {
 /* Threads end together if tasks longer than this come first. */
 #define LONG_TASK_NANOSECONDS 100e3
 
-/* Attention on AMX. Both are rounding too. */
+/* Attention on AMX */
+
+/* Rounding. Its estimate, in nanoseconds. A cost for a part counts once for each of a number's.
+ * They were fitted to the geometric mean of that CPU's two speeds: alone, and on a shared core. */
+#define AMX_HEAD 700.0
+#define AMX_PRODUCT 0.0018
+#define AMX_SCORE 0.077
+#define AMX_SCORE_PART 0.09
+#define AMX_KEY_NUMBER 0.18
+#define AMX_KEY_PART 0.22
+#define AMX_ROW 43.0
+#define AMX_ROW_NUMBER 0.29
+
 enum {
     /* Within 5% of the best on an Emerald Rapids. */
     AMX_PANEL_ROWS = 128,
-    /* Packing pays from this many rows and keys, times one more than the parts. With three parts it
-     * won at that size, which was the least tried. The others follow from instruction counts. */
-    AMX_ROWS_PER_PART = 16,
+    /* Its blocks take turns on this much of packed K and V, which stays in the L2 cache. */
+    AMX_PASS_BYTES = 512 << 10,
+    LEAST_AMX_FOLD_TILES = 8,
 };
 
 /* Integer attention. Those of the frame are rounding too. */
@@ -81,8 +120,6 @@ enum {
 enum {
     /* These rows share each part of a page while it is in the L1 cache. */
     INTEGER_BLOCK_ROWS = 16,
-    /* With more rows than this, folding the splits of a cache's keys costs more than it saves. */
-    MOST_SPLIT_ROWS = 64,
     /* Forks are stacked up to this many rows, by when a page's arithmetic dwarfs its read. */
     MOST_FAMILY_ROWS = 64,
     /* A cache samples every third key of the page before: near enough to follow a drift, and far
@@ -90,15 +127,16 @@ enum {
     SAMPLE_SPACING = 3,
 };
 
-/* Rounding a query of an array costs what integers save on QUERY_ROUNDING + NARROW_QUERY_ROUNDING /
- * head size of its keys, and a token's key and value cost KEY_ROUNDING queries. That fits a Zen 3,
- * where heads of 64 gain from 290 tokens on. VNNI multiplies the savings by the last two, on a
- * Zen 4. They are assumed for sdot too. */
-#define QUERY_ROUNDING 36.0
-#define NARROW_QUERY_ROUNDING 2900.0
-#define KEY_ROUNDING 2.5
-#define INT16_DOT_GAIN 1.4
-#define INT8_DOT_GAIN 2.5
+/* The integer paths' estimates, in the float paths' unit. They were fitted to 600 random shapes on
+ * a Zen 5, with AVX2 and AVX-512, with and without VNNI. sdot is assumed to do as VNNI does. */
+#define INTEGER_PRODUCT_COST 0.68
+#define INT16_DOT_COST 0.63
+#define INT8_DOT_COST 0.36
+#define NUMBER_ROUNDING_COST 52.0
+/* These are sums across lanes, and count once for each. */
+#define WEIGHT_ROUNDING_COST 0.9
+#define QUERY_ROUNDING_COST 150.0
+#define KEY_ROUNDING_COST 220.0
 
 /* A sample counts as no further from the median than this many times a rough maximum, which for a
  * normal distribution makes about 7 deviations. */
@@ -160,6 +198,8 @@ enum { SPIKES_OF_PEAKED = 6 };
 enum {
     /* Beyond this, freed pages go back to the OS. Up to it, they spare the next cache faults. */
     MOST_IDLE_PAGE_BYTES = 32 << 20,
+    /* Touching a new page and learning its frames take as long as appending this many tokens. */
+    FRAME_COST = 160,
     /* A smaller stored cache is copied when it is loaded, so that its bytes can be let go. */
     LEAST_BORROWED_BYTES = 1 << 20,
 };
@@ -240,7 +280,9 @@ enum {
 
 /* Rough times on one thread, which only decide how many threads are woken. */
 #define NANOSECONDS_PER_ELEMENT 0.35
+#define BUFFERED_SLOWDOWN 2.0
 #define NANOSECONDS_PER_SEGMENT 10.0
+#define NANOSECONDS_PER_DRAW 5.0
 
 /* Sampling */
 
@@ -254,6 +296,8 @@ enum {
     LOGITS_PIECE = 1024,
     /* Fewer short rows than this are quicker one by one than in lanes. */
     LEAST_LANES = 4,
+    /* With more draws than this from each short row, they repay a CDF. */
+    MOST_DRAWS_IN_LANES = 16,
     /* Finding a maximum needs no sums, so lanes pay for longer rows than they do in a softmax. */
     LONGEST_GREEDY_IN_LANES = 160,
     /* Selection sorts this many keys to choose a pivot, which is little beside a pass over all. */

@@ -12,7 +12,7 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 
 import pysoftmax as ps
-from pysoftmax.capi import ffi, lib
+from pysoftmax._core import ffi, lib
 
 _NO_MEMORY = lib.PS_NO_MEMORY
 _TEXTS = tuple(ffi.string(lib.ps_status_text(-i)).decode() for i in range(1 - lib.PS_BAD_SETTING))
@@ -29,9 +29,8 @@ _SCALARS: dict[str, tuple[Any, str]] = {
 
 def register() -> None:
     """numba's entry point, which it calls before it first compiles."""
-    for name in ("softmax", "log_softmax", "logsumexp", "sample", "categorical"):
-        for symbol in (f"ps_{name}_f32", f"ps_{name}_f64"):
-            binding.add_symbol(symbol, int(ffi.cast("uintptr_t", ffi.addressof(lib, symbol))))
+    for symbol in filter(lambda name: name.startswith("ps_"), dir(lib)):
+        binding.add_symbol(symbol, int(ffi.cast("uintptr_t", ffi.addressof(lib, symbol))))
     for function in (ps.softmax, ps.log_softmax):
         _overload(function, _elementwise(function.__name__))
         for module in ("pysoftmax", function.__module__):
@@ -75,18 +74,34 @@ def _may_be_out(result: str, arguments: Any, aliases: Any, outside_aliases: set[
     outside_aliases.add(result)
 
 
-def _from_c(name: str, x: Any, result: Any, *arguments: Any) -> Any:
-    """The function for the type of the array `x`. A call by name lets numba cache the caller."""
+def _bits_of(name: str, x: Any) -> int:
     if not (isinstance(x, types.Array) and x.ndim and x.dtype in (types.float32, types.float64)):
         raise TypingError(
             f"in numba, pysoftmax.{name} takes an array of float32 or float64, not {x}"
         )
-    symbol = f"ps_{name}_f{x.dtype.bitwidth}"
+    return int(x.dtype.bitwidth)
+
+
+def _from_c(name: str, x: Any, result: Any, *arguments: Any) -> Any:
+    """The function for the type of the array `x`. A call by name lets numba cache the caller."""
+    symbol = f"ps_{name}_f{_bits_of(name, x)}"
     return types.ExternalFunction(symbol, result(types.voidptr, *arguments))
 
 
+_int, _pointer, _count = types.intc, types.voidptr, types.uintp
+_softmax_in_c = types.ExternalFunction(
+    "ps_softmax_for_numba", _int(_int, _int, _pointer, _pointer, _count, _count, types.float64)
+)
+_many_draws_in_c = types.ExternalFunction(
+    "ps_categorical_for_numba", _int(_int, _pointer, _count, _count, _pointer, _count, _pointer)
+)
+
+
 def _on_rows(name: str, x: Any) -> Any:
-    return _from_c(name, x, types.intc, types.voidptr, types.uintp, types.uintp)
+    op, bits = ("softmax", "log_softmax", "logsumexp").index(name), _bits_of(name, x)
+    return register_jitable(
+        lambda x, out, rows, t: _softmax_in_c(op, bits, x.ctypes, out.ctypes, rows, x.shape[-1], t)
+    )
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -99,13 +114,13 @@ def _checked(result: int) -> int:
 
 
 @register_jitable  # type: ignore[untyped-decorator]
-def _run(function: Any, x: Any, axis: int, out: Any) -> None:
+def _run(function: Any, x: Any, axis: int, temperature: float, out: Any) -> None:
     if axis != -1 and axis != x.ndim - 1:
         raise ValueError("in numba, axis must be the last")
     rows = 1
     for outer in range(x.ndim - 1):
         rows *= x.shape[outer]
-    _checked(function(np.ascontiguousarray(x).ctypes, out.ctypes, rows, x.shape[-1]))
+    _checked(function(np.ascontiguousarray(x), out, rows, temperature))
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -114,20 +129,20 @@ def _overlap(a: Any, b: Any) -> Any:
 
 
 def _elementwise(name: str) -> Callable[..., Any]:
-    def choose(x: Any, axis: Any = None, out: Any = types.none) -> Any:
+    def choose(x: Any, axis: Any = None, temperature: Any = None, out: Any = types.none) -> Any:
         function = _on_rows(name, x)
 
-        def into_new(x: Any, axis: Any = -1, out: Any = None) -> Any:
+        def into_new(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
             result = np.empty(x.shape, x.dtype)
-            _run(function, x, axis, result)
+            _run(function, x, axis, temperature, result)
             return result
 
-        def into_out(x: Any, axis: Any = -1, out: Any = None) -> Any:
+        def into_out(x: Any, axis: Any = -1, temperature: Any = 1.0, out: Any = None) -> Any:
             if out.shape != x.shape:
                 raise ValueError("out must have the shape of x")
             # C works in place, but takes no other overlap.
             apart = not _overlap(x, out) or x.ctypes.data == out.ctypes.data
-            _run(function, x if apart else x.copy(), axis, out)
+            _run(function, x if apart else x.copy(), axis, temperature, out)
             return out
 
         if out == types.none:
@@ -140,17 +155,17 @@ def _elementwise(name: str) -> Callable[..., Any]:
     return choose
 
 
-def _logsumexp(x: Any, axis: Any = -1) -> Any:
+def _logsumexp(x: Any, axis: Any = -1, temperature: Any = 1.0) -> Any:
     function = _on_rows("logsumexp", x)
 
-    def of_rows(x: Any, axis: Any = -1) -> Any:
+    def of_rows(x: Any, axis: Any = -1, temperature: Any = 1.0) -> Any:
         result = np.empty(x.shape[:-1], x.dtype)
-        _run(function, x, axis, result)
+        _run(function, x, axis, temperature, result)
         return result
 
-    def of_one_row(x: Any, axis: Any = -1) -> Any:
+    def of_one_row(x: Any, axis: Any = -1, temperature: Any = 1.0) -> Any:
         result = carray(_on_stack(x), 1)
-        _run(function, x, axis, result)
+        _run(function, x, axis, temperature, result)
         return result[0]
 
     return of_rows if x.ndim > 1 else of_one_row
@@ -186,7 +201,28 @@ def _per_row(x: Any, u: Any, draw: Any) -> Any:
     return register_jitable(one if x.ndim == 1 else many)
 
 
+def _many_draws(weights: Any, u: Any) -> Any:
+    bits, axes = _bits_of("categorical", weights), weights.ndim - 1
+
+    def draw(weights: Any, size: Any = None, u: Any = None) -> Any:
+        if u.shape[:axes] != weights.shape[:-1]:
+            raise ValueError("the shape of u must start with the batch's")
+        rows, ids = 1, np.empty(u.shape, np.int64)
+        for outer in range(axes):
+            rows *= weights.shape[outer]
+        plain, numbers = np.ascontiguousarray(weights), np.ascontiguousarray(u).astype(np.float64)
+        n, draws = weights.shape[-1], u.size // max(rows, 1)
+        _checked(_many_draws_in_c(bits, plain.ctypes, rows, n, numbers.ctypes, draws, ids.ctypes))
+        return ids
+
+    if not isinstance(u.dtype, _REAL[0]):
+        raise TypingError(f"in numba, u must hold numbers, not {u.dtype}")
+    return draw
+
+
 def _categorical(weights: Any, size: Any = None, u: Any = None) -> Any:
+    if isinstance(u, types.Array) and u.ndim >= getattr(weights, "ndim", 0) > 0:
+        return _many_draws(weights, u)
     function = _from_c("categorical", weights, types.int64, types.uintp, types.float64)
     draw = register_jitable(lambda row, u, _: function(row.ctypes, len(row), u))
     run = _per_row(weights, u, draw)

@@ -9,6 +9,8 @@ import pysoftmax as ps
 from pysoftmax._core import lib
 from pysoftmax._runtime.settings import KERNEL_ROWS
 
+from helpers import force_path
+
 FIRST_ROW, TWIN = lib.ps_get_isa(), "portable+twin"
 
 hypothesis.settings.register_profile(
@@ -48,14 +50,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
-    """Tests run on each row of the dispatch table, also those that a better one hides from users.
+    """Tests run once on each set of kernels, also those that a better one hides from users.
 
-    The row with AMX's twin differs only in attention, so only the modules marked `amx` get it.
+    Some rows of the dispatch table differ from another only in their integer kernels, or in having
+    AMX or its twin. Only tests marked `integer` or `amx` get those.
     """
     if "isa" in metafunc.fixturenames:
-        attends = metafunc.definition.get_closest_marker("amx")
-        rows = [row for row in KERNEL_ROWS if attends or row not in ("amx", TWIN)]
+        marks = {mark.name for mark in metafunc.definition.iter_markers()} | {None}
+        rows = [row for row in KERNEL_ROWS if extension_of(row) in marks]
         metafunc.parametrize("isa", rows, indirect=True, ids=lambda row: row.replace(TWIN, "twin"))
+
+
+def extension_of(row):
+    return "amx" if row in ("amx", TWIN) else "integer" if "+" in row else None
 
 
 @pytest.fixture(autouse=True)
@@ -64,11 +71,14 @@ def restore_runtime(pytestconfig):
     lib.ps_set_isa(KERNEL_ROWS.index(TWIN) if pytestconfig.getoption("--twin") else FIRST_ROW)
     yield
     ps.set_num_threads(threads)
+    force_path(None)
 
 
 @pytest.fixture
 def isa(request):
+    """A row with AMX is there to test that, so it takes all the work that it can."""
     lib.ps_set_isa(KERNEL_ROWS.index(request.param))
+    force_path("amx" if extension_of(request.param) == "amx" else None)
     return ps.get_isa()
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from pysoftmax._core import ffi, lib
+
 # The most relative error of attention on unit normals, for each precision.
 BOUNDS = {"int16": 3e-4, "int8": 2.5e-2, "float32": 1e-6, "bfloat16": 5e-3, "float16": 6e-4}
 seeded_rngs = st.integers(0, 2**32).map(np.random.default_rng)
@@ -19,6 +21,22 @@ native_only = pytest.mark.skipif(
     "san" in os.environ.get("LD_PRELOAD", "") or "QEMU_CPU" in os.environ,
     reason="a sanitizer or an emulator changes memory and threads",
 )
+
+
+TRACES = ffi.string(lib.ps_trace_names()).decode().lower().split()
+
+
+def force_path(name):
+    """Make attention take this path wherever it can, or with None the one that it would choose."""
+    lib.ps_force_path(TRACES.index(f"{name}_path") if name else -1)
+
+
+def traces_of(call, *arguments, **options):
+    """The names of the paths and shortcuts that attention takes during a call."""
+    lib.ps_take_traces()
+    call(*arguments, **options)
+    bits = lib.ps_take_traces()
+    return {name for i, name in enumerate(TRACES) if bits >> i & 1}
 
 
 def normal(rng, *shape):
@@ -127,4 +145,5 @@ SAMPLER_KINDS = [
     {"min_tokens": 30, "stop_ids": [0, 1], "banned_sequences": [[2, 3], [4]]},
     {"mirostat_tau": 1.5, "dynatemp_range": 0.5},
     {"draw": "gumbel", "top_p": 0.95},
+    {"adaptive_target": 0.3, "top_h": 0.9, "presence_penalty": 1, "penalty_exempt": [1, 10**6]},
 ]

@@ -114,9 +114,10 @@ def attention(q, k, v, sinks=None, **options):
 
 
 ORDERS = {
-    "transformers": "temperature top_n_sigma top_k top_p min_p typical_p epsilon_cutoff eta_cutoff",
-    "vllm": "temperature top_n_sigma min_p top_k top_p typical_p epsilon_cutoff eta_cutoff",
-    "llama.cpp": "top_n_sigma top_k typical_p top_p min_p epsilon_cutoff eta_cutoff "
+    "transformers": "temperature top_n_sigma top_h top_k top_p min_p typical_p epsilon_cutoff "
+    "eta_cutoff",
+    "vllm": "temperature top_n_sigma top_h min_p top_k top_p typical_p epsilon_cutoff eta_cutoff",
+    "llama.cpp": "top_n_sigma top_h top_k typical_p top_p min_p epsilon_cutoff eta_cutoff "
     "xtc temperature",
 }
 ORDERS = {name: list(dict.fromkeys([*stages.split(), "xtc"])) for name, stages in ORDERS.items()}
@@ -139,11 +140,23 @@ def within_sigmas(z, n, temperature):
     return np.flatnonzero(z >= max(z.max() - n * counted.std(), counted.min()))
 
 
+def within_entropy(best, z, share):
+    p = softmax(z[best])
+    terms = np.cumsum(-p * np.log(p, where=p > 0, out=np.zeros_like(p)))
+    return best[terms <= share * terms[-1]]
+
+
+def adaptive_p(p, aim):
+    distance = abs(p - aim) / 0.3
+    return softmax(np.where(p > 0, -10 * distance**2 / (1 + distance), -np.inf))
+
+
 def kept_by(stage, value, z):
     p, best_first, nats = softmax(z), np.argsort(-z, kind="stable"), entropy(z)
     kept = {
         "top_k": lambda: best_first[: value or None],
         "top_p": lambda: fewest(best_first, p, value if value < 1 else 2),
+        "top_h": lambda: within_entropy(best_first[:100], z, value) if value else best_first,
         "min_p": lambda: np.flatnonzero(p >= value * p.max()),
         "typical_p": lambda: fewest(
             np.argsort(abs(-log_softmax(z) - nats), kind="stable"), p, value if value < 1 else 2
@@ -183,6 +196,7 @@ def adjusted_logits(
     repetition_penalty=1,
     frequency_penalty=0,
     presence_penalty=0,
+    penalty_exempt=(),
     dry_multiplier=0,
     dry_base=1.75,
     dry_allowed_length=2,
@@ -197,9 +211,9 @@ def adjusted_logits(
 
     for token, bias in (logit_bias or {}).items():
         z[token] += bias
-    for token in set(history):
+    for token in set(history) - set(penalty_exempt):
         z[token] = z[token] / repetition_penalty if z[token] > 0 else z[token] * repetition_penalty
-    for token in set(generated):
+    for token in set(generated) - set(penalty_exempt):
         z[token] -= generated.count(token) * frequency_penalty + presence_penalty
 
     def followers(n):

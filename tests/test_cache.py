@@ -25,7 +25,7 @@ from helpers import (
     seeded_rngs,
 )
 
-pytestmark = pytest.mark.amx
+pytestmark = [pytest.mark.amx, pytest.mark.integer]
 all_types = pytest.mark.parametrize("dtype", BOUNDS)
 integer_types = pytest.mark.parametrize("dtype", ["int16", "int8"])
 

@@ -12,7 +12,7 @@ from pysoftmax.capi import ffi
 
 from helpers import linux_only, native_only, normal, run_python
 
-pytestmark = pytest.mark.amx
+pytestmark = [pytest.mark.amx, pytest.mark.integer]
 
 
 def c_calls(x):

@@ -11,9 +11,17 @@ from numpy import nan
 import pysoftmax as ps
 
 import reference
-from helpers import BOUNDS, assert_same_bits, layouts, normal, relative_error, seeded_rngs
+from helpers import (
+    BOUNDS,
+    assert_same_bits,
+    force_path,
+    layouts,
+    normal,
+    relative_error,
+    seeded_rngs,
+)
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.integer]
 integer_types = pytest.mark.parametrize("dtype", ["int16", "int8"])
 few_examples = settings(max_examples=settings().max_examples // 10)
 
@@ -23,9 +31,8 @@ def in_cache(dtype, q, k, v, **options):
 
 
 def on_arrays(dtype, q, k, v, **options):
-    output = ps.attention(q, k, v, causal=True, precision=dtype, **options)
-    assert not np.array_equal(output, ps.attention(q, k, v, causal=True, **options))
-    return output
+    force_path("integer_array")
+    return ps.attention(q, k, v, causal=True, precision=dtype, **options)
 
 
 both_ways = pytest.mark.parametrize("attend", [in_cache, on_arrays])
@@ -380,6 +387,7 @@ def test_precision_with_any_options(dtype, rng, names, dims, given_type, layout)
     q = q.astype(np.float32)
     options = {name: (OPTIONS | {"mask": rng.random((300, 900)) < 0.7})[name] for name in names}
     expected, expected_lse = reference.attention(q, k, v, **options)[:2]
+    force_path("integer_array")
     ps.set_num_threads(1)
     output, lse = ps.attention(q, k, v, precision=dtype, return_lse=True, **options)
     assert BOUNDS[dtype] / 50 < relative_error(output, expected) < BOUNDS[dtype]
@@ -414,3 +422,13 @@ def test_small_jobs_stay_in_float32(rng, dtype, queries, keys):
 def test_an_unknown_precision_is_refused(precision, error):
     with pytest.raises(error, match="precision"):
         ps.attention(*np.ones((3, 2, 4)), precision=precision)
+
+
+@pytest.mark.amx
+@pytest.mark.parametrize("change", [*OUTLIERS, slowly_turning_bias, *DULL_STARTS])
+def test_awkward_keys_on_the_path_that_each_cpu_takes(rng, change):
+    q, k, v = normal(rng, 3, 1, 512, 64)
+    change(q, k)
+    expected = reference.attention(q, k, v, causal=True)[0]
+    error = relative_error(ps.attention(q, k, v, causal=True, precision="int16"), expected)
+    assert error < outlier_bound("int16", expected, q, k, v)

@@ -1,5 +1,7 @@
 import mmap
+import os
 import platform
+import sys
 
 import numpy as np
 import pytest
@@ -54,6 +56,39 @@ limit(1)  # less than a stack
 ps.softmax(x, out=x)
 assert os.listdir("/proc/self/task") == threads and x.min() == x.max() == 2.0**-22
 """
+    )
+
+
+@native_only
+@pytest.mark.parametrize("threads", [1, 2, 56])
+@pytest.mark.parametrize("path", ["prefill", "integer_array", "amx"])
+def test_working_memory_is_bounded_and_given_back(path, threads):
+    """Every page of keys is packed, though the rows see few. Then the mask hides nearly all."""
+    run_python(
+        f"""
+        import numpy as np, pysoftmax as ps
+        from pysoftmax._runtime.settings import KERNEL_ROWS, lib
+        from helpers import force_path
+        def megabytes(name):
+            return int(open("/proc/self/status").read().split(name)[1].split()[1]) >> 10
+        def attend(mask):
+            open("/proc/self/clear_refs", "w").write("5")  # resets the peak
+            before = megabytes("VmRSS")
+            assert np.allclose(ps.attention(q, k, k, mask=mask, precision="int16"), 1)
+            return megabytes("VmHWM") - before, megabytes("VmRSS") - before
+        if "{path}" == "amx" and "amx" not in KERNEL_ROWS:
+            lib.ps_set_isa(KERNEL_ROWS.index("portable+twin"))
+        force_path("{path}")
+        ps.set_num_threads({threads})
+        q, k = (np.broadcast_to(np.ones(256, "f4"), (n, 256)) for n in (160, 200_000))
+        keys = np.arange(len(k))
+        assert attend(keys < 10)[0] < 4 + 2 * {threads}
+        mask = np.zeros((len(q), len(k)), bool)
+        mask[:, 0] = mask[-1, ::128] = True
+        peak, kept = attend(mask)
+        assert peak < 128 + 4 * {threads} and kept < 32 + 2 * {threads}, (peak, kept)
+        """,
+        PYTHONPATH=os.pathsep.join(sys.path),
     )
 
 

@@ -160,3 +160,24 @@ def test_a_cached_function_runs_in_a_new_process(tmp_path):
         print(loop.total(np.zeros(1)), sum(loop.total.stats.cache_hits.values()))
         """
     assert [run_python(code).stdout.split() for _ in range(2)] == [["0.0", "0"], ["0.0", "1"]]
+
+
+@pytest.mark.parametrize(("batch", "draws"), [((), (50,)), ((3,), (4, 2)), ((2, 3), (0,))])
+def test_many_draws_from_each_row(rng, batch, draws):
+    draw = numba.njit(lambda weights, u: ps.categorical(weights, u=u))
+    weights, u = rng.random((*batch, 14), np.float32)[..., ::2], rng.random(batch + draws)
+    np.testing.assert_array_equal(draw(weights, u), ps.categorical(weights, u=u), strict=True)
+    if u.size:
+        with pytest.raises(ValueError, match="out of its range"):
+            draw(weights, u + 1)
+
+
+@pytest.mark.parametrize("function", [ps.softmax, ps.log_softmax, ps.logsumexp])
+def test_the_softmax_family_takes_a_temperature(rng, function):
+    tempered, x = (
+        numba.njit(lambda x, t: function(x, temperature=t)),
+        rng.random((3, 7), np.float32),
+    )
+    np.testing.assert_array_equal(tempered(x, 0.3), function(x, temperature=0.3), strict=True)
+    with pytest.raises(ValueError, match="out of its range"):
+        tempered(x, 0.0)

@@ -144,7 +144,7 @@ def test_a_row_with_one_key_is_that_value_in_bfloat16(rng):
 
 
 def test_each_precision_takes_the_parts_that_it_should(isa, rng, request):
-    q, k, v = normal(rng, 3, 2, 300, 64)
+    q, k, v = normal(rng, 3, 1, 700, 64)
     expected = reference.attention(q, k, v)[0]
     errors = {
         name: relative_error(ps.attention(q, k, v, precision=name), expected)
@@ -196,7 +196,7 @@ def test_it_survives_a_stack_for_signals_that_makes_linux_refuse_amx():
         import ctypes, numpy as np, pysoftmax as ps
         stack = ctypes.create_string_buffer(8192)
         ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, 8192), None)
-        x = np.ones((200, 64), np.float32)
+        x = np.ones((500, 64), np.float32)
         before = ps.get_isa()
         assert np.allclose(ps.attention(x, x, x, precision="bfloat16"), 1)
         assert ps.get_isa() == before.replace("amx", "avx512")

@@ -303,3 +303,28 @@ def test_verify_gives_the_log_probabilities_of_single_steps(rng):
     draft = [*tokens[:2], (tokens[2] + 1) % 50]
     result = ps.Sampler(rng=0, **settings).verify(logits, draft, return_logprob=True)
     assert result == (list(tokens[:3]), list(logprobs[:3]))
+
+
+@pytest.mark.parametrize("share", [1e-9, 0.2, 0.5, 0.95, 1])
+@pytest.mark.parametrize("n", [1, 7, 100, 3000])
+def test_top_h_follows_the_reference(isa, rng, share, n):
+    for x in (3 * normal(rng, n), normal(rng, n).round(), np.r_[0, np.full(n - 1, -np.inf)]):
+        for order in reference.ORDERS:
+            options = {"top_h": share, "temperature": 0.8, "order": order}
+            np.testing.assert_allclose(
+                ps.Sampler(**options).probs(x), reference.sampling_probs(x, **options), 1e-5
+            )
+
+
+def test_exempt_ids_escape_three_penalties_and_no_others(rng):
+    x, prompt, generated = normal(rng, 9), [1, 2, 3], [2, 4, 4, 1, 2]
+    penalties = {"repetition_penalty": 1.5, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+    penalties |= {"logit_bias": {2: 1.0}, "dry_multiplier": 1, "dry_allowed_length": 1}
+    sampler = ps.Sampler(**penalties)
+    sampler.reset(prompt)
+    for token in generated:
+        sampler.accept(token)
+    for exempt in ([2, 4, 99, -1, 2**40], [1], []):
+        sampler.penalty_exempt = exempt
+        z = reference.adjusted_logits(x, prompt, generated, penalty_exempt=exempt, **penalties)
+        np.testing.assert_allclose(sampler.probs(x), reference.softmax(z), 1e-5)

@@ -14,6 +14,11 @@ from pysoftmax._runtime.cpus import usable_cpus
 from helpers import assert_same_bits, linux_only, native_only, normal, run_python
 
 
+def appended(cache, kv):
+    cache.append(*kv)
+    return cache
+
+
 @pytest.fixture(scope="module")
 def large_jobs():
     rng = np.random.default_rng(0)
@@ -31,6 +36,11 @@ def large_jobs():
         lambda: ps.sample(logits, top_p=0.9, rng=0),
         lambda: ps.sample_batch([ps.Sampler(rng=i, top_k=9) for i in range(64)], logits),
         lambda: ps.categorical(abs(logits), 3, rng=0),
+        lambda: ps.categorical(abs(x[:999]), 100_000, rng=0),
+        lambda: ps.sample(x[:999], size=100_000, top_k=500, rng=0),
+        lambda: ps.log_softmax(x.reshape(-1, 128)[:, :100], 0),
+        lambda: ps.kl_divergence(*x.reshape(2, -1)),
+        lambda: appended(ps.KVCache("bfloat16"), kv).read(),
     ]
 
 
@@ -38,7 +48,7 @@ def test_the_same_bits_on_any_number_of_threads(isa, large_jobs):
     for job in large_jobs:
         ps.set_num_threads(1)
         expected = job()
-        for threads in (2, 3, 7):
+        for threads in (2, 7, 96):
             ps.set_num_threads(threads)
             assert_same_bits(job(), expected)
 
@@ -47,7 +57,7 @@ def test_many_callers_while_the_pool_is_resized(large_jobs):
     expected = [job() for job in large_jobs]
 
     def call(turn):
-        ps.set_num_threads(1 + turn % 5)
+        ps.set_num_threads([1, 2, 3, 5, 64][turn % 5])
         assert_same_bits(large_jobs[turn % len(expected)](), expected[turn % len(expected)])
 
     with ThreadPoolExecutor(6) as callers:

@@ -15,6 +15,7 @@ PROCESSORS = {
     "repetition_penalty": ("RepetitionPenaltyLogitsProcessor", 1.3),
     "no_repeat_ngram_size": ("NoRepeatNGramLogitsProcessor", 2),
     "temperature": ("TemperatureLogitsWarper", 1.4),
+    "top_h": ("TopHLogitsWarper", 0.9),
     "top_k": ("TopKLogitsWarper", 200),
     "top_p": ("TopPLogitsWarper", 0.9),
     "min_p": ("MinPLogitsWarper", 0.01),

@@ -1,5 +1,6 @@
 /* The public C API of pysoftmax.h. It checks its arguments, and describes them to the core. */
-#include "sampling/settings.h"
+#include "sampling/candidates.h"
+#include "sampling/cdf.h"
 #include "softmax/job.h"
 
 #define MOST_ELEMENTS ((size_t)1 << 40)
@@ -65,19 +66,19 @@ TEMPLATE void run_one_row(ps_softmax_op op, ps_dtype dtype, const void *x, void 
 }
 
 TEMPLATE int run_rows(ps_softmax_op op, ps_dtype dtype, const void *x, void *out, size_t rows,
-                      size_t n) {
+                      size_t n, double divisor) {
     size_t size = (size_t)dtype_size(dtype), width = op == PS_LOGSUMEXP ? 1 : n;
     ps_status status = check(x, 1, rows, n);
     if (status || (status = check(out, 1, rows, width)))
         return status;
     if (overlap(x, rows * n * size, out, rows * width * size) && (op == PS_LOGSUMEXP || x != out))
         return PS_BAD_POINTER;
-    if (rows == 1 && n && n <= longest_medium_row(dtype) &&
+    if (rows == 1 && n && divisor == 1 && n <= longest_medium_row(dtype) &&
         ((uintptr_t)x | (uintptr_t)out) % size == 0) {
         run_one_row(op, dtype, x, out, n);
         return PS_OK;
     }
-    static const ps_softmax_options last_axis = {.axes = 1, .temperature = 1};
+    const ps_softmax_options last_axis = {.axes = 1, .temperature = divisor};
     uint64_t callers_mode = fp_mode_get();
     status = ps_softmax(op, DESCRIBE(x, dtype, 1, rows, n), &last_axis,
                         DESCRIBE(out, dtype, 1, rows, width), (ps_array){0});
@@ -87,7 +88,7 @@ TEMPLATE int run_rows(ps_softmax_op op, ps_dtype dtype, const void *x, void *out
 
 #define DEFINE_ROWS(function, op, real, dtype)                                                     \
     int function(const real *x, real *out, size_t rows, size_t n) {                                \
-        return run_rows(op, dtype, x, out, rows, n);                                               \
+        return run_rows(op, dtype, x, out, rows, n, 1);                                            \
     }
 DEFINE_ROWS(ps_softmax_f32, PS_SOFTMAX, float, PS_F32)
 DEFINE_ROWS(ps_softmax_f64, PS_SOFTMAX, double, PS_F64)
@@ -96,7 +97,54 @@ DEFINE_ROWS(ps_log_softmax_f64, PS_LOG_SOFTMAX, double, PS_F64)
 DEFINE_ROWS(ps_logsumexp_f32, PS_LOGSUMEXP, float, PS_F32)
 DEFINE_ROWS(ps_logsumexp_f64, PS_LOGSUMEXP, double, PS_F64)
 
-/* Draws */
+int ps_softmax_for_numba(int op, int bits, const void *x, void *out, size_t rows, size_t n,
+                         double divisor) {
+    static const ps_softmax_op ops[] = {PS_SOFTMAX, PS_LOG_SOFTMAX, PS_LOGSUMEXP};
+    if (!(divisor > 0 && divisor < INFINITY))
+        return PS_BAD_SETTING;
+    return bits == 64 ? run_rows(ops[op], PS_F64, x, out, rows, n, divisor)
+                      : run_rows(ops[op], PS_F32, x, out, rows, n, divisor);
+}
+
+/* Draws. A loop that calls us for each has no time for the planning of a job, so a usual row takes
+ * a shortcut to the same id. Any other gets this from it. */
+enum { UNUSUAL = -1, MOST_WEIGHTS_ON_STACK = 1024 };
+
+TEMPLATE int64_t draw_from_weights(ps_dtype dtype, const void *weights, size_t n, double u) {
+    double sums[MOST_WEIGHTS_ON_STACK];
+    size_t last;
+    row_view row = {(char *)weights, dtype, dtype_size(dtype), n};
+    if (n > MOST_WEIGHTS_ON_STACK || !accumulate_as(dtype, row, sums, &last))
+        return UNUSUAL;
+    /* A division in each step would be most of the time, so only the neighbours get one. */
+    double total = sums[last];
+    size_t id = search(sums, 1, 0, last, u * total);
+    bool is_exact = (id == 0 || sums[id - 1] / total <= u) && (id == last || sums[id] / total > u);
+    return is_exact ? (int64_t)id : UNUSUAL;
+}
+
+TEMPLATE int64_t draw_from_logits(ps_dtype dtype, const void *logits, size_t n,
+                                  const double *settings, double u) {
+    double divisor = settings[PS_TEMPERATURE], count = settings[PS_TOP_K];
+    bool cuts =
+        (count != 0 && count < (double)n) || settings[PS_TOP_P] != 1 || settings[PS_MIN_P] != 0;
+    if (n > SHORT_ROW || cuts || !(divisor > 0) || is_extreme_temperature(divisor) ||
+        (uintptr_t)logits % (size_t)dtype_size(dtype))
+        return UNUSUAL;
+    const kernel_table *table = current_kernels();
+    float weights[SHORT_ROW];
+    if (dtype == PS_F64) {
+        double max = table->f64->maximum(logits, n);
+        table->sampling->narrow_logits(logits, n, fabs(max) < INFINITY ? max : 0, 1, weights);
+    }
+    temperature t = divisor == 1 ? one : make_temperature(divisor);
+    table->sampling->short_row_weights(dtype == PS_F64 ? weights : logits, n, &t, weights);
+    double sums[SHORT_ROW], total = 0;
+    for (size_t i = 0; i < n; i++)
+        sums[i] = total += weights[i];
+    size_t id = search(sums, 1, 0, n, u * total);
+    return total > 0 && id < n ? (int64_t)id : UNUSUAL;
+}
 
 /* From logits with these settings, or from weights if there are none. */
 static NOINLINE int64_t check_and_draw(ps_dtype dtype, const void *x, size_t n, double *settings,
@@ -120,9 +168,13 @@ static NOINLINE int64_t check_and_draw(ps_dtype dtype, const void *x, size_t n, 
     return status ? status : id;
 }
 
-static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, double u) {
-    uint64_t callers_mode = fp_mode_get();
-    int64_t id = check_and_draw(dtype, x, n, settings, u);
+TEMPLATE int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, double u) {
+    uint64_t callers_mode = fp_mode_enter(FP_IEEE);
+    int64_t id = !(x && n && u >= 0 && u <= 1) ? UNUSUAL
+                 : settings                    ? draw_from_logits(dtype, x, n, settings, u)
+                                               : draw_from_weights(dtype, x, n, u);
+    if (id == UNUSUAL)
+        id = check_and_draw(dtype, x, n, settings, u);
     fp_mode_restore(callers_mode);
     return id;
 }
@@ -138,6 +190,22 @@ static int64_t draw(ps_dtype dtype, const void *x, size_t n, double *settings, d
     }
 DEFINE_DRAWS(ps_categorical_f32, ps_sample_f32, float, PS_F32)
 DEFINE_DRAWS(ps_categorical_f64, ps_sample_f64, double, PS_F64)
+
+int ps_categorical_for_numba(int bits, const void *weights, size_t rows, size_t n, const double *u,
+                             size_t draws, int64_t *ids) {
+    if (!n)
+        return PS_BAD_SHAPE;
+    uint64_t callers_mode = fp_mode_enter(FP_IEEE);
+    int status = PS_OK;
+    for (size_t i = 0; i < rows * draws; i++)
+        status = u[i] >= 0 && u[i] <= 1 ? status : PS_BAD_SETTING;
+    if (status == PS_OK)
+        status = ps_categorical(DESCRIBE(weights, bits == 64 ? PS_F64 : PS_F32, 1, rows, n),
+                                DESCRIBE(u, PS_F64, 1, rows, draws), PS_WITH_REPLACEMENT,
+                                DESCRIBE(ids, PS_I64, 1, rows, draws));
+    fp_mode_restore(callers_mode);
+    return status;
+}
 
 /* Attention */
 

@@ -1,71 +1,92 @@
-/* The path for many rows of float keys and values on AMX. A worker packs each tile of a KV head
- * when it is first needed, and keeps it for the head's other panels. */
-#include "attention/cuts.h"
+/* The path for many rows of float keys and values on AMX.
+ *
+ * The panel walks through its tiles as on any path, but only lists the steps that each block must
+ * take. Once those cover as much as the L2 cache holds, each block goes through its list in one
+ * pass of the kernel. */
 #include "attention/float_tiles.h"
-#include "attention/panel.h"
+#include "attention/mask.h"
 #include "attention/visibility.h"
 
-static_assert((int)AMX_TILE_KEYS == (int)PAGE_TOKENS, "a tile of a cache is one of its pages");
-enum { TILE_SLABS = AMX_TILE_KEYS / SLAB, PANEL_BLOCKS = AMX_PANEL_ROWS / SLAB };
+static_assert((int)AMX_TILE_KEYS == (int)PAGE_TOKENS, "a tile is a page");
+enum {
+    TILE_SLABS = AMX_TILE_KEYS / SLAB,
+    TILE_STEPS = AMX_TILE_KEYS / STEP_KEYS,
+    PANEL_BLOCKS = AMX_PANEL_ROWS / SLAB,
+    MOST_PASS_TILES = 32
+};
 
-typedef struct {
-    size_t origin; /* of the keys that it holds, or SIZE_MAX */
-    slab *keys, *values;
-    uint32_t outlying_keys[TILE_SLABS], outlying_values[TILE_SLABS];
-} packed_tile;
+/* A packed page is this line, the slabs of its keys, and those of its values. */
+typedef union {
+    uint32_t outliers[SIDES][TILE_SLABS]; /* a bit for each token */
+    char line[CACHE_LINE];
+} page_header;
 
 /* A worker's scratch. */
 typedef struct {
     amx_configuration hosts;
-    /* The head whose tiles it holds. */
-    const sequence_plan *plan;
-    size_t kv_head;
-    key_span reach;
-    packed_tile *tiles;
-    slab *packed;
-    /* The panel at hand. */
-    part_counts parts;
-    float scale;
     slab *queries, *weights;
-    uint32_t outlying_queries[PANEL_BLOCKS];
+    float *scores, *square;
     amx_softmax *softmaxes[PANEL_BLOCKS];
+    amx_block blocks[PANEL_BLOCKS];
+    /* The pass that is being listed. */
+    amx_step *steps[PANEL_BLOCKS];
+    size_t step_counts[PANEL_BLOCKS], tiles;
+    score_rule *rules;
+    size_t rule_count;
 } amx_scratch;
 
 /* Planning */
 
-/* The OS is asked last, so that a process without such work never asks. */
-static bool packing_pays(const attention_job *job, const sequence_plan *plan) {
-    size_t least = AMX_ROWS_PER_PART * (size_t)(traits_of(plan->precision)->parts + 1);
-    return job->table->amx && plan->rows >= least && keys_in_window(job, plan) >= least &&
-           job->table->amx->is_allowed();
+static bool supports(const attention_job *job, const sequence_plan *plan) {
+    return job->table->amx && attends_to_floats(job, plan);
 }
 
-static void cut(const attention_job *job, sequence_plan *plan) {
-    size_t panels = ceil_div(plan->rows, AMX_PANEL_ROWS);
-    plan->block_rows = SLAB;
-    plan->panel_rows = round_up(ceil_div(plan->rows, panels), SLAB);
-    plan->split_keys = split_keys(plan);
-    /* A lone panel meets each tile once, and needs to keep none. */
-    plan->own_pages =
-        panels == 1 ? 1 : pages_in_reach(job, plan) + ceil_div(plan->kept_keys, AMX_TILE_KEYS);
-    plan->panel_tasks =
-        shares_for_threads(job->source->kv_heads * job->batch.count, TASKS_PER_THREAD);
+static bool is_allowed(const attention_job *job) { return job->table->amx->is_allowed(); }
+
+static int parts_of(ps_dtype dtype, int most) {
+    int exact = dtype == PS_BF16 ? 1 : dtype == PS_F16 ? 2 : MOST_PARTS;
+    return exact < most ? exact : most;
+}
+
+static part_counts count_parts(const attention_job *job, const sequence_plan *plan) {
+    int most = traits_of(plan->precision)->parts;
+    return (part_counts){parts_of(job->q.dtype, most), parts_of(plan->key_dtype, most),
+                         parts_of(plan->value_dtype, most), most};
+}
+
+/* It counts all the precision's parts, so that numbers take the same path in any type. */
+static double estimate(const attention_job *job, const sequence_plan *plan, const workload *w) {
+    (void)job;
+    double parts = traits_of(plan->precision)->parts, products = parts * (parts + 1) / 2;
+    double dims =
+        whole_steps((double)w->key_dim, SLAB) + whole_steps((double)w->value_dim, REGISTER_ROWS);
+    double seen = whole_steps(keys_of_a_block(w, SLAB / 2), SLAB);
+    return AMX_HEAD + AMX_PRODUCT * whole_steps(w->rows, SLAB) * seen * dims * products +
+           w->rows *
+               (seen * (AMX_SCORE + AMX_SCORE_PART * parts) + AMX_ROW + AMX_ROW_NUMBER * dims) +
+           whole_steps(w->keys, SLAB) * dims * (AMX_KEY_NUMBER + AMX_KEY_PART * parts);
+}
+
+static size_t block_rows(const attention_job *job, const sequence_plan *plan) {
+    (void)job, (void)plan;
+    return SLAB;
 }
 
 static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
-    amx_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
+    amx_scratch measured, *s = arena_take(a, 1, sizeof *s), *own = s ? s : &measured;
     int parts = traits_of(largest->precision)->parts;
-    size_t of_keys = slabs_along(job->source->key_dim, parts),
-           of_values = slabs_along(job->source->value_dim, parts);
-    own.tiles = arena_take(a, largest->own_pages, sizeof(packed_tile));
-    own.packed =
-        arena_take(a, largest->own_pages, TILE_SLABS * (of_keys + of_values) * sizeof(slab));
-    own.queries = arena_take(a, largest->panel_rows / SLAB, of_keys * sizeof(slab));
-    own.weights = arena_take(a, TILE_SLABS * (size_t)parts, sizeof(slab));
-    for (size_t block = 0; block < PANEL_BLOCKS; block++)
-        own.softmaxes[block] = arena_take(a, 1, sizeof(amx_softmax));
-    if (s)
-        *s = own;
+    own->queries =
+        arena_take(a, PANEL_BLOCKS, slabs_along(job->source->key_dim, parts) * sizeof(slab));
+    own->weights = arena_take(a, 2 * STEP_SLABS * (size_t)parts, sizeof(slab));
+    own->square = arena_take(a, SLAB * SLAB, sizeof(float));
+    own->scores = arena_take(a, SLAB * STEP_KEYS, sizeof(float));
+    for (size_t block = 0; block < PANEL_BLOCKS; block++) {
+        own->softmaxes[block] = arena_take(a, 1, sizeof(amx_softmax));
+        own->steps[block] = arena_take(a, MOST_PASS_TILES * TILE_STEPS, sizeof(amx_step));
+        own->step_counts[block] = 0;
+    }
+    own->rules = arena_take(a, MOST_PASS_TILES * PANEL_BLOCKS, sizeof(score_rule));
+    own->tiles = own->rule_count = 0;
     return s;
 }
 
@@ -78,172 +99,223 @@ static void leave(const attention_job *job, void *own) {
 
 /* Packing */
 
-static int parts_of(ps_dtype dtype, int most) {
-    int exact = dtype == PS_BF16 ? 1 : dtype == PS_F16 ? 2 : MOST_PARTS;
-    return exact < most ? exact : most;
+static bool is_outlying(slab_role role, float largest) {
+    return largest >= HUGE_FOR_AMX || (role == AS_VALUES && 0 < largest && largest < TINY_FOR_AMX);
 }
 
-static void start_head(amx_scratch *s, const panel *p) {
-    int parts = traits_of(p->plan->precision)->parts;
-    s->plan = p->plan;
-    s->kv_head = p->kv_head;
-    s->reach = reach_of_sequence(p->job, p->plan);
-    s->parts = (part_counts){parts_of(p->q.dtype, parts), parts_of(p->k.rows.dtype, parts),
-                             parts_of(p->v.rows.dtype, parts), parts};
-    slab *next = s->packed;
-    for (packed_tile *tile = s->tiles; tile < s->tiles + p->plan->own_pages; tile++) {
-        tile->origin = SIZE_MAX;
-        tile->keys = next;
-        tile->values = next += TILE_SLABS * slabs_along(p->job->source->key_dim, s->parts.keys);
-        next += TILE_SLABS * slabs_along(p->job->source->value_dim, s->parts.values);
-    }
-}
-
-/* The kept keys' tiles come first, and then the window's. */
-static packed_tile *place_for(const panel *p, size_t origin) {
-    const amx_scratch *s = p->own;
-    size_t index = origin / AMX_TILE_KEYS, kept = ceil_div(p->plan->kept_keys, AMX_TILE_KEYS);
-    size_t skipped = max_size(s->reach.first / AMX_TILE_KEYS, kept) - kept;
-    return &s->tiles[p->plan->own_pages == 1 ? 0 : index < kept ? index : index - skipped];
-}
-
-static const packed_tile *packed_at(const panel *p, size_t origin) {
-    const amx_scratch *s = p->own;
+/* Packs up to a slab of rows, times a power of two, and returns a bit for each outlier. Most rows
+ * are packed where they lie. The others pass through a buffer of floats. */
+static uint32_t pack_slab(const panel *p, slab_role role, int parts, const matrix *rows,
+                          size_t count, double factor, slab *to) {
     const attention_job *job = p->job;
-    packed_tile *tile = place_for(p, origin);
-    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
-    float *keys = p->buffers.packed_keys, *values = p->buffers.packed_values;
-    size_t end = tile->origin == origin ? origin : min_size(origin + AMX_TILE_KEYS, s->reach.end);
-    for (size_t i = 0, first = origin; first < end; i++, first += SLAB) {
-        size_t count = min_size(end - first, SLAB);
-        read_tokens(p, &p->k, first, count, key_dim, keys, job->key_pitch);
-        tile->outlying_keys[i] =
-            job->table->amx->pack(AS_KEYS, s->parts.keys, keys, count, key_dim, job->key_pitch,
-                                  tile->keys + i * slabs_along(key_dim, s->parts.keys));
-        read_tokens(p, &p->v, first, count, value_dim, values, job->value_pitch);
-        tile->outlying_values[i] = job->table->amx->pack(
-            AS_VALUES, s->parts.values, values, count, value_dim, job->value_pitch,
-            tile->values + i * slabs_along(value_dim, s->parts.values));
+    size_t dim = role == AS_VALUES ? job->source->value_dim : job->source->key_dim;
+    bool is_readable = (rows->dtype == PS_F32 || (rows->dtype == PS_BF16 && dim % 2 == 0)) &&
+                       rows->column_stride == dtype_size(rows->dtype) && factor == 1;
+    if (is_readable && job->table->amx->pack(role, parts, rows, count, dim, to)) {
+        trace(TRACE_PACKED_IN_ONE_PASS);
+        return 0;
     }
-    tile->origin = origin;
-    return tile;
+    size_t pitch = role == AS_VALUES ? job->value_pitch : job->key_pitch;
+    float *buffer = role == AS_VALUES ? p->buffers.packed_values : p->buffers.packed_keys;
+    matrix floats = {(char *)buffer, PS_F32, (ptrdiff_t)(pitch * sizeof(float)), sizeof(float),
+                     NULL};
+    job->table->f32->read(rows, count, dim, buffer, pitch);
+    if (factor != 1)
+        scale_queries(job, buffer, count * pitch, factor);
+    if (!is_readable && job->table->amx->pack(role, parts, &floats, count, dim, to))
+        return 0;
+    uint32_t outliers = 0;
+    for (size_t row = 0; row < count; row++) {
+        if (is_outlying(role, job->table->attention->largest(buffer + row * pitch, 1, dim, 0))) {
+            memset(buffer + row * pitch, 0, dim * sizeof(float));
+            outliers |= 1u << row;
+        }
+    }
+    if (outliers)
+        job->table->amx->pack(role, parts, &floats, count, dim, to);
+    return outliers;
+}
+
+static size_t page_bytes(const attention_job *job, const sequence_plan *plan) {
+    part_counts parts = count_parts(job, plan);
+    size_t slabs = slabs_along(job->source->key_dim, parts.keys) +
+                   slabs_along(job->source->value_dim, parts.values);
+    return sizeof(page_header) + TILE_SLABS * slabs * sizeof(slab);
+}
+
+static void pack_page(const panel *p, size_t page, char *memory) {
+    part_counts parts = count_parts(p->job, p->plan);
+    size_t of_keys = slabs_along(p->job->source->key_dim, parts.keys);
+    size_t of_values = slabs_along(p->job->source->value_dim, parts.values);
+    page_header *header = memset(memory, 0, sizeof *header);
+    slab *keys = (slab *)(header + 1), *values = keys + TILE_SLABS * of_keys;
+    size_t first = page * PAGE_TOKENS, end = min_size(first + PAGE_TOKENS, p->plan->reach.end);
+    for (size_t i = 0; first < end; i++, first += SLAB) {
+        ptrdiff_t offsets[SLAB];
+        size_t count = min_size(end - first, SLAB);
+        matrix rows = find_tokens(&p->k, first, count, offsets);
+        header->outliers[KEYS][i] =
+            pack_slab(p, AS_KEYS, parts.keys, &rows, count, 1, keys + i * of_keys);
+        rows = find_tokens(&p->v, first, count, offsets);
+        header->outliers[VALUES][i] =
+            pack_slab(p, AS_VALUES, parts.values, &rows, count, 1, values + i * of_values);
+    }
+}
+
+/* What the kernel may ask for */
+
+static void load_bias_of_step(const amx_block *b, const amx_step *step) {
+    load_bias(b->panel, b->first_row, step->origin, max_size(step->rule_first, step->first),
+              min_size(step->rule_end, step->first + step->slabs * SLAB));
+}
+
+static const float *read_floats(const amx_block *b, slab_role role, size_t key) {
+    const panel *p = b->panel;
+    if (role == AS_QUERIES) {
+        matrix q = submatrix(&p->q, b->first_row, 0);
+        p->job->table->f32->read(&q, b->rows, b->key_dim, p->queries, b->query_pitch);
+        scale_queries(p->job, p->queries, b->rows * b->query_pitch, p->job->options->scale);
+        return p->queries;
+    }
+    float *to = role == AS_KEYS ? p->buffers.packed_keys : p->buffers.packed_values;
+    read_tokens(p, role == AS_KEYS ? &p->k : &p->v, key, 1,
+                role == AS_KEYS ? b->key_dim : b->value_dim, to, 0);
+    return to;
 }
 
 /* Attending */
 
-static amx_block amx_block_at(const panel *p, size_t row) {
-    const amx_scratch *s = p->own;
-    const kv_source *source = p->job->source;
-    return (amx_block){.rows = rows_of_block(p, row),
-                       .key_dim = source->key_dim,
-                       .value_dim = source->value_dim,
-                       .accumulator_pitch = p->job->value_pitch,
-                       .parts = s->parts,
-                       .scale = s->scale,
-                       .queries =
-                           s->queries + row / SLAB * slabs_along(source->key_dim, s->parts.queries),
-                       .softmax = s->softmaxes[row / SLAB],
-                       .accumulator = p->state.accumulator + row * p->job->value_pitch,
-                       .scores = p->buffers.scores,
-                       .ruled = p->buffers.bias,
-                       .weights = s->weights};
+/* The kernel applies a usual scale to the products. Of any other, the queries take the sign and the
+ * exponent, which adds no part. */
+static double scale_of_products(double scale) {
+    int exponent;
+    return 0x1p-20 <= scale && scale <= 0x1p20 ? scale
+           : scale != 0                        ? 2 * fabs(frexp(scale, &exponent))
+                                               : 1;
 }
 
-static void start_softmax(amx_softmax *softmax) {
-    for (size_t row = 0; row < SLAB; row++)
-        softmax->shifts[row] = -INFINITY;
-    memset(softmax->sums[softmax->current = 0], 0, sizeof softmax->sums[0]);
-    softmax->expects_raise = true;
-}
-
-/* The queries take only the sign and the exponent of the softmax's scale, which adds no part. */
 static void load_queries(panel *p) {
     amx_scratch *s = p->own;
     const attention_job *job = p->job;
-    if (s->plan != p->plan || s->kv_head != p->kv_head)
-        start_head(s, p);
-    int exponent;
-    double scale = job->options->scale, rest = scale != 0 ? 2 * fabs(frexp(scale, &exponent)) : 1;
-    s->scale = (float)rest;
-    size_t dim = job->source->key_dim, pitch = job->key_pitch;
-    for (size_t row = 0; row < p->rows; row += SLAB) {
-        amx_block block = amx_block_at(p, row);
+    double scale = scale_of_products(job->options->scale);
+    amx_block block = {.key_dim = job->source->key_dim,
+                       .value_dim = job->source->value_dim,
+                       .query_pitch = job->key_pitch,
+                       .accumulator_pitch = job->value_pitch,
+                       .parts = count_parts(job, p->plan),
+                       .scale = (float)scale,
+                       .products = p->buffers.scores,
+                       .weights = s->weights,
+                       .scores = s->scores,
+                       .square = s->square,
+                       .panel = p,
+                       .load_bias = load_bias_of_step,
+                       .read_floats = read_floats};
+    for (size_t i = 0, row = 0; row < p->rows; i++, row += SLAB) {
         matrix q = submatrix(&p->q, row, 0);
-        float *queries = p->queries + row * pitch;
-        job->table->f32->read(&q, block.rows, dim, queries, pitch);
-        scale_queries(job, queries, block.rows * pitch, scale / rest);
-        s->outlying_queries[row / SLAB] = job->table->amx->pack(
-            AS_QUERIES, s->parts.queries, queries, block.rows, dim, pitch, (slab *)block.queries);
-        start_softmax(block.softmax);
+        slab *queries = s->queries + i * slabs_along(block.key_dim, block.parts.queries);
+        block.first_row = row;
+        block.rows = rows_of_block(p, row);
+        block.queries = queries;
+        block.outlying_queries = pack_slab(p, AS_QUERIES, block.parts.queries, &q, block.rows,
+                                           job->options->scale / scale, queries);
+        block.softmax = s->softmaxes[i];
+        block.softmax->has_sums = false;
+        s->blocks[i] = block;
     }
 }
 
-static bool any_outlier(const uint32_t bits[TILE_SLABS], const amx_tile *tile) {
-    uint32_t any = 0;
-    for (size_t i = tile->first / SLAB; i < tile->end / SLAB; i++)
-        any |= bits[i];
-    return any;
+/* The state's buffers change places from fold to fold. */
+static const amx_block *block_of(const panel *p, size_t index) {
+    amx_block *block = &((amx_scratch *)p->own)->blocks[index];
+    block->accumulator = p->state.accumulator + block->first_row * block->accumulator_pitch;
+    return block;
 }
 
-static bool is_marked(const uint32_t bits[TILE_SLABS], size_t slot) {
-    return bits[slot / SLAB] >> slot % SLAB & 1;
+static void run_pass(const panel *p) {
+    amx_scratch *s = p->own;
+    for (size_t i = 0; i * SLAB < p->rows; i++) {
+        if (s->step_counts[i])
+            p->job->table->amx->attend(block_of(p, i), s->steps[i], s->step_counts[i]);
+        s->step_counts[i] = 0;
+    }
+    s->tiles = s->rule_count = 0;
 }
 
-/* Takes keys [first, end) of a tile. Its outliers are read again, as floats. */
-static void attend_block(const panel *p, size_t row, size_t origin, size_t first, size_t end,
-                         score_rule *rule) {
-    const amx_kernels *kernels = p->job->table->amx;
-    const packed_tile *packed = packed_at(p, origin);
-    amx_block block = amx_block_at(p, row);
-    amx_tile tile = {packed->keys, packed->values, first / SLAB * SLAB, round_up(end, SLAB), NULL};
-    uint32_t outlying_rows = ((const amx_scratch *)p->own)->outlying_queries[row / SLAB];
-    float *key = p->buffers.packed_keys, *value = p->buffers.packed_values;
+/* The outliers among the keys that a step's block sees. */
+static uint64_t outliers_of_step(const uint32_t bits[TILE_SLABS], const amx_step *step) {
+    size_t index = step->first / SLAB;
+    uint64_t all = bits[index] | (step->slabs > 1 ? (uint64_t)bits[index + 1] << SLAB : 0);
+    if (!all)
+        return 0;
+    size_t before = max_size(step->rule_first, step->first) - step->first;
+    size_t after = STEP_KEYS - min_size(step->rule_end - step->first, STEP_KEYS);
+    return all & UINT64_MAX << before & UINT64_MAX >> after;
+}
 
-    kernels->score(&block, &tile);
-    for (size_t slot = outlying_rows || any_outlier(packed->outlying_keys, &tile) ? first : end;
-         slot < end; slot++) {
-        uint32_t rows = is_marked(packed->outlying_keys, slot) ? UINT32_MAX : outlying_rows;
-        if (!rows)
-            continue;
-        read_tokens(p, &p->k, origin + slot, 1, block.key_dim, key, 0);
-        kernels->score_outlier(&block, rows, p->queries + row * p->job->key_pitch,
-                               p->job->key_pitch, slot, key);
+/* Steps start at fixed keys, so that a row has the same bits in any block. Lists those with keys
+ * [first, end) of a tile, and says whether any needs the rule. */
+static bool list_steps(amx_scratch *s, size_t index, const page_header *page, size_t origin,
+                       size_t first, size_t end, const score_rule *rule) {
+    const amx_block *b = &s->blocks[index];
+    size_t of_keys = slabs_along(b->key_dim, b->parts.keys),
+           of_values = slabs_along(b->value_dim, b->parts.values);
+    const slab *keys = (const slab *)(page + 1), *values = keys + TILE_SLABS * of_keys;
+    bool needs_rule = false;
+    for (size_t key = first / SLAB * SLAB, stop; key < end; key = stop) {
+        stop = min_size(round_up(key + 1, STEP_KEYS), round_up(end, SLAB));
+        bool is_common = rule->common_first <= key && stop <= rule->common_end;
+        amx_step *step = &s->steps[index][s->step_counts[index]++];
+        *step = (amx_step){.keys = keys + key / SLAB * of_keys,
+                           .values = values + key / SLAB * of_values,
+                           .origin = origin,
+                           .first = key,
+                           .slabs = (stop - key) / SLAB,
+                           .rule = is_common ? NULL : rule,
+                           .rule_first = first,
+                           .rule_end = end};
+        step->outlying_keys = outliers_of_step(page->outliers[KEYS], step);
+        step->outlying_values = outliers_of_step(page->outliers[VALUES], step);
+        needs_rule |= !is_common;
     }
-    if (rule->common_first != tile.first || rule->common_end != tile.end)
-        kernels->apply_rule(&block, &tile, rule);
-    for (size_t slot = any_outlier(packed->outlying_values, &tile) ? first : end; slot < end;
-         slot++) {
-        if (!is_marked(packed->outlying_values, slot))
-            continue;
-        read_tokens(p, &p->v, origin + slot, 1, block.value_dim, value, 0);
-        kernels->add_outlier(&block, &tile, slot, value);
-    }
-    kernels->add_values(&block, &tile);
+    return needs_rule;
 }
 
 static void attend_tile(panel *p, size_t count, size_t origin, size_t first, size_t end) {
     (void)count;
-    for (size_t row = 0; row < p->rows; row += SLAB) {
+    amx_scratch *s = p->own;
+    const page_header *page = (const page_header *)packed_page(p, origin / PAGE_TOKENS);
+    for (size_t i = 0; i * SLAB < p->rows; i++) {
         size_t first_seen = first - origin, end_seen = end - origin;
-        score_rule rule;
-        if (make_rule(p, row, origin, &first_seen, &end_seen, &rule))
-            attend_block(p, row, origin, first_seen, end_seen, &rule);
+        score_rule *rule = &s->rules[s->rule_count];
+        if (make_rule(p, i * SLAB, origin, &first_seen, &end_seen, rule))
+            s->rule_count += list_steps(s, i, page, origin, first_seen, end_seen, rule);
     }
+    if (++s->tiles == MOST_PASS_TILES || s->tiles * p->plan->page_bytes >= AMX_PASS_BYTES ||
+        !page_stays(p, origin / PAGE_TOKENS))
+        run_pass(p);
 }
 
 static void close_fold(panel *p) {
-    for (size_t row = 0; row < p->rows; row += SLAB) {
-        amx_block block = amx_block_at(p, row);
-        p->job->table->amx->total(&block, p->state.max + row, p->state.sum + row);
-        start_softmax(block.softmax);
-    }
+    run_pass(p);
+    for (size_t i = 0; i * SLAB < p->rows; i++)
+        p->job->table->amx->total(block_of(p, i), p->state.max + i * SLAB, p->state.sum + i * SLAB);
 }
 
-const attention_path amx_path = {.tile_keys = AMX_TILE_KEYS,
-                                 .fold_keys = FOLD_TILES * AMX_TILE_KEYS,
+static const page_packer packer = {.page_bytes = page_bytes, .chain_pages = 1, .pack = pack_page};
+
+const attention_path amx_path = {.name = TRACE_AMX_PATH,
+                                 .supports = supports,
+                                 .is_allowed = is_allowed,
+                                 .nanoseconds = estimate,
+                                 .block_rows = block_rows,
+                                 .most_panel_rows = AMX_PANEL_ROWS,
+                                 .tile_keys = AMX_TILE_KEYS,
                                  .key_step = SLAB,
-                                 .is_best = packing_pays,
-                                 .cut = cut,
+                                 .least_fold_keys = LEAST_AMX_FOLD_TILES * AMX_TILE_KEYS,
+                                 .most_fold_keys = FOLD_TILES * AMX_TILE_KEYS,
+                                 .defers_tiles = true,
+                                 .packer = &packer,
                                  .lay_out = lay_out,
                                  .enter = enter,
                                  .leave = leave,

@@ -1,13 +1,27 @@
 /* The path for few rows of float keys and values, and the one that stops at their weights. */
-#include "attention/cuts.h"
 #include "attention/float_tiles.h"
 #include "attention/panel.h"
 #include "attention/visibility.h"
 
-static void decode_cut(const attention_job *job, sequence_plan *plan) {
+static bool decode_supports(const attention_job *job, const sequence_plan *plan) {
+    return attends_to_floats(job, plan) && plan->rows <= MAX_BLOCK_ROWS;
+}
+
+/* It works on whole vectors along the head, and adds up the lanes of each score and, for each tile,
+ * those of each row's softmax. */
+static double decode_time(const attention_job *job, const sequence_plan *plan, const workload *w) {
+    (void)job, (void)plan;
+    double dims =
+        whole_steps((double)w->key_dim, w->lanes) + whole_steps((double)w->value_dim, w->lanes);
+    double lanes = (double)w->lanes, tiles = whole_steps(w->keys, KEY_TILE) / KEY_TILE;
+    double of_a_row = w->keys * (DECODE_SLOWDOWN * dims + EXP_COST + LANE_SUM_COST * lanes) +
+                      tiles * DECODE_TILE_COST * lanes;
+    return time_on_vectors(w, w->rows * of_a_row);
+}
+
+static size_t all_rows(const attention_job *job, const sequence_plan *plan) {
     (void)job;
-    plan->block_rows = plan->panel_rows = plan->rows;
-    plan->split_keys = split_keys(plan);
+    return plan->rows;
 }
 
 static void decode_load(panel *p) {
@@ -44,10 +58,12 @@ static void use_packed(const panel *p, const kv_rows *source, size_t origin) {
 /* Leaves the panel's head ready for its scores. */
 static void prepare_keys(const panel *p, size_t origin) {
     key_tile *tile = &p->head->tile;
-    if (can_read_transposed(p, tile))
+    if (can_read_transposed(p, tile)) {
         tile->keys = submatrix(&p->k.rows, origin, 0);
-    else if (!can_read_rows(p, &tile->keys, p->job->source->key_dim))
+        trace(TRACE_TRANSPOSED_IN_PLACE);
+    } else if (!can_read_rows(p, &tile->keys, p->job->source->key_dim)) {
         use_packed(p, &p->k, origin);
+    }
     p->head->block = block_at(p, 0);
     make_rule(p, 0, origin, &tile->first, &tile->end, &p->head->rule);
 }
@@ -60,7 +76,7 @@ static void fold_carefully(panel *p, size_t origin, size_t first, size_t end) {
     p->job->table->attention->decode_values(p->head, 1);
     p->job->table->attention->decode_fold(p->head);
     if (cleared)
-        add_non_finite(p, first, end);
+        add_non_finite(p, 0, first, end);
 }
 
 static void decode_attend(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
@@ -89,10 +105,14 @@ static void decode_attend(panel *panels, size_t count, size_t origin, size_t fir
     }
 }
 
-const attention_path decode_path = {.tile_keys = KEY_TILE,
-                                    .fold_keys = FOLD_TILES * KEY_TILE,
+const attention_path decode_path = {.name = TRACE_DECODE_PATH,
+                                    .supports = decode_supports,
+                                    .nanoseconds = decode_time,
+                                    .block_rows = all_rows,
+                                    .tile_keys = KEY_TILE,
                                     .key_step = MAX_LANES,
-                                    .cut = decode_cut,
+                                    .least_fold_keys = LEAST_DECODE_FOLD_TILES * KEY_TILE,
+                                    .most_fold_keys = FOLD_TILES * KEY_TILE,
                                     .load_queries = decode_load,
                                     .attend_tile = decode_attend,
                                     .bound_keys = bound_float_keys,
@@ -103,10 +123,15 @@ static bool wants_weights(const attention_job *job, const sequence_plan *plan) {
     return job->weights_only;
 }
 
-static void weights_cut(const attention_job *job, sequence_plan *plan) {
-    (void)job;
-    plan->block_rows = plan->panel_rows = min_size(plan->rows, WEIGHTS_ROWS);
-    plan->split_keys = SIZE_MAX;
+/* Hidden keys have weights to write too. */
+static double weights_time(const attention_job *job, const sequence_plan *plan, const workload *w) {
+    double weights = w->rows * (double)job->source->most_keys;
+    return decode_time(job, plan, w) + NANOSECONDS_PER_ELEMENT * weights;
+}
+
+static size_t weights_rows(const attention_job *job, const sequence_plan *plan) {
+    size_t fitting = MOST_WORKER_BYTES / 2 / sizeof(float) / (job->source->most_keys + 1);
+    return min_size(plan->rows, (size_t)clamp((int64_t)fitting, 1, WEIGHTS_ROWS));
 }
 
 static float *scores_of(const panel *p, size_t row) {
@@ -130,11 +155,14 @@ static void weights_attend(panel *p, size_t count, size_t origin, size_t first, 
 }
 
 /* It leaves the scores in the weights buffer, for write_weights. */
-const attention_path weights_path = {.tile_keys = KEY_TILE,
-                                     .fold_keys = SIZE_MAX,
+const attention_path weights_path = {.name = TRACE_WEIGHTS_PATH,
+                                     .supports = wants_weights,
+                                     .nanoseconds = weights_time,
+                                     .block_rows = weights_rows,
+                                     .tile_keys = KEY_TILE,
                                      .key_step = MAX_LANES,
-                                     .is_best = wants_weights,
-                                     .cut = weights_cut,
+                                     .least_fold_keys = SIZE_MAX,
+                                     .most_fold_keys = SIZE_MAX,
                                      .load_queries = weights_load,
                                      .attend_tile = weights_attend,
                                      .rows_for_bound = SIZE_MAX};

@@ -1,20 +1,6 @@
 #include "attention/finish.h"
 
-/* to = to * keep + from * add, with factors for each row of the block. */
-static void fold_block(const panel *p, size_t rows, float *restrict to, const float *keep,
-                       const float *from, const float *add) {
-    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch,
-           width = p->plan->block_rows;
-    if (p->plan->path->rows_in_lanes) {
-        for (size_t i = 0; i < dim; i++, to += width, from += width)
-            for (size_t row = 0; row < rows; row++)
-                to[row] = to[row] * keep[row] + from[row] * add[row];
-    } else {
-        for (size_t row = 0; row < rows; row++, to += pitch, from += pitch)
-            for (size_t i = 0; i < dim; i++)
-                to[i] = to[i] * keep[row] + from[i] * add[row];
-    }
-}
+#include "attention/visibility.h"
 
 void copy_state(const panel *p, const online_softmax *to, const online_softmax *from,
                 size_t first_row) {
@@ -24,10 +10,36 @@ void copy_state(const panel *p, const online_softmax *to, const online_softmax *
     memcpy(to->accumulator, from->accumulator + first_row * pitch, rows * pitch * sizeof(float));
 }
 
+static size_t count_empty_rows(const panel *p, const online_softmax *state) {
+    int count = 0;
+    for (size_t row = 0; row < p->rows; row++) /* Compilers vectorise this. */
+        count += state->sum[row] == 0;
+    return (size_t)count;
+}
+
+void save_state(const panel *p, const online_softmax *to) {
+    if (count_empty_rows(p, &p->state) < p->rows)
+        copy_state(p, to, &p->state, 0);
+    else
+        memset(to->sum, 0, p->rows * sizeof(float));
+}
+
+void merge_saved_state(panel *p, const online_softmax *saved) {
+    if (count_empty_rows(p, saved) == p->rows)
+        return;
+    if (p->has_earlier)
+        fold_state(p, &p->earlier, saved);
+    else
+        copy_state(p, &p->earlier, saved, 0);
+    p->has_earlier = true;
+}
+
 void fold_state(const panel *p, const online_softmax *into, const online_softmax *part) {
+    const attention_kernels *kernels = p->job->table->attention;
+    size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
     for (size_t first = 0; first < p->rows; first += p->plan->block_rows) {
-        size_t rows = rows_of_block(p, first), start = first * p->job->value_pitch;
-        float keep[MAX_BLOCK_ROWS], add[MAX_BLOCK_ROWS];
+        size_t rows = rows_of_block(p, first), start = first * pitch;
+        float keep[MAX_BLOCK_ROWS] = {0}, add[MAX_BLOCK_ROWS] = {0};
         for (size_t i = 0, row = first; i < rows; i++, row++) {
             float max = part->max[row] > into->max[row] ? part->max[row] : into->max[row];
             keep[i] = (float)weight_of(into->max[row], max);
@@ -35,7 +47,11 @@ void fold_state(const panel *p, const online_softmax *into, const online_softmax
             into->max[row] = max;
             into->sum[row] = into->sum[row] * keep[i] + part->sum[row] * add[i];
         }
-        fold_block(p, rows, into->accumulator + start, keep, part->accumulator + start, add);
+        float *to = into->accumulator + start, *from = part->accumulator + start;
+        if (p->plan->path->rows_in_lanes)
+            kernels->merge_lanes(to, keep, from, add, dim);
+        else
+            kernels->merge_rows(to, keep, from, add, dim, rows, pitch);
     }
 }
 
@@ -82,12 +98,12 @@ void write_output(const panel *p) {
            width = p->plan->block_rows;
     float *accumulator = p->state.accumulator;
     const float *factors = find_normalisers(p);
-    for (size_t row = 0; row < p->rows; row++)
+    size_t empty_rows = count_empty_rows(p, &p->state);
+    for (size_t row = 0; empty_rows && row < p->rows; row++)
         for (size_t i = 0; p->state.sum[row] == 0 && i < dim; i++)
             accumulator[accumulator_index(p, row, i)] = 0;
     if (!p->plan->path->rows_in_lanes) {
-        table->attention->scale_rows(accumulator, p->rows, dim, pitch, factors);
-        table->f32->write(&p->out, p->rows, dim, accumulator, pitch);
+        table->attention->write_scaled(&p->out, p->rows, dim, accumulator, pitch, factors);
         return;
     }
     for (size_t row = 0; row < p->rows; row += width, accumulator += width * pitch) {
@@ -103,7 +119,7 @@ void write_weights(const panel *p) {
     size_t keys = p->job->source->most_keys, pitch = padded_pitch(keys);
     for (size_t row = 0; row < p->rows; row++) {
         float *weights = p->buffers.weights + row * pitch;
-        size_t end = p->row[row].reach.end, first = min_size(p->row[row].reach.first, end);
+        size_t first = reach_of_row(p, row).first, end = reach_of_row(p, row).end;
         while (first < end && weights[first] == -INFINITY)
             first++;
         float *seen = weights + first;

@@ -9,3 +9,8 @@ void write_weights(const panel *p);
 /* Copies the state of a panel's rows, which in `from` begin at `first_row`. */
 void copy_state(const panel *p, const online_softmax *to, const online_softmax *from,
                 size_t first_row);
+/* A state that has seen no key is saved without its accumulator, whose memory so stays untouched.
+ */
+void save_state(const panel *p, const online_softmax *to);
+/* Adds one to the panel's earlier folds. */
+void merge_saved_state(panel *p, const online_softmax *saved);

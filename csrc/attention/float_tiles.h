@@ -3,6 +3,14 @@
 
 #include "attention/panel.h"
 
+/* A float path's time, given its own work in multiplications of one lane. Both also read the keys
+ * and the queries, and write the output. */
+static inline double time_on_vectors(const workload *w, double multiplications) {
+    double dims = (double)(w->key_dim + w->value_dim);
+    return MULTIPLICATION_NANOSECONDS * (multiplications + KEY_COST * w->keys * dims +
+                                         w->rows * (ROW_COST * dims + ROW_SETUP) + HEAD_SETUP);
+}
+
 static inline query_block block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
     return (query_block){.rows = rows_of_block(p, row),
@@ -24,6 +32,8 @@ static inline bool hides_keys(const panel *p, size_t first, size_t end) {
 
 /* tiles.c */
 void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *tile);
+/* Some rows of K or V, as a matrix that may need `offsets`. */
+matrix find_tokens(const kv_rows *source, size_t first, size_t count, ptrdiff_t *offsets);
 /* Copies up to a page's worth of rows of K or V as floats, wherever they lie. */
 void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
                  float *to, size_t pitch);
@@ -34,5 +44,6 @@ matrix pack_tile(const panel *p, const kv_rows *source, size_t origin, size_t fi
  * that are not finite are cleared from the packed copy, and later added to only the rows that see
  * them. */
 bool clear_non_finite(const panel *p, const key_tile *tile);
-void add_non_finite(const panel *p, size_t first, size_t end);
+/* For the block at this row. */
+void add_non_finite(const panel *p, size_t first_row, size_t first, size_t end);
 float bound_float_keys(panel *p, size_t first, size_t end);

@@ -1,7 +1,7 @@
 #include "attention/forks.h"
 
-#include "attention/cuts.h"
 #include "attention/finish.h"
+#include "attention/tiling.h"
 #include "attention/visibility.h"
 #include "attention/walk.h"
 
@@ -55,19 +55,23 @@ static size_t form_family(const attention_job *job, sequence_plan **plans, size_
         plans[i]->next_fork = i + 1 < count ? plans[i + 1] : NULL;
         plans[i]->shared_keys = shared * PAGE_TOKENS;
         plans[i]->family_rows = rows;
-        plans[i]->splits = 1;
+        choose_tiling(job, plans[i], 1, 1);
         plans[i]->tasks = i ? 0 : job->source->kv_heads;
         first->nanoseconds += i ? plans[i]->nanoseconds : 0;
     }
     return count;
 }
 
-/* A family's keys are not split, so there must be enough families to keep the threads busy. */
-static size_t most_forks(const attention_job *job, size_t candidates) {
-    return ceil_div(candidates, shares_for_threads(job->source->kv_heads, TASKS_PER_THREAD / 2));
+/* A family's keys are not split. So there must be enough families for the workers to get the same
+ * number of tasks, or else so many each that the odd one matters little. */
+static size_t families_wanted(size_t heads, size_t workers) {
+    size_t families = 1;
+    while (heads * families % workers && heads * families < LEAST_TASKS_PER_THREAD * workers)
+        families++;
+    return families;
 }
 
-bool find_families(const attention_job *job, sequence_plan *plans) {
+bool find_families(const attention_job *job, sequence_plan *plans, size_t workers) {
     size_t count = 0;
     for (size_t i = 0; i < job->batch.count; i++)
         count += can_be_stacked(&plans[i]);
@@ -80,7 +84,7 @@ bool find_families(const attention_job *job, sequence_plan *plans) {
         if (can_be_stacked(&plans[i]))
             sorted[listed++] = &plans[i];
     qsort(sorted, count, sizeof *sorted, by_pages);
-    size_t most = most_forks(job, count);
+    size_t most = ceil_div(count, families_wanted(job->source->kv_heads, workers));
     for (size_t i = 0; i < count;)
         i += form_family(job, sorted + i, min_size(most, count - i));
     free(sorted);
@@ -99,9 +103,7 @@ sequence_plan plan_for_stack(const sequence_plan *first) {
 
 static void open_stack(panel *stack, const sequence_plan *plan, const sequence_plan *first,
                        const attention_job *job, size_t kv_head) {
-    stack->job = job;
-    stack->plan = plan;
-    stack->kv_head = kv_head;
+    panel_open_head(stack, job, plan, kv_head);
     stack->first_row = stack->rows = 0;
     stack->q = (matrix){job->q.data, job->q.dtype, 0, axis_stride(&job->q, -1), stack->q_offsets};
     stack->mask = (matrix){0};
@@ -111,9 +113,7 @@ static void open_stack(panel *stack, const sequence_plan *plan, const sequence_p
             stack->q_offsets[stack->rows++] = start + row % group * axis_stride(&job->q, -3) +
                                               row / group * axis_stride(&job->q, -2);
     }
-    job->source->find(job, first, kv_head, &stack->k, &stack->v);
-    find_reach(stack, SHARED_KEYS);
-    start_viewing(stack);
+    start_viewing(stack, SHARED_KEYS);
 }
 
 void attend_family(const attention_job *job, const sequence_plan *first, size_t kv_head,
@@ -123,7 +123,7 @@ void attend_family(const attention_job *job, const sequence_plan *first, size_t 
     open_stack(stack, &stack_plan, first, job, kv_head);
     panel_start(stack);
     panels_advance(stack, 1, 0, first->shared_keys);
-    stack->plan = NULL;
+    trace(TRACE_STACKED_FORKS);
 
     size_t row = 0;
     for (const sequence_plan *fork = first; fork; row += fork->rows, fork = fork->next_fork) {

@@ -1,12 +1,10 @@
-/* The paths for pages of integers: those of a KV cache, and those that a task rounds from arrays.
+/* The paths for pages of integers: those of a KV cache, and those that are rounded from arrays.
  *
  * A tile is a page. Sums are folded at the same keys whether one task or many cover them, so a
  * row's bits depend neither on the chunks in which a cache got its tokens, nor on the threads. */
-#include "attention/cuts.h"
-#include "attention/panel.h"
+#include "attention/float_tiles.h"
 #include "attention/rounded_arrays.h"
 #include "attention/visibility.h"
-#include "runtime/threads.h"
 
 enum { FOLD_KEYS = FOLD_PAGES * PAGE_TOKENS };
 
@@ -15,49 +13,51 @@ typedef struct {
     rounded_rows queries;
     bool queries_rounded;
     uint32_t epoch; /* of the channel factors that the queries were rounded for */
+    float *factors; /* a copy of those */
     float *query_work, *weights, *scaled_weights, *ones, *rotated_sums;
     int16_t *rounded_weights;
-    rounded_arrays *arrays; /* null for a cache */
+    page_format format; /* of rounded arrays */
 } integer_scratch;
 
 /* Planning */
 
-/* A decode has too few rows to keep the threads busy, so its keys are split at the folds. */
-static void cut_for_cache(const attention_job *job, sequence_plan *plan) {
-    cut_panels(job, plan, min_size(plan->rows, INTEGER_BLOCK_ROWS));
-    size_t threads = threads_allowed();
-    size_t tasks = job->source->kv_heads * ceil_div(plan->rows, plan->panel_rows);
-    bool splits =
-        threads > 1 && tasks < TASKS_PER_THREAD * threads && plan->rows <= MOST_SPLIT_ROWS;
-    plan->split_keys = splits ? FOLD_KEYS : SIZE_MAX;
-    /* Splits that lie wholly before the window are left out. */
-    plan->first_split = reach_of_sequence(job, plan).first / plan->split_keys;
+static bool holds_integers(const attention_job *job, const sequence_plan *plan) {
+    (void)job;
+    return plan->key_dtype == PS_ABSENT;
 }
 
-/* Rounding a query or a key takes as long as many of its products, so it must have enough. */
-static bool rounding_pays(const attention_job *job, const sequence_plan *plan) {
-    size_t bytes = traits_of(plan->precision)->integer_bytes;
-    if (!bytes || plan->kept_keys)
-        return false;
-    double keys = (double)keys_in_window(job, plan), queries = (double)plan->queries;
-    bool is_triangle = job->options->right >= 0 && keys == (double)plan->keys;
-    double keys_of_a_row = is_triangle ? keys - fmin(queries, keys) / 2 : keys;
-    double rows_of_a_key =
-        (double)plan->rows * keys_of_a_row / fmin((double)plan->keys, keys + queries);
-    double dim = (double)(job->source->key_dim + job->source->value_dim) / 2;
-    double query_cost = QUERY_ROUNDING + NARROW_QUERY_ROUNDING / dim;
-    if (job->table->integer->has_dot_products)
-        query_cost /= bytes == 1 ? INT8_DOT_GAIN : INT16_DOT_GAIN;
-    return query_cost / keys_of_a_row + KEY_ROUNDING * query_cost / rows_of_a_key < 1;
+static bool may_round(const attention_job *job, const sequence_plan *plan) {
+    return attends_to_floats(job, plan) && traits_of(plan->precision)->integer_bytes &&
+           !plan->kept_keys;
 }
 
-/* Each task rounds its head's keys, so a head is shared out only as far as the threads need. */
-static void cut_for_arrays(const attention_job *job, sequence_plan *plan) {
-    cut_panels(job, plan, INTEGER_BLOCK_ROWS);
-    plan->split_keys = SIZE_MAX;
-    plan->own_pages = pages_in_reach(job, plan);
-    plan->panel_tasks =
-        shares_for_threads(job->source->kv_heads * job->batch.count, TASKS_PER_THREAD);
+/* Narrower vectors were never timed, so they count as no better off than AVX2's. */
+static double lanes_paid_for(const workload *w) { return (double)max_size(w->lanes, 8); }
+
+static double time_on_pages(const attention_job *job, const sequence_plan *plan,
+                            const workload *w) {
+    double product = !job->table->integer->has_dot_products && !job->table->amx
+                         ? INTEGER_PRODUCT_COST
+                     : traits_of(plan->precision)->integer_bytes == 1 ? INT8_DOT_COST
+                                                                      : INT16_DOT_COST;
+    double dims = (double)w->key_dim + whole_steps((double)w->value_dim, w->lanes),
+           lanes = lanes_paid_for(w);
+    double of_a_score = product * dims + EXP_COST + WEIGHT_ROUNDING_COST * lanes;
+    double scores = whole_steps(keys_of_a_block(w, MAX_LANES), w->lanes);
+    return time_on_vectors(w, w->rows * (scores * of_a_score + QUERY_ROUNDING_COST * lanes));
+}
+
+static double time_with_rounding(const attention_job *job, const sequence_plan *plan,
+                                 const workload *w) {
+    double of_a_key = NUMBER_ROUNDING_COST * (double)(w->key_dim + w->value_dim) +
+                      KEY_ROUNDING_COST * lanes_paid_for(w);
+    return time_on_pages(job, plan, w) +
+           MULTIPLICATION_NANOSECONDS * whole_steps(w->keys, PAGE_TOKENS / 4) * of_a_key;
+}
+
+static size_t block_rows(const attention_job *job, const sequence_plan *plan) {
+    (void)job;
+    return min_size(plan->rows, INTEGER_BLOCK_ROWS);
 }
 
 static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena *a) {
@@ -69,7 +69,7 @@ static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena
     return queries;
 }
 
-static void *lay_out_for_cache(const attention_job *job, const sequence_plan *largest, arena *a) {
+static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
     integer_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
     own.queries = lay_out_queries(job, largest->panel_rows, a);
     own.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
@@ -77,6 +77,7 @@ static void *lay_out_for_cache(const attention_job *job, const sequence_plan *la
     own.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
     own.rounded_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(int16_t));
     own.rotated_sums = arena_take(a, largest->panel_rows, job->value_pitch * sizeof(float));
+    own.factors = arena_take(a, job->key_pitch, sizeof(float));
     own.ones = arena_take(a, job->value_pitch, sizeof(float));
     for (size_t i = 0; own.ones && i < job->value_pitch; i++)
         own.ones[i] = 1;
@@ -85,27 +86,19 @@ static void *lay_out_for_cache(const attention_job *job, const sequence_plan *la
     return s;
 }
 
-static void *lay_out_for_arrays(const attention_job *job, const sequence_plan *largest, arena *a) {
-    integer_scratch *s = lay_out_for_cache(job, largest, a);
-    rounded_arrays *arrays = lay_out_rounded_arrays(job, largest, a);
-    if (s)
-        s->arrays = arrays;
-    return s;
-}
-
 /* Finding pages */
 
 static page_head page_at(panel *p, size_t origin) {
-    rounded_arrays *arrays = ((integer_scratch *)p->own)->arrays;
-    return arrays ? rounded_page(arrays, p, origin / PAGE_TOKENS)
-                  : cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
+    const integer_scratch *s = p->own;
+    return p->plan->path->packer ? (page_head){&s->format, packed_page(p, origin / PAGE_TOKENS)}
+                                 : cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
 }
 
 /* What this thread will most likely read from memory after the tile at `origin`. Rounded arrays
  * have just been written, and need no fetching. Attending to a few kept keys takes too little time
  * to fetch a page in. */
 static page_head page_after(const panel *p, size_t origin) {
-    if (((integer_scratch *)p->own)->arrays || p->stretch == KEPT_KEYS)
+    if (p->plan->path->packer || p->stretch == KEPT_KEYS)
         return (page_head){0};
     if (origin + PAGE_TOKENS < p->reach.end)
         return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS + 1);
@@ -120,6 +113,8 @@ static void load_queries(panel *p) {
     integer_scratch *s = p->own;
     load_query_rows(p);
     s->queries_rounded = false;
+    if (p->plan->path->packer)
+        s->format = rounded_format(p->job, p->plan);
     p->values = (value_epoch){.rotated_sums = s->rotated_sums};
 }
 
@@ -127,11 +122,16 @@ static void load_queries(panel *p) {
 static void round_queries_for(const panel *p, page_head page) {
     integer_scratch *s = p->own;
     const integer_kernels *kernels = p->job->table->integer;
-    if (s->queries_rounded && s->epoch == key_frame_of(page)->epoch)
+    const float *factors = floats_at(page, page.format->channel_factors);
+    size_t bytes = page.format->key_dim * sizeof(float);
+    bool fit = s->queries_rounded &&
+               (s->epoch == key_frame_of(page)->epoch || !memcmp(s->factors, factors, bytes));
+    s->epoch = key_frame_of(page)->epoch;
+    if (fit)
         return;
     kernels->round_queries(page, p->queries, p->rows, p->job->key_pitch, s->query_work, s->queries);
     s->queries_rounded = true;
-    s->epoch = key_frame_of(page)->epoch;
+    memcpy(s->factors, factors, bytes);
 }
 
 static void end_value_epoch(panel *p) {
@@ -160,7 +160,7 @@ static void close_fold(panel *p) {
     p->values.state_in_use = false;
 }
 
-static integer_block block_at(const panel *p, size_t row) {
+static integer_block integer_block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
     const integer_scratch *s = p->own;
     page_head page = p->values.page;
@@ -194,13 +194,13 @@ static void attend_tile(panel *p, size_t count, size_t origin, size_t first, siz
         score_rule rule;
         if (!make_rule(p, row, origin, &tile.first, &tile.end, &rule))
             continue;
-        integer_block block = block_at(p, row);
+        integer_block block = integer_block_at(p, row);
         p->job->table->integer->attend_tile(&block, &tile, &rule);
         next.data = NULL; /* The first block has fetched it. */
     }
 }
 
-/* Bounding keys, for faint.c */
+/* Bounding a cache's keys, for faint.c */
 
 /* Infinite if one of them is NaN. */
 static float largest_of(const float *x, size_t first, size_t end, size_t step) {
@@ -249,11 +249,20 @@ static float bound_keys(panel *p, size_t first, size_t end) {
 }
 
 #define INTEGER_PATH                                                                               \
-    .tile_keys = PAGE_TOKENS, .fold_keys = FOLD_KEYS, .key_step = MAX_LANES,                       \
-    .load_queries = load_queries, .attend_tile = attend_tile, .close_fold = close_fold,            \
-    .bound_keys = bound_keys
+    .block_rows = block_rows, .most_panel_rows = MOST_PANEL_ROWS, .tile_keys = PAGE_TOKENS,        \
+    .key_step = MAX_LANES, .least_fold_keys = FOLD_KEYS, .most_fold_keys = FOLD_KEYS,              \
+    .lay_out = lay_out, .load_queries = load_queries, .attend_tile = attend_tile,                  \
+    .close_fold = close_fold
 
-const attention_path integer_cache_path = {INTEGER_PATH, .cut = cut_for_cache,
-                                           .lay_out = lay_out_for_cache};
-const attention_path integer_array_path = {INTEGER_PATH, .is_best = rounding_pays,
-                                           .cut = cut_for_arrays, .lay_out = lay_out_for_arrays};
+const attention_path integer_cache_path = {.name = TRACE_INTEGER_CACHE_PATH,
+                                           .supports = holds_integers,
+                                           .nanoseconds = time_on_pages,
+                                           INTEGER_PATH,
+                                           .bound_keys = bound_keys};
+const attention_path integer_array_path = {.name = TRACE_INTEGER_ARRAY_PATH,
+                                           .supports = may_round,
+                                           .nanoseconds = time_with_rounding,
+                                           INTEGER_PATH,
+                                           .packer = &rounding_packer,
+                                           .bound_keys = bound_float_keys,
+                                           .rows_for_bound = ROWS_FOR_BOUND};

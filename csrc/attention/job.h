@@ -2,7 +2,7 @@
  *
  * The rows of a KV head are its (query, head of the group) pairs, query by query, so a group reads
  * K and V once and neighbouring rows see nearly the same keys. A task takes a panel of rows, in
- * blocks, through the keys of one KV split, in tiles. Every cut that rounding can see depends on
+ * blocks, through some folds of keys, in tiles. Every cut that rounding can see depends on
  * one sequence's own sizes, so its bits are the same in any batch and on any number of threads. */
 #pragma once
 
@@ -24,24 +24,54 @@ typedef struct {
     float softcap;
 } attention_job;
 
+typedef struct {
+    size_t first, end;
+} range;
+
+static inline size_t length_of(range r) { return r.end - r.first; }
+
+/* The part of a sequence's work that one round does. Most sequences need a single round. */
+typedef struct {
+    range heads, panels, folds;
+    range folds_in_reach; /* of those panels, which further rounds may have to finish */
+} round_part;
+
 typedef struct sequence_plan {
+    /* What the sequence is. */
     size_t sequence, queries, keys;
-    size_t first_query, first_key; /* where it starts, if sequences lie end to end */
-    int64_t left;                  /* the options', or a cache's window */
-    ps_precision precision;        /* the options', or a cache's type */
-    size_t kept_keys;              /* the first ones, which stay visible beyond the window */
+    size_t first_query, first_key;   /* where it starts, if sequences lie end to end */
+    int64_t position;                /* of its first query */
+    int64_t left;                    /* the options', or a cache's window */
+    ps_precision precision;          /* the options', or a cache's type */
+    ps_dtype key_dtype, value_dtype; /* absent for a cache of integers */
+    size_t kept_keys;                /* the first ones, which stay visible beyond the window */
     char *const *pages; /* a cache's, if its rows may be stacked with those of its forks */
+
+    /* What plan.c decides, by the sizes alone, since rounding can see it. */
     const attention_path *path;
-    size_t rows, panels, panel_rows, block_rows;
-    size_t splits, split_keys, first_split;
+    range reach; /* the keys that some query's position allows */
+    size_t rows, block_rows, fold_keys;
+    double nanoseconds;
+
+    /* What tiling.c decides, for the threads at hand. */
+    size_t panels, panel_rows;
     size_t heads_together; /* KV heads to a task */
-    size_t panel_tasks;    /* among which a head's panels are dealt out; by default one for each */
-    size_t own_pages;      /* that a task packs from floats, in its path's own form */
+    bool splits;           /* whether each fold is a task of its own */
+    bool whole_heads;      /* whether one task takes all the panels of a head */
+    /* Pages that the path packs: in each worker's own memory, and for each head in the team's. */
+    size_t page_bytes, own_pages, shared_pages;
+    size_t saved_states;  /* for each panel, in the team's memory */
+    size_t bounded_tiles; /* whose bound the team remembers, for skipping a finite mask */
+    size_t round_heads, round_panels, round_folds, head_bytes; /* the most that a round takes */
+
     /* The first fork of a family has the tasks of all. Their rows take the shared keys together. */
     const struct sequence_plan *next_fork;
     size_t shared_keys, family_rows;
-    size_t tasks, first_task, first_partial;
-    double nanoseconds;
+
+    /* The round at hand. */
+    round_part part;
+    size_t tasks, first_task;
+    char *shared_memory;
 } sequence_plan;
 
 /* Far beyond any length, and small enough that positions don't overflow. */
@@ -49,13 +79,6 @@ typedef struct sequence_plan {
 
 static inline int64_t per_sequence(const attention_job *job, const ps_array *a, size_t sequence) {
     return clamp(read_integer(a->dtype, batch_item(&job->batch, sequence, a, 0)), -FAR, FAR);
-}
-
-/* The position of a sequence's first query. */
-static inline int64_t first_position(const attention_job *job, const sequence_plan *plan) {
-    const ps_array *offset = &job->options->q_offset;
-    return offset->dtype ? per_sequence(job, offset, plan->sequence)
-                         : (int64_t)plan->keys - (int64_t)plan->queries;
 }
 
 /* A KV head's first row, in an array of shape (..., H, L) and `tail` more axes. */
@@ -75,7 +98,7 @@ static inline double weight_of(double score, double max) {
 ps_status attend_source(ps_array q, const kv_source *source, const ps_attention_options *options,
                         ps_array out, ps_array lse, bool weights_only);
 
-/* plan.c: fills in a plan for each sequence, up to `tasks`. */
+/* plan.c: measures each sequence, and chooses its path. */
 ps_status plan_sequences(const attention_job *job, sequence_plan *plans);
 
 /* schedule.c */

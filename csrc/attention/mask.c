@@ -1,44 +1,41 @@
 #include "attention/mask.h"
 
-/* If the panel's part of each column is in one piece, whole columns are quick to compare. Then
- * column_changes[key] is the first column from that key on that differs from the one before. */
+bool can_read_by_columns(const attention_job *job, const sequence_plan *plan) {
+    const ps_array *mask = &job->options->mask;
+    ptrdiff_t size = dtype_size(mask->dtype);
+    return mask->dtype && axis_stride(mask, -1) != size && axis_stride(mask, -2) == size &&
+           (job->group == 1 || axis_stride(mask, -3) == 0) && plan->keys <= MOST_MASK_COLUMNS;
+}
+
+/* By columns, column_changes[key] is the first column from that key on that differs from the one
+ * before. */
 void prepare_mask(panel *p) {
     const ps_array *mask = &p->job->options->mask;
     ptrdiff_t size = dtype_size(mask->dtype), stride = p->mask.column_stride;
-    for (size_t row = 0; row < p->rows; row++)
-        p->row[row].cursor = (mask_cursor){0, 0};
     p->bound.stage = UNTRIED;
     p->gap = (key_gap){0};
-    p->by_columns = stride != size && axis_stride(mask, -2) == size &&
-                    p->reach.first < p->reach.end &&
-                    (p->job->group == 1 || axis_stride(mask, -3) == 0);
+    p->by_columns = can_read_by_columns(p->job, p->plan) && p->reach.first < p->reach.end;
     if (!p->by_columns)
         return;
+    trace(TRACE_MASK_BY_COLUMNS);
     const char *top = matrix_row(&p->mask, 0);
     size_t bytes = (size_t)(matrix_row(&p->mask, p->rows - 1) + size - top);
-    size_t change = p->column_changes[p->reach.end] = p->reach.end;
+    uint32_t change = p->column_changes[p->reach.end] = (uint32_t)p->reach.end;
     for (size_t key = p->reach.end - 1; key > p->reach.first; key--) {
         const char *column = top + (ptrdiff_t)key * stride;
         for (size_t byte = 0; byte < bytes + CACHE_LINE - 1; byte += CACHE_LINE)
             PREFETCH((uintptr_t)column - 8 * (uintptr_t)stride + byte);
-        p->column_changes[key] = change = memcmp(column, column - stride, bytes) ? key : change;
+        p->column_changes[key] = change =
+            memcmp(column, column - stride, bytes) ? (uint32_t)key : change;
     }
 }
 
 /* How many bytes from `start` on equal those `period` further on, in whole words. */
 static size_t repeating_bytes(const char *start, size_t period, size_t most) {
-    enum { WORDS = 8 };
     size_t count = 0;
-    for (; count + sizeof(uint64_t[WORDS]) <= most; count += sizeof(uint64_t[WORDS])) {
-        uint64_t difference = 0, a, b;
-        for (size_t i = 0; i < WORDS; i++) {
-            memcpy(&a, start + count + i * sizeof a, sizeof a);
-            memcpy(&b, start + count + i * sizeof b + period, sizeof b);
-            difference |= a ^ b;
-        }
-        if (difference)
-            break;
-    }
+    for (size_t step = 2048; step > 8; step /= 4) /* The C library has the widest vectors. */
+        while (count + step <= most && memcmp(start + count, start + count + period, step) == 0)
+            count += step;
     while (count + 8 <= most && memcmp(start + count, start + count + period, 8) == 0)
         count += 8;
     return count;
@@ -87,6 +84,22 @@ key_gap gap_around(panel *p, size_t row, size_t key) {
         p->gap = (key_gap){mask, end > key ? start_of_gap(p, row, key) : key, end};
     }
     return p->gap;
+}
+
+bool is_likely_padding(const panel *p, size_t key) {
+    const ps_array *mask = &p->job->options->mask;
+    if (!mask->dtype)
+        return false;
+    char *top = first_row_in(p->job, p->plan, p->kv_head, mask, 1);
+    int64_t last = (int64_t)p->plan->queries - 1;
+    const int64_t queries[] = {clamp((int64_t)key - p->plan->position, 0, last), last};
+    for (int i = 0; i < 2; i++) {
+        row_view row = {top + queries[i] * axis_stride(mask, -2), mask->dtype,
+                        axis_stride(mask, -1), key + 1};
+        if (mask_value(&row, key) > FAINT)
+            return false;
+    }
+    return true;
 }
 
 /* The kernels have made infinities of these. */

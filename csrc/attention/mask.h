@@ -27,7 +27,11 @@ static inline row_view mask_row(const panel *p, size_t row) {
                       p->reach.end};
 }
 
+/* If a panel's part of each column is in one piece, whole columns are quick to compare. */
+bool can_read_by_columns(const attention_job *job, const sequence_plan *plan);
 void prepare_mask(panel *p);
+/* Whether the mask hides a key from the query at its own position, and from the last one. */
+bool is_likely_padding(const panel *p, size_t key);
 /* Where the run of `value` that starts at `key` ends. */
 size_t end_of_run(const panel *p, const row_view *mask, double value, size_t key, size_t end);
 /* The first key from `first` on whose mask is above `floor`, or `end`. */

@@ -14,14 +14,14 @@ bool clear_non_finite(const panel *p, const key_tile *tile) {
     return true;
 }
 
-void add_non_finite(const panel *p, size_t first, size_t end) {
+void add_non_finite(const panel *p, size_t first_row, size_t first, size_t end) {
     size_t dim = p->job->source->value_dim;
     float *value = p->buffers.packed_values;
     for (size_t key = first; key < end; key++) {
         read_tokens(p, &p->v, key, 1, dim, value, 0);
         if (p->job->table->attention->largest(value, 1, dim, 0) < INFINITY)
             continue;
-        for (size_t row = 0; row < p->rows; row++) {
+        for (size_t row = first_row; row < first_row + rows_of_block(p, first_row); row++) {
             bool seen = row_sees(p, row, key);
             for (size_t i = 0; seen && i < dim; i++)
                 if (!isfinite(value[i])) /* No weight would change it. */

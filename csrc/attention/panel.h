@@ -1,7 +1,7 @@
-/* A panel of rows on its way through the keys, and the paths that can take it there. */
+/* A panel of rows on its way through the keys. */
 #pragma once
 
-#include "attention/source.h"
+#include "attention/packing.h"
 
 /* Keys [first, end). If `masked`, the mask is not just 0 or true there, and must be applied. */
 typedef struct {
@@ -22,15 +22,19 @@ typedef struct {
     size_t next, clear_end;
 } mask_cursor;
 
+/* The query at a position sees from `before` keys before it to `after` after it, of `keys`. */
 typedef struct {
-    size_t member; /* of its group of heads */
-    int64_t position;
-    key_span reach; /* what the position, window and length let it see */
-    key_span span;  /* what the mask leaves of that in the tile at hand */
+    int64_t before, after, keys;
+} key_window;
+
+/* What is kept for each row only if a mask or ALiBi differs from row to row. */
+typedef struct {
+    range reach;   /* what its position lets it see */
+    key_span span; /* what the mask leaves of that in the tile at hand */
     mask_cursor cursor;
     /* ALiBi counts only the distance beyond that of the nearest visible key, to keep scores small
      * and precise. The rest is the same for every key, and is added at the end. */
-    int64_t nearest;
+    int64_t position, nearest;
     double slope;
 } query_row;
 
@@ -76,7 +80,7 @@ typedef struct {
     ptrdiff_t *key_offsets, *value_offsets; /* of the packed rows */
 } tile_buffers;
 
-typedef struct {
+struct panel {
     const attention_job *job;
     const sequence_plan *plan;
     size_t kv_head, first_row, rows;
@@ -84,7 +88,10 @@ typedef struct {
     kv_rows k, v;
 
     key_stretch stretch;
+    key_window window;
     joint_span reach, span;
+    bool mask_varies; /* from row to row; else `shown` is what it leaves of the tile at hand */
+    key_span shown;
     size_t resume; /* no row sees a key between the tile at hand and this */
     score_bound bound;
     key_gap gap;
@@ -93,7 +100,7 @@ typedef struct {
 
     query_row *row;
     joint_span *block_spans;
-    size_t *column_changes;
+    uint32_t *column_changes;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
     head_tile *head; /* Those of a task's panels are adjacent. */
     float *queries;  /* in the path's own layout */
@@ -105,31 +112,9 @@ typedef struct {
     value_epoch values;
     tile_buffers buffers;
     void *own; /* what the path's lay_out gave */
-} panel;
-
-struct attention_path {
-    size_t tile_keys;
-    /* Sums restart at each multiple of this and are then folded, which bounds their rounding. */
-    size_t fold_keys;
-    bool rows_in_lanes; /* a block's scores are [key][row], and its accumulator [dim][row] */
-    size_t key_step;    /* Its kernel takes keys by this power of two. The rule hides the rest. */
-    /* Whether it can take a sequence of floats, and faster than the paths after it in plan.c. */
-    bool (*is_best)(const attention_job *job, const sequence_plan *plan);
-    /* Sets panel_rows, block_rows and split_keys. */
-    void (*cut)(const attention_job *job, sequence_plan *plan);
-    /* Takes scratch of its own, given the most that any of its sequences needs. May be null. */
-    void *(*lay_out)(const attention_job *job, const sequence_plan *largest, arena *a);
-    /* Called with that scratch around each stretch of a worker's tasks. May be null. */
-    void (*enter)(const attention_job *, void *own), (*leave)(const attention_job *, void *own);
-    void (*load_queries)(panel *p);
-    /* Folds in keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
-    void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
-    /* Brings the state up to date at the end of a fold, and starts the next. May be null. */
-    void (*close_fold)(panel *p);
-    /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are
-     * not all finite. Worth calling for a panel of at least `rows_for_bound` rows. */
-    float (*bound_keys)(panel *p, size_t first, size_t end);
-    size_t rows_for_bound;
+    worker_pages *worker_pages;
+    page_store shared_pages;
+    atomic_uint *tile_bounds; /* the team's, for the plan's bounded_tiles; 0 until known */
 };
 
 static inline size_t rows_of_block(const panel *p, size_t first_row) {
@@ -137,7 +122,7 @@ static inline size_t rows_of_block(const panel *p, size_t first_row) {
 }
 
 static inline size_t head_of_row(const panel *p, size_t row) {
-    return p->kv_head * p->job->group + p->row[row].member;
+    return p->kv_head * p->job->group + (p->first_row + row) % p->job->group;
 }
 
 /* A scale need not fit a float, as long as the scaled queries do. */
@@ -162,7 +147,3 @@ static inline size_t accumulator_index(const panel *p, size_t row, size_t i) {
     size_t width = p->plan->path->rows_in_lanes ? p->plan->block_rows : 1;
     return row / width * width * p->job->value_pitch + i * width + row % width;
 }
-
-extern const attention_path prefill_path, decode_path, weights_path, amx_path, integer_cache_path,
-    integer_array_path;
-enum { PATHS = 6 };

@@ -1,54 +1,84 @@
-/* Chooses each sequence's path, and cuts its work into tasks. */
+/* Measures each sequence, and gives it the path with the least estimated time. */
 #include "attention/job.h"
 
-#include "attention/cuts.h"
-#include "attention/panel.h"
+#include "attention/visibility.h"
 
-static const attention_path *choose_path(const attention_job *job, const sequence_plan *plan) {
-    static const attention_path *const paths[] = {&weights_path, &amx_path, &integer_array_path,
-                                                  &prefill_path};
-    for (size_t i = 0; i < sizeof paths / sizeof *paths; i++)
-        if (paths[i]->is_best(job, plan))
-            return paths[i];
-    return &decode_path;
+/* AMX comes last, so that the OS is asked for it only by work that it would do best. */
+static const attention_path *const paths[PATHS] = {&weights_path,       &decode_path,
+                                                   &prefill_path,       &integer_cache_path,
+                                                   &integer_array_path, &amx_path};
+
+atomic_uint traces;
+static atomic_int forced_path = -1;
+
+#define AS_TEXT(name) #name " "
+const char *ps_trace_names(void) { return ALL_TRACES(AS_TEXT); }
+unsigned ps_take_traces(void) { return atomic_exchange(&traces, 0); }
+void ps_force_path(int name) { forced_path = name; }
+
+static double keys_of_query(const attention_job *job, const sequence_plan *plan, size_t query) {
+    return (double)length_of(reach_of_queries(job, plan, query, query + 1));
 }
 
-/* A rough time: each key of each KV head is read, and then there is arithmetic for each row. */
-static double estimate_time(const attention_job *job, const sequence_plan *plan) {
-    const kv_source *source = job->source;
-    double keys = (double)min_size(plan->keys, keys_in_window(job, plan) + plan->queries);
-    double numbers = (keys + 16) * (double)(source->key_dim + source->value_dim + 16);
-    return (double)source->kv_heads * numbers * (0.08 + 0.025 * (double)plan->rows);
+static workload workload_of(const attention_job *job, const sequence_plan *plan) {
+    workload w = {.rows = (double)plan->rows,
+                  .keys = (double)length_of(plan->reach),
+                  .key_dim = job->source->key_dim,
+                  .value_dim = job->source->value_dim,
+                  /* AMX's twin chooses as the hardware does. */
+                  .lanes = job->table->amx ? MAX_LANES : job->table->attention->lanes};
+    w.keys_of_a_row = plan->queries == 1 ? w.keys
+                                         : (keys_of_query(job, plan, 0) +
+                                            2 * keys_of_query(job, plan, plan->queries / 2) +
+                                            keys_of_query(job, plan, plan->queries - 1)) /
+                                               4;
+    return w;
 }
 
-/* Where memory is the limit and heads share its pages, a task takes several heads through each
- * tile, so that it reads in address order. */
-static size_t heads_together(const attention_job *job, const sequence_plan *plan) {
-    size_t kv_heads = job->source->kv_heads, threads = threads_allowed();
-    if (!job->source->interleaved || plan->path != &decode_path)
-        return 1;
-    size_t most = (size_t)clamp((int64_t)(BYTES_TOGETHER / max_size(job->source->head_bytes, 1)), 1,
-                                MAX_HEADS_TOGETHER);
-    size_t groups = ceil_div(threads, job->batch.count * plan->splits);
-    return ceil_div(kv_heads, max_size(groups, ceil_div(kv_heads, most)));
+static void choose_path(const attention_job *job, sequence_plan *plan) {
+    workload w = workload_of(job, plan);
+    int forced = forced_path;
+    double least = INFINITY;
+    for (size_t i = 0; i < PATHS; i++) {
+        const attention_path *path = paths[i];
+        if (!path->supports(job, plan))
+            continue;
+        double time = path->nanoseconds(job, plan, &w), rank = (int)path->name == forced ? 0 : time;
+        if (rank < least && (!path->is_allowed || path->is_allowed(job))) {
+            least = rank;
+            plan->path = path;
+            plan->nanoseconds = time * (double)job->source->kv_heads;
+        }
+    }
+    trace(plan->path->name);
 }
 
-static void cut(const attention_job *job, sequence_plan *plan) {
+/* Folds are where keys may be split among threads. So with few rows they are as short as repays
+ * merging them, however many threads there are. */
+static size_t choose_fold_keys(const attention_job *job, const sequence_plan *plan) {
+    const attention_path *path = plan->path;
+    if (plan->rows > MOST_SPLIT_ROWS || path->least_fold_keys == path->most_fold_keys)
+        return path->most_fold_keys;
+    double folds = plan->nanoseconds / (double)job->source->kv_heads / FOLD_NANOSECONDS;
+    size_t keys = length_of(plan->reach);
+    size_t count = min_size(folds < MOST_SHORT_FOLDS ? (size_t)folds : MOST_SHORT_FOLDS,
+                            keys / path->least_fold_keys);
+    return count < 2
+               ? path->most_fold_keys
+               : min_size(round_up(ceil_div(keys, count), path->tile_keys), path->most_fold_keys);
+}
+
+static void plan_sequence(const attention_job *job, sequence_plan *plan) {
+    const ps_array *offset = &job->options->q_offset;
     plan->rows = plan->queries * job->group;
     if (!plan->rows)
         return;
-    plan->path = plan->path ? plan->path : choose_path(job, plan);
-    plan->path->cut(job, plan);
-    plan->panels = ceil_div(plan->rows, plan->panel_rows);
-    plan->panel_tasks =
-        plan->panel_tasks ? min_size(plan->panel_tasks, plan->panels) : plan->panels;
-    plan->splits = plan->keys > plan->split_keys
-                       ? ceil_div(plan->keys, plan->split_keys) - plan->first_split
-                       : 1;
-    plan->heads_together = heads_together(job, plan);
-    plan->tasks =
-        ceil_div(job->source->kv_heads, plan->heads_together) * plan->panel_tasks * plan->splits;
-    plan->nanoseconds = estimate_time(job, plan);
+    plan->position = offset->dtype ? per_sequence(job, offset, plan->sequence)
+                                   : (int64_t)plan->keys - (int64_t)plan->queries;
+    plan->reach = reach_of_queries(job, plan, 0, plan->queries);
+    choose_path(job, plan);
+    plan->block_rows = plan->path->block_rows(job, plan);
+    plan->fold_keys = choose_fold_keys(job, plan);
 }
 
 ps_status plan_sequences(const attention_job *job, sequence_plan *plans) {
@@ -70,7 +100,7 @@ ps_status plan_sequences(const attention_job *job, sequence_plan *plans) {
         ps_status status = job->source->measure(job, before, plan);
         if (status != PS_OK)
             return status;
-        cut(job, plan);
+        plan_sequence(job, plan);
     }
     return PS_OK;
 }

@@ -1,32 +1,22 @@
 /* The path for many rows of float keys and values. */
-#include "attention/cuts.h"
 #include "attention/float_tiles.h"
 #include "attention/panel.h"
 #include "attention/visibility.h"
 
-/* Compares the two float paths' times for one head, counted in multiplications of one lane.
- *
- * Prefill works on whole blocks of rows, of which a half empty one costs two thirds, and it fetches
- * or packs each tile. Decode works on whole vectors along the head, and adds up the lanes of each
- * score and, for each tile, those of each row's softmax. */
-static bool prefill_is_faster(const attention_job *job, const sequence_plan *plan) {
-    size_t lanes = job->table->attention->lanes, block = job->table->attention->prefill_rows;
-    size_t key_dim = job->source->key_dim, value_dim = job->source->value_dim;
-    size_t paid = round_up(plan->rows, block), keys = keys_in_window(job, plan);
-    paid -= paid - plan->rows >= block / 2 ? block / 3 : 0;
-    double dims = (double)(key_dim + value_dim), vector = (double)lanes;
-    double whole_dims = (double)(round_up(key_dim, lanes) + round_up(value_dim, lanes));
-    double prefill = (double)keys * ((double)paid * (dims + EXP_COST) + PACKING_ROWS * dims) +
-                     PREFILL_SETUP * vector;
-    double decode_row =
-        (double)keys * (DECODE_SLOWDOWN * whole_dims + EXP_COST + LANE_SUM_COST * vector) +
-        (double)ceil_div(keys, KEY_TILE) * DECODE_TILE_COST * vector;
-    return plan->rows > MAX_BLOCK_ROWS || prefill < (double)plan->rows * decode_row;
+/* It works on whole blocks of rows, of which a half empty one costs two thirds, and it fetches or
+ * packs each tile. */
+static double prefill_time(const attention_job *job, const sequence_plan *plan, const workload *w) {
+    (void)plan;
+    size_t block = job->table->amx ? MAX_BLOCK_ROWS : job->table->attention->prefill_rows;
+    double paid = whole_steps(w->rows, block), dims = (double)(w->key_dim + w->value_dim);
+    paid -= paid - w->rows >= (double)(block / 2) ? (double)(block / 3) : 0;
+    return time_on_vectors(w, paid * keys_of_a_block(w, block / 2) * (dims + EXP_COST) +
+                                  PACKING_ROWS * w->keys * dims + PREFILL_SETUP * (double)w->lanes);
 }
 
-static void prefill_cut(const attention_job *job, sequence_plan *plan) {
-    cut_panels(job, plan, job->table->attention->prefill_rows);
-    plan->split_keys = split_keys(plan);
+static size_t prefill_block_rows(const attention_job *job, const sequence_plan *plan) {
+    (void)plan;
+    return job->table->attention->prefill_rows;
 }
 
 static void prefill_load(panel *p) {
@@ -61,6 +51,8 @@ static matrix prefill_rows(const panel *p, const kv_rows *r, size_t dim, size_t 
                            size_t first, size_t end, bool overshoots) {
     bool in_place = can_stay_in_place(p, r, dim, end - first) &&
                     (!overshoots || end + TILE_OVERSHOOT <= p->plan->keys);
+    if (in_place)
+        trace(TRACE_PREFILL_IN_PLACE);
     return in_place ? submatrix(&r->rows, origin, 0) : pack_tile(p, r, origin, first, end);
 }
 
@@ -86,26 +78,33 @@ static void prefill_attend(panel *p, size_t count, size_t origin, size_t first, 
                      .end = end - origin,
                      .next_keys = next_rows(p, &p->k, key_dim, end),
                      .next_values = next_rows(p, &p->v, value_dim, end)};
-    bool cleared = hides && clear_non_finite(p, &tile);
+    bool spoilt = hides && clear_non_finite(p, &tile);
     for (size_t row = 0; row < p->rows; row += p->plan->block_rows) {
         key_tile seen = tile;
         score_rule rule;
-        if (make_rule(p, row, origin, &seen.first, &seen.end, &rule)) {
-            query_block block = block_at(p, row);
-            p->job->table->attention->prefill_tile(&block, &seen, &rule);
-            tile.next_keys = tile.next_values = (prefetcher){0, 0};
-        }
+        if (!make_rule(p, row, origin, &seen.first, &seen.end, &rule))
+            continue;
+        if (spoilt) /* Each block decides for itself, as it would in any other panel. */
+            pack_tile(p, &p->v, origin, first, end);
+        bool cleared = spoilt && rule.hides && clear_non_finite(p, &tile);
+        query_block block = block_at(p, row);
+        p->job->table->attention->prefill_tile(&block, &seen, &rule);
+        tile.next_keys = tile.next_values = (prefetcher){0, 0};
+        if (cleared)
+            add_non_finite(p, row, first, end);
     }
-    if (cleared)
-        add_non_finite(p, first, end);
 }
 
-const attention_path prefill_path = {.tile_keys = KEY_TILE,
-                                     .fold_keys = FOLD_TILES * KEY_TILE,
-                                     .rows_in_lanes = true,
+const attention_path prefill_path = {.name = TRACE_PREFILL_PATH,
+                                     .supports = attends_to_floats,
+                                     .nanoseconds = prefill_time,
+                                     .block_rows = prefill_block_rows,
+                                     .most_panel_rows = MOST_PANEL_ROWS,
+                                     .tile_keys = KEY_TILE,
                                      .key_step = 1,
-                                     .is_best = prefill_is_faster,
-                                     .cut = prefill_cut,
+                                     .least_fold_keys = LEAST_PREFILL_FOLD_TILES * KEY_TILE,
+                                     .most_fold_keys = FOLD_TILES * KEY_TILE,
+                                     .rows_in_lanes = true,
                                      .load_queries = prefill_load,
                                      .attend_tile = prefill_attend,
                                      .bound_keys = bound_float_keys,

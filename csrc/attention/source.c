@@ -14,6 +14,8 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     const array_source *arrays = (const array_source *)job->source;
     const ps_attention_options *options = job->options;
     plan->first_key = arrays->end_to_end ? before->first_key + before->keys : 0;
+    plan->key_dtype = arrays->k.dtype;
+    plan->value_dtype = arrays->v.dtype;
     plan->keys = arrays->source.most_keys - plan->first_key;
     if (options->kv_lengths.dtype) {
         int64_t length = per_sequence(job, &options->kv_lengths, plan->sequence);

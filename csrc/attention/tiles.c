@@ -58,15 +58,20 @@ void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *ti
     tile->values_ahead = of_values + lookahead(p);
 }
 
+matrix find_tokens(const kv_rows *source, size_t first, size_t count, ptrdiff_t *offsets) {
+    if (!source->pages.dtype)
+        return submatrix(&source->rows, first, 0);
+    matrix rows = source->rows;
+    find_offsets(source, first, first + count, 0, offsets);
+    rows.row_offsets = offsets;
+    return rows;
+}
+
 void read_tokens(const panel *p, const kv_rows *source, size_t first, size_t count, size_t dim,
                  float *to, size_t pitch) {
     assert(count <= PAGE_TOKENS);
     ptrdiff_t offsets[PAGE_TOKENS];
-    matrix rows = source->rows;
-    if (source->pages.dtype)
-        find_offsets(source, first, first + count, 0, offsets);
-    rows.row_offsets = source->pages.dtype ? offsets : NULL;
-    rows = submatrix(&rows, source->pages.dtype ? 0 : first, 0);
+    matrix rows = find_tokens(source, first, count, offsets);
     p->job->table->f32->read(&rows, count, dim, to, pitch);
 }
 

@@ -15,96 +15,99 @@ static joint_span joint_of(key_span s) {
                            : (joint_span){SIZE_MAX, 0, SIZE_MAX, 0, false};
 }
 
-static int64_t distance_to_nearest_key(panel *p, size_t row) {
-    const query_row *r = &p->row[row];
-    int64_t closest = clamp(r->position, (int64_t)r->reach.first, (int64_t)r->reach.end - 1);
+static key_span part_within(key_span s, range r) {
+    return (key_span){max_size(s.first, r.first), min_size(s.end, r.end), s.masked};
+}
+
+static joint_span shown_part(joint_span j, key_span shown) {
+    return (joint_span){max_size(j.first, shown.first), min_size(j.end, shown.end),
+                        max_size(j.common_first, shown.first), min_size(j.common_end, shown.end),
+                        j.masked || shown.masked};
+}
+
+/* What positions allow */
+
+static key_window window_of(const attention_job *job, const sequence_plan *plan,
+                            key_stretch stretch) {
+    int64_t right = job->options->right, all = 2 * FAR;
+    int64_t before = plan->left < 0 ? all : clamp(plan->left, 0, all);
+    if (stretch == WINDOW)
+        return (key_window){before, right < 0 ? all : clamp(right, 0, all), (int64_t)plan->keys};
+    return stretch == KEPT_KEYS ? (key_window){all, -before - 1, (int64_t)plan->kept_keys}
+                                : (key_window){all, all, (int64_t)plan->shared_keys};
+}
+
+static range reach_at(key_window w, int64_t position) {
+    return (range){(size_t)clamp(position - w.before, 0, w.keys),
+                   (size_t)clamp(position + w.after + 1, 0, w.keys)};
+}
+
+range reach_of_queries(const attention_job *job, const sequence_plan *plan, size_t first,
+                       size_t end) {
+    key_window w = window_of(job, plan, WINDOW);
+    return (range){reach_at(w, plan->position + (int64_t)first).first,
+                   reach_at(w, plan->position + (int64_t)end - 1).end};
+}
+
+static int64_t position_of(const panel *p, size_t row) {
+    return p->plan->position + (int64_t)((p->first_row + row) / p->job->group);
+}
+
+range reach_of_row(const panel *p, size_t row) { return reach_at(p->window, position_of(p, row)); }
+
+/* Both ends of the reach rise with the row, so the first and the last row tell all. */
+static joint_span reach_of_rows(const panel *p, size_t first_row, size_t rows) {
+    range top = reach_of_row(p, first_row), bottom = reach_of_row(p, first_row + rows - 1);
+    return (joint_span){top.first, bottom.end, bottom.first, top.end, false};
+}
+
+void start_viewing(panel *p, key_stretch stretch) {
+    const ps_array *mask = &p->job->options->mask;
+    p->stretch = stretch;
+    p->window = window_of(p->job, p->plan, stretch);
+    p->block_spans[0] = p->span = p->reach = reach_of_rows(p, 0, p->rows);
+    for (size_t row = 0, block = 0; p->rows > p->plan->block_rows && row < p->rows;
+         row += p->plan->block_rows)
+        p->block_spans[block++] = reach_of_rows(p, row, rows_of_block(p, row));
+    p->shown = (key_span){0, SIZE_MAX, false};
+    p->offsets_regular = p->mask_varies = false;
+    if (!p->mask.dtype)
+        return;
+    p->mask_varies = (axis_stride(mask, -2) && p->plan->queries > 1) ||
+                     (axis_stride(mask, -3) && p->job->group > 1);
+    for (size_t row = 0; row < (p->mask_varies ? p->rows : 1); row++) {
+        p->row[row].reach = reach_of_row(p, row);
+        p->row[row].cursor = (mask_cursor){0, 0};
+    }
+    prepare_mask(p);
+}
+
+static int64_t distance_to_nearest_key(panel *p, size_t row, int64_t position) {
+    range reach = reach_at(p->window, position);
+    int64_t closest = clamp(position, (int64_t)reach.first, (int64_t)reach.end - 1);
     int64_t nearest = closest;
-    if (p->mask.dtype && r->reach.first < r->reach.end) {
+    if (p->mask.dtype && reach.first < reach.end) {
         key_gap gap = gap_around(p, row, (size_t)closest);
         int64_t left = (int64_t)gap.first - 1, right = (int64_t)gap.end;
-        bool has_left = gap.first > r->reach.first, has_right = gap.end < r->reach.end;
+        bool has_left = gap.first > reach.first, has_right = gap.end < reach.end;
         nearest = has_left && (!has_right || closest - left < right - closest) ? left
                   : has_right                                                  ? right
                                                                                : closest;
     }
-    return llabs(r->position - nearest);
-}
-
-typedef struct {
-    int64_t before, after, keys;
-} window;
-
-static window window_of(const attention_job *job, const sequence_plan *plan) {
-    int64_t right = job->options->right;
-    return (window){plan->left < 0 ? 2 * FAR : clamp(plan->left, 0, 2 * FAR),
-                    right < 0 ? 2 * FAR : clamp(right, 0, 2 * FAR), (int64_t)plan->keys};
-}
-
-/* The keys that the queries from one position to another may see. */
-static key_span reach_of(window w, int64_t first, int64_t last) {
-    return (key_span){(size_t)clamp(first - w.before, 0, w.keys),
-                      (size_t)clamp(last + w.after + 1, 0, w.keys), false};
-}
-
-key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan) {
-    int64_t first = first_position(job, plan);
-    return reach_of(window_of(job, plan), first, first + (int64_t)plan->queries - 1);
-}
-
-size_t pages_in_reach(const attention_job *job, const sequence_plan *plan) {
-    key_span reach = reach_of_sequence(job, plan);
-    return reach.first < reach.end ? ceil_div(reach.end, PAGE_TOKENS) - reach.first / PAGE_TOKENS
-                                   : 0;
-}
-
-static key_span reach_in_stretch(const panel *p, window w, int64_t position) {
-    key_span reach = reach_of(w, position, position);
-    return p->stretch == WINDOW ? reach
-           : p->stretch == KEPT_KEYS
-               ? (key_span){0, min_size(p->plan->kept_keys, reach.first), false}
-               : (key_span){0, p->plan->shared_keys, false};
-}
-
-void find_reach(panel *p, key_stretch stretch) {
-    const attention_job *job = p->job;
-    const window w = window_of(job, p->plan);
-    int64_t position = first_position(job, p->plan) + (int64_t)(p->first_row / job->group);
-    size_t row = 0, member = p->first_row % job->group;
-    p->stretch = stretch;
-    p->reach = NO_ROWS;
-    for (joint_span *block = p->block_spans; row < p->rows; block++) {
-        joint_span joint = NO_ROWS;
-        for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
-            query_row *r = &p->row[row];
-            r->member = member;
-            r->position = position;
-            key_span reach = reach_in_stretch(p, w, position);
-            r->reach = r->span = reach;
-            joint = join(joint, joint_of(reach));
-            if (++member == job->group) {
-                member = 0;
-                position++;
-            }
-        }
-        *block = joint;
-        p->reach = join(p->reach, joint);
-    }
-}
-
-void start_viewing(panel *p) {
-    p->span = p->reach;
-    p->offsets_regular = false;
-    if (p->mask.dtype)
-        prepare_mask(p);
+    return llabs(position - nearest);
 }
 
 void find_alibi(panel *p) {
     row_view slopes = batch_row(&p->job->batch, p->plan->sequence, &p->job->options->alibi_slopes);
     for (size_t row = 0; row < p->rows; row++) {
-        p->row[row].slope = real_at(&slopes, head_of_row(p, row));
-        p->row[row].nearest = distance_to_nearest_key(p, row);
+        query_row *r = &p->row[row];
+        r->position = position_of(p, row);
+        r->slope = real_at(&slopes, head_of_row(p, row));
+        r->nearest = distance_to_nearest_key(p, row, r->position);
     }
 }
+
+/* What the mask allows */
 
 /* Moves a row's cursor past the keys, from `key` on, that its mask hides. */
 static void seek(panel *p, size_t row, size_t key) {
@@ -134,10 +137,7 @@ static key_span mask_in_tile(panel *p, size_t row, size_t first, size_t end) {
     return cursor->next >= end ? (key_span){first, clear_end, false} : (key_span){first, end, true};
 }
 
-void view_tile(panel *p, size_t first, size_t end) {
-    p->resume = end;
-    if (!p->mask.dtype)
-        return;
+static void view_row_by_row(panel *p, size_t first, size_t end) {
     size_t row = 0, resume = SIZE_MAX, next = 0;
     const char *last_read = NULL;
     key_span seen = {0};
@@ -156,8 +156,7 @@ void view_tile(panel *p, size_t first, size_t end) {
                 seen = mask_in_tile(p, row, first, end);
                 next = r->cursor.next;
             }
-            r->span = (key_span){max_size(seen.first, r->reach.first),
-                                 min_size(seen.end, r->reach.end), seen.masked};
+            r->span = part_within(seen, r->reach);
             joint = join(joint, joint_of(r->span));
             resume = min_size(resume, next);
         }
@@ -167,15 +166,63 @@ void view_tile(panel *p, size_t first, size_t end) {
     p->resume = max_size(resume, end);
 }
 
+void view_tile(panel *p, size_t first, size_t end) {
+    p->resume = end;
+    if (p->mask_varies) {
+        view_row_by_row(p, first, end);
+    } else if (p->mask.dtype) {
+        p->shown = mask_in_tile(p, 0, first, end);
+        p->span = shown_part(p->reach, p->shown);
+        p->resume = max_size(p->row->cursor.next, end);
+    }
+}
+
+bool row_sees(const panel *p, size_t row, size_t key) {
+    key_span span = p->mask_varies ? p->row[row].span : part_within(p->shown, reach_of_row(p, row));
+    if (key < span.first || key >= span.end)
+        return false;
+    if (!span.masked)
+        return true;
+    row_view mask = mask_row(p, row);
+    return mask_value(&mask, key) != -INFINITY;
+}
+
+/* A block's rule */
+
 static size_t within(size_t key, size_t origin, size_t first, size_t end) {
     return min_size(max_size(key, origin + first), origin + end) - origin;
 }
 
+static float between(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+/* Each query's span is one key further on than the last one's. Compilers vectorise this. */
+static void slide_spans(const panel *p, size_t first_row, size_t origin, float from, float to,
+                        score_rule *rule) {
+    enum { LONG = 1024 }; /* beside a block and a tile */
+    int64_t position = position_of(p, first_row) - (int64_t)origin;
+    float first = (float)clamp(position - p->window.before, -LONG, LONG);
+    float end = (float)clamp(position + p->window.after + 1, -LONG, LONG);
+    size_t group = p->job->group, period = min_size(group, LONG);
+    size_t phase = period - min_size(group - (p->first_row + first_row) % group, period);
+    float start = (float)phase + 0.5f, per_row = 1 / (float)period;
+    for (int row = 0, rows = (int)p->plan->block_rows; row < rows; row++) {
+        float query = (float)(int)((start + (float)row) * per_row);
+        rule->first[row] = between(first + query, from, to);
+        rule->end[row] = between(end + query, from, to);
+    }
+}
+
+/* Rows that only fill up the block repeat its last. */
+static const query_row *row_of_block(const panel *p, size_t first_row, size_t row) {
+    return &p->row[min_size(first_row + row, p->rows - 1)];
+}
+
 bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
                score_rule *rule) {
-    const joint_span *joint = &p->block_spans[first_row / p->plan->block_rows];
-    size_t from = within(joint->first, origin, *first, *end);
-    size_t to = within(joint->end, origin, *first, *end);
+    size_t rows = p->plan->block_rows;
+    joint_span joint = shown_part(p->block_spans[first_row / rows], p->shown);
+    size_t from = within(joint.first, origin, *first, *end);
+    size_t to = within(joint.end, origin, *first, *end);
     if (from >= to)
         return false;
     *first = from;
@@ -183,37 +230,37 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
     rule->softcap = p->job->softcap;
     rule->inverse_softcap = rule->softcap != 0 ? 1 / rule->softcap : 0;
     rule->alibi = p->job->options->alibi_slopes.dtype != PS_ABSENT;
-    rule->bias = joint->masked ? p->buffers.bias : NULL;
-    rule->common_first = within(joint->common_first, origin, from, to);
-    rule->common_end = max_size(within(joint->common_end, origin, from, to), rule->common_first);
-    if (rule->softcap != 0 || rule->alibi || rule->bias || rule->common_first == rule->common_end)
+    rule->bias = joint.masked ? p->buffers.bias : NULL;
+    rule->common_first = within(joint.common_first, origin, from, to);
+    rule->common_end = max_size(within(joint.common_end, origin, from, to), rule->common_first);
+    bool same_spans = rule->common_first == from && rule->common_end == to;
+    rule->hides = joint.masked || !same_spans;
+    if (changes_scores(rule) || rule->common_first == rule->common_end)
         rule->common_first = rule->common_end = from;
-    bool whole_steps = ((from | to) & (p->plan->path->key_step - 1)) == 0;
-    if (rule->common_first == from && rule->common_end == to && whole_steps)
+    else if (same_spans && ((from | to) & (p->plan->path->key_step - 1)) == 0)
         return true;
 
-    if (rule->bias)
-        load_bias(p, first_row, origin, from, to);
-    size_t rows = rows_of_block(p, first_row);
-    for (size_t row = 0; row < p->plan->block_rows; row++) {
-        const query_row *r = &p->row[first_row + min_size(row, rows - 1)];
-        rule->first[row] = (float)(int)within(r->span.first, origin, from, to);
-        rule->end[row] = (float)(int)within(r->span.end, origin, from, to);
-        if (!rule->alibi)
-            continue;
+    if (same_spans) {
+        for (size_t row = 0; row < rows; row++) {
+            rule->first[row] = (float)(int)from;
+            rule->end[row] = (float)(int)to;
+        }
+    } else if (p->mask_varies) {
+        for (size_t row = 0; row < rows; row++) {
+            key_span span = row_of_block(p, first_row, row)->span;
+            rule->first[row] = (float)(int)within(span.first, origin, from, to);
+            rule->end[row] = (float)(int)within(span.end, origin, from, to);
+        }
+    } else {
+        slide_spans(p, first_row, origin, (float)(int)from, (float)(int)to, rule);
+    }
+    for (size_t row = 0; rule->alibi && row < rows; row++) {
+        const query_row *r = row_of_block(p, first_row, row);
         rule->left[row] = (float)(r->position - r->nearest - (int64_t)origin);
         rule->right[row] = (float)(r->position + r->nearest - (int64_t)origin);
         rule->slope[row] = (float)r->slope;
     }
+    if (rule->bias && !p->plan->path->defers_tiles)
+        load_bias(p, first_row, origin, from, to);
     return true;
-}
-
-bool row_sees(const panel *p, size_t row, size_t key) {
-    const key_span *span = &p->row[row].span;
-    if (key < span->first || key >= span->end)
-        return false;
-    if (!span->masked)
-        return true;
-    row_view mask = mask_row(p, row);
-    return mask_value(&mask, key) != -INFINITY;
 }

@@ -3,12 +3,12 @@
 
 #include "attention/panel.h"
 
-/* What positions, the window and the length allow, which is the same for all heads. */
-key_span reach_of_sequence(const attention_job *job, const sequence_plan *plan);
-size_t pages_in_reach(const attention_job *job, const sequence_plan *plan);
-void find_reach(panel *p, key_stretch stretch);
-/* Each is called after find_reach, but ALiBi's only for the window. */
-void start_viewing(panel *p);
+/* What positions, the window and the length allow queries [first, end), in all heads alike. */
+range reach_of_queries(const attention_job *job, const sequence_plan *plan, size_t first,
+                       size_t end);
+void start_viewing(panel *p, key_stretch stretch);
+/* These two come after that, and ALiBi's only for the window. */
+range reach_of_row(const panel *p, size_t row);
 void find_alibi(panel *p);
 /* Sets the spans and `resume` for keys [first, end), which lie in one tile. */
 void view_tile(panel *p, size_t first, size_t end);

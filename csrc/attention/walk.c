@@ -1,6 +1,7 @@
 #include "attention/walk.h"
 
 #include "attention/finish.h"
+#include "attention/tiling.h"
 #include "attention/visibility.h"
 
 /* The panel's rows in an array of shape (..., H, L) and `tail` more axes. */
@@ -26,22 +27,27 @@ static matrix rows_in(const panel *p, const ps_array *a, int tail, ptrdiff_t *of
     return (matrix){start, a->dtype, 0, axis_stride(a, -1), offsets};
 }
 
-void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
-                size_t index) {
-    bool same_queries = p->plan == plan && p->first_row == index * plan->panel_rows;
+void panel_open_head(panel *p, const attention_job *job, const sequence_plan *plan,
+                     size_t kv_head) {
+    head_memory shared = memory_of_head(job, plan, kv_head);
     p->job = job;
     p->plan = plan;
     p->kv_head = kv_head;
+    p->shared_pages = shared.pages;
+    p->tile_bounds = shared.tile_bounds;
+    job->source->find(job, plan, kv_head, &p->k, &p->v);
+}
+
+void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
+                size_t index) {
+    panel_open_head(p, job, plan, kv_head);
     p->first_row = index * plan->panel_rows;
     p->rows = min_size(plan->panel_rows, plan->rows - p->first_row);
     p->q = rows_in(p, &job->q, 1, p->q_offsets);
     p->out = rows_in(p, &job->out, 1, p->out_offsets);
     p->lse = rows_in(p, &job->lse, 0, p->lse_offsets);
     p->mask = rows_in(p, &job->options->mask, 1, p->mask_offsets);
-    job->source->find(job, plan, kv_head, &p->k, &p->v);
-    if (!same_queries)
-        find_reach(p, WINDOW);
-    start_viewing(p);
+    start_viewing(p, WINDOW);
     if (job->options->alibi_slopes.dtype)
         find_alibi(p);
 }
@@ -83,6 +89,8 @@ static void attend_tiles(panel *panels, size_t count, size_t first, size_t end) 
             resume = min_size(resume, p->resume);
         }
         attend_tile(panels, count, origin, first, tile_end);
+        if (resume >= tile_end + path->tile_keys)
+            trace(TRACE_SKIPPED_TILES);
         first = resume;
     }
 }
@@ -95,10 +103,22 @@ static void swap_states(panel *p) {
 
 #define NO_FOLD SIZE_MAX
 
+static void start_fold(panel *p) {
+    if (!p->plan->path->defers_tiles)
+        clear_state(p);
+    p->fold = NO_FOLD;
+}
+
+void take_earlier_state(panel *p) {
+    if (p->has_earlier)
+        swap_states(p);
+    else
+        clear_state(p);
+}
+
 void panel_start(panel *p) {
     p->plan->path->load_queries(p);
-    clear_state(p);
-    p->fold = NO_FOLD;
+    start_fold(p);
     p->has_earlier = false;
 }
 
@@ -111,13 +131,12 @@ static void close_fold(panel *p) {
         fold_state(p, &p->earlier, &p->state);
     else
         swap_states(p);
-    clear_state(p);
-    p->fold = NO_FOLD;
+    start_fold(p);
     p->has_earlier = true;
 }
 
 void panels_advance(panel *panels, size_t count, size_t first, size_t end) {
-    size_t fold_keys = panels->plan->path->fold_keys;
+    size_t fold_keys = panels->plan->fold_keys;
     end = min_size(end, panels->reach.end);
     for (size_t stop, key = max_size(first, panels->reach.first); key < end; key = stop) {
         stop = key + min_size(fold_keys - key % fold_keys, end - key);
@@ -139,26 +158,12 @@ void panel_finish(panel *p) {
     swap_states(p);
 }
 
-/* The kept keys are a fold of their own, so that a row's bits don't depend on which others see
- * them. */
-static void attend_kept_keys(panel *p) {
-    find_reach(p, KEPT_KEYS);
-    start_viewing(p);
+/* They are a fold of their own, so that a row's bits don't depend on which others see them. */
+void attend_kept_keys(panel *p) {
+    if (!p->plan->kept_keys)
+        return;
+    start_viewing(p, KEPT_KEYS);
     panels_advance(p, 1, 0, p->plan->kept_keys);
     close_fold(p);
-    find_reach(p, WINDOW);
-    start_viewing(p);
-}
-
-void panels_attend(panel *panels, size_t count, size_t split) {
-    const sequence_plan *plan = panels->plan;
-    size_t first = (plan->first_split + split) * plan->split_keys;
-    for (panel *p = panels; p < panels + count; p++) {
-        panel_start(p);
-        if (plan->kept_keys && split == 0)
-            attend_kept_keys(p);
-    }
-    panels_advance(panels, count, first, first + min_size(plan->split_keys, plan->keys - first));
-    for (panel *p = panels; p < panels + count; p++)
-        panel_finish(p);
+    start_viewing(p, WINDOW);
 }

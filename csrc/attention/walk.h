@@ -3,14 +3,17 @@
 
 #include "attention/panel.h"
 
-/* Points a panel that has its buffers at some rows. */
+/* Points a panel that has its buffers at a KV head, which is enough for packing, or at its rows. */
+void panel_open_head(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head);
 void panel_open(panel *p, const attention_job *job, const sequence_plan *plan, size_t kv_head,
                 size_t index);
-/* Leaves in each panel's state the softmax of its rows over one split of the keys. The panels are
- * the same rows of different KV heads. */
-void panels_attend(panel *panels, size_t count, size_t split);
 
-/* Its three steps. The second takes keys [first, end), and may be repeated with later ones. */
+/* These steps leave in a panel's state the softmax of its rows. The third takes keys [first, end)
+ * for the same rows of different KV heads, and may be repeated with later keys. */
 void panel_start(panel *p);
+void attend_kept_keys(panel *p);
 void panels_advance(panel *panels, size_t count, size_t first, size_t end);
 void panel_finish(panel *p);
+
+/* For a panel that only merges saved states: makes their sum its state. */
+void take_earlier_state(panel *p);

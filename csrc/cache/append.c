@@ -4,16 +4,19 @@
 #include "cache/cache.h"
 #include "runtime/parallel.h"
 
-/* An item is the keys, or the values, of one head of one cache. */
+/* An item is the keys, or the values, of one head of one cache. Where pages don't depend on each
+ * other, it is one of several parts of those. */
 typedef struct {
     const kernel_table *table;
     ps_cache *const *caches;
     const ps_array *k, *v;
-    size_t pitch;
+    size_t pitch, parts;
     atomic_bool *out_of_memory;
 } append_job;
 
 static void write_item(const append_job *job, size_t item, float *scratch) {
+    size_t part = item % job->parts;
+    item /= job->parts;
     kv_side side = (kv_side)(item % SIDES);
     const ps_array *a = side == KEYS ? job->k : job->v;
     size_t kv_head = item / SIDES % axis_size(a, -3), sequence = item / SIDES / axis_size(a, -3);
@@ -27,9 +30,12 @@ static void write_item(const append_job *job, size_t item, float *scratch) {
                     .rows = scratch,
                     .spare = scratch + GROUP * job->pitch,
                     .pitch = job->pitch};
-    for (next.first = c->length; next.first < c->length + c->arriving; next.first += next.count) {
+    size_t parts = c->codec->needs_order ? 1 : job->parts;
+    size_t end = c->length + c->arriving * min_size(part + 1, parts) / parts;
+    for (next.first = c->length + c->arriving * part / parts; next.first < end;
+         next.first += next.count) {
         size_t page = next.first / PAGE_TOKENS;
-        next.count = min_size(GROUP - next.first % GROUP, c->length + c->arriving - next.first);
+        next.count = min_size(GROUP - next.first % GROUP, end - next.first);
         next.page = c->pages[entry_of(c->gap, page)];
         next.head = head_of(c, page, kv_head);
         next.page_before =
@@ -50,17 +56,24 @@ static void write_items(const void *job, size_t first, size_t end, arena scratch
 
 ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *k,
                          const ps_array *v) {
-    size_t heads = axis_size(k, -3), key_dim = axis_size(k, -1), value_dim = axis_size(v, -1),
-           tokens = 0;
+    size_t heads = axis_size(k, -3), key_dim = axis_size(k, -1), value_dim = axis_size(v, -1);
     atomic_bool out_of_memory = false;
     append_job job = {
-        current_kernels(), caches, k, v, padded_pitch(max_size(key_dim, value_dim) + MAX_LANES),
+        current_kernels(), caches, k, v, padded_pitch(max_size(key_dim, value_dim) + MAX_LANES), 1,
         &out_of_memory};
-    for (size_t i = 0; i < count; i++)
-        tokens += caches[i]->arriving;
+    size_t tokens = 0;
+    for (size_t i = 0; i < count; i++) {
+        const ps_cache *c = caches[i];
+        size_t new_pages =
+            ceil_div(c->length + c->arriving, PAGE_TOKENS) - ceil_div(c->length, PAGE_TOKENS);
+        tokens += c->arriving + (c->codec->needs_order ? new_pages * FRAME_COST : 0);
+        if (!c->codec->needs_order)
+            job.parts =
+                max_size(job.parts, min_size(new_pages, ceil_div(threads_allowed(), count)));
+    }
     double nanoseconds = 0.8 * (double)tokens * (double)heads * (double)(key_dim + value_dim + 32);
     ps_status status =
-        parallel_for(write_items, &job, SIDES * heads * count, nanoseconds,
+        parallel_for(write_items, &job, SIDES * heads * count * job.parts, nanoseconds,
                      size_product(job.pitch, (GROUP + FRAME_SAMPLES) * sizeof(float)), FP_FLUSH);
     return out_of_memory ? PS_NO_MEMORY : status;
 }

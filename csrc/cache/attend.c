@@ -14,8 +14,8 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     plan->left = c->window;
     plan->precision = c->precision;
     plan->kept_keys = min_size(c->keep_first, plan->keys);
-    plan->path = plan->keys ? c->codec->path : NULL;
-    plan->pages = c->codec->path && c->window < 0 ? c->pages : NULL;
+    plan->key_dtype = plan->value_dtype = plan->keys ? traits_of(c->precision)->element : PS_F32;
+    plan->pages = plan->key_dtype == PS_ABSENT && c->window < 0 ? c->pages : NULL;
     size_t mask_keys = axis_size(&job->options->mask, -1);
     if (mask_keys != 1 && mask_keys < plan->keys)
         return PS_BAD_COUNT;
@@ -23,7 +23,8 @@ static ps_status measure(const attention_job *job, const sequence_plan *before,
     return window_first(c, oldest_query) < first_token(c) ? PS_FREED : PS_OK;
 }
 
-/* Float paths read the pages as a pool with a block table. A codec's own path uses cached_page. */
+/* Float paths read the pages as a pool with a block table. The path for integers uses cached_page.
+ */
 static kv_rows rows_at(const ps_cache *c, size_t kv_head, size_t offset, size_t dim) {
     ptrdiff_t size = (ptrdiff_t)c->formats->number_bytes;
     ps_dtype address = sizeof *c->pages == 8 ? PS_I64 : PS_I32;

@@ -2,7 +2,7 @@
  * kind each type of cache has. */
 #pragma once
 
-#include "attention/panel.h"
+#include "attention/source.h"
 
 /* Up to GROUP keys or values on their way into one page, as floats that the codec may overwrite. */
 typedef struct {
@@ -21,7 +21,8 @@ typedef struct {
     size_t least_room;
     page_format (*lay_out)(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
                            bool is_first_page);
-    /* A head's keys arrive in order, and so do its values. False if memory ran out. */
+    bool needs_order; /* whether a head's keys must arrive in order, and its values too */
+    /* False if memory ran out. */
     bool (*store)(const arrival *a);
     /* Each row has room for a whole vector more. */
     void (*read)(const kernel_table *table, page_head head, size_t slot, float *key, float *value);
@@ -29,8 +30,6 @@ typedef struct {
     size_t (*annex_bytes)(page_head head, kv_side side, size_t tokens);
     /* Copies those tokens to a page of any room. It writes no byte that they don't need. */
     void (*copy)(page_head to, char *const annexes[SIDES], page_head from, size_t tokens);
-    /* The path that attends to its pages. Null if they are floats, which any float path takes. */
-    const attention_path *path;
 } page_codec;
 
 extern const page_codec float_codec, integer_codec;

@@ -151,9 +151,9 @@ static void copy(page_head to, char *const annexes[SIDES], page_head from, size_
 }
 
 const page_codec integer_codec = {.least_room = GROUP,
+                                  .needs_order = true,
                                   .lay_out = lay_out,
                                   .store = store,
                                   .read = read_token,
                                   .annex_bytes = annex_bytes,
-                                  .copy = copy,
-                                  .path = &integer_cache_path};
+                                  .copy = copy};

@@ -47,11 +47,15 @@ const real_kernels REAL_KERNELS = {
 
 moments ISA(moments_from)(const float *x, size_t n, float floor, double origin);
 void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
+void ISA(narrow_lanes)(const double *x, size_t rows, size_t n, float *to);
+void ISA(cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
+                    const lane_cuts *cuts, float *weights);
 
 #ifdef PS_DOUBLE
 #include "kernels/sampling/doubles.h"
 #else
 #include "kernels/attention/decode.h"
+#include "kernels/attention/output.h"
 #include "kernels/attention/peak.h"
 #include "kernels/attention/prefill.h"
 #include "kernels/integer/attend.h"
@@ -65,7 +69,9 @@ const attention_kernels ISA(attention) = {
     .decode_weights = decode_weights,
     .decode_values = decode_values,
     .decode_fold = decode_fold,
-    .scale_rows = scale_rows,
+    .merge_rows = merge_rows,
+    .merge_lanes = merge_lanes,
+    .write_scaled = write_scaled,
     .scale_lanes = scale_lanes,
     .largest = largest,
     .peak_flops = peak_flops,
@@ -79,7 +85,10 @@ const sampling_kernels ISA(sampling) = {
     .find_equal = find_equal,
     .split_mass = split_mass,
     .keep_side = keep_side,
+    .narrow_lanes = ISA(narrow_lanes),
     .short_weights = short_weights,
+    .short_row_weights = short_row_weights,
+    .cut_lanes = ISA(cut_lanes),
     .split_logits = split_logits,
     .race_margins = race_margins,
     .moments_from = ISA(moments_from),

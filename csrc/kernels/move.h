@@ -55,13 +55,17 @@ TEMPLATE void vstore_as(ps_dtype dtype, char *to, vec a) {
 #ifndef PS_DOUBLE
     } else if (dtype == PS_F16) {
         vstore_f16(to, a);
-    } else if (dtype == PS_BF16) { /* Compilers vectorise this. */
+    } else if (dtype == PS_BF16) {
+#ifdef HAS_STORE_BF16
+        vstore_bf16(to, a);
+#else /* Compilers vectorise this. */
         uint32_t bits[LANES];
         uint16_t halves[LANES];
         vstore(bits, vselect(vequal(a, a), a, vsplat(NAN)));
         for (int i = 0; i < LANES; i++)
             halves[i] = (uint16_t)round_off(bits[i], 16);
         memcpy(to, halves, sizeof halves);
+#endif
 #endif
     } else {
         vstore(lanes, a);

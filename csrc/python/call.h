@@ -20,7 +20,7 @@
     X(weights) X(size) X(replace) X(generator) X(u) X(target_probs) X(draft_tokens)                \
     X(draft_probs) X(top_k) X(top_p) X(min_p) X(allowed) X(return_logprob)        \
     X(self) X(samplers) X(numbers) X(order) X(bias_ids) X(biases) X(breakers) X(stop_ids)       \
-    X(banned_sequences) X(shared) X(lent) X(tokens) X(mus) X(draft) X(changes) X(change)           \
+    X(banned_sequences) X(shared) X(lent) X(tokens) X(states) X(exempt_ids) X(draft) X(changes) X(change)           \
     X(_core) X(random) X(bit_generator) X(state) X(requires_grad) X(is_neg)                        \
     X(torch) X(Tensor) X(untyped_storage) X(data_ptr) X(nbytes) X(__dlpack_c_exchange_api__)
 /* clang-format on */

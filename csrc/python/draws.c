@@ -55,8 +55,10 @@ static ps_array as_array(call *c, double number) {
 }
 
 static void fail_draws(call *c, shape batch, size_t row, shape draws) {
-    fail_row(c, batch, row, "weights row %S has too few above 0 for %zu draws without replacement",
-             row_name(c, batch, row), count_of(draws) / count_of(batch));
+    bool of_logits = is_given(c, name.logits);
+    fail_row(c, batch, row, "%s row %S has too few %s for %zu draws without replacement",
+             of_logits ? "logits" : "weights", row_name(c, batch, row),
+             of_logits ? "candidates" : "above 0", count_of(draws) / count_of(batch));
 }
 
 static void check_draws(call *c, shape batch, shape draws, size_t most) {
@@ -256,7 +258,9 @@ static void run_sample(call *c, ps_array logits, const ps_sampling_options *opti
                        const result *ids, ps_array logprobs, ps_array probs) {
     shape batch = all_but_last(shape_of(&logits), 1);
     ps_status status = RUN(c, ps_sample(logits, options, u, ids->array, logprobs, probs));
-    if (status)
+    if (status == PS_BAD_COUNT)
+        fail_draws(c, batch, first_failed(ids, batch), shape_of(&u));
+    else if (status)
         fail_logits(c, status, batch, first_failed(ids, batch));
 }
 
@@ -264,7 +268,11 @@ PyObject *py_sample(call *c) {
     ps_array logits = read_logits(c);
     ps_sampling_options options = read_settings(c, &logits);
     bool wants_logprobs = read_flag(c, name.return_logprob);
-    ps_array u = read_uniforms(c, all_but_last(shape_of(&logits), 1), SIZE_MAX);
+    options.distinct = !read_flag(c, name.replace);
+    if (options.distinct && (wants_logprobs || is_given(c, name.u)))
+        refuse(c, "replace=False takes neither u nor return_logprob");
+    ps_array u = read_uniforms(c, all_but_last(shape_of(&logits), 1),
+                               options.distinct ? axis_size(&logits, -1) : SIZE_MAX);
     result ids = new_result(c, PS_I64, shape_of(&u), false);
     result logprobs = wants_logprobs ? new_result(c, PS_F64, shape_of(&u), false) : NO_RESULT;
     run_sample(c, logits, &options, u, &ids, logprobs.array, (ps_array){0});

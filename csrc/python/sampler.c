@@ -39,10 +39,11 @@ static PyObject *new_handle(call *c, ps_sampler *sampler, double lent) {
     return new_core(c, &sampler_type, h, free_handle);
 }
 
-/* The names of the numeric settings, in C's order, and how many of them drive stages. */
+/* The names of the numeric settings, in C's order, and how many drive each kind of stage. */
 PyObject *py_setting_names(call *c) {
 #define WITH_SPACE(NAME, word, initial) #word " "
-    return HOLD(c, Py_BuildValue("si", PS_ALL_SETTINGS(WITH_SPACE), PS_STAGES));
+    return HOLD(c,
+                Py_BuildValue("sii", PS_ALL_SETTINGS(WITH_SPACE), PS_STAGES, PS_STEERING_STAGES));
 }
 
 PyObject *py_sampler_new(call *c) { return new_handle(c, ps_sampler_new(), NAN); }
@@ -73,29 +74,32 @@ PyObject *py_sampler_use(call *c) {
     return Py_None;
 }
 
-/* Likewise. Gives the tokens, mirostat's mus, the prompt's length, numbers used and `lent`. */
+/* Likewise. Gives the tokens, the stages' states, the prompt's length, numbers used and `lent`. */
 PyObject *py_sampler_state(call *c) {
     objects one = read_self(c, &sampler_type);
     if (c->failed)
         return NULL;
     ps_sampler_history h = ps_sampler_view(sampler_at(&one, 0));
     result tokens = new_result(c, PS_I32, SHAPE(h.length), false);
-    result mus = new_result(c, PS_F64, SHAPE(h.length), false);
+    result states = new_result(c, PS_F64, SHAPE(h.length, PS_STEERING_STAGES), false);
     if (h.length && !c->failed) {
         memcpy(tokens.array.data, h.tokens, h.length * sizeof *h.tokens);
-        memcpy(mus.array.data, h.mus, h.length * sizeof *h.mus);
+        memcpy(states.array.data, h.states, h.length * sizeof(double[PS_STEERING_STAGES]));
     }
-    return HOLD(c, Py_BuildValue("OOnLd", tokens.object, mus.object, (Py_ssize_t)h.prompt_length,
+    return HOLD(c, Py_BuildValue("OOnLd", tokens.object, states.object, (Py_ssize_t)h.prompt_length,
                                  (long long)h.numbers_used, ((handle *)one.pointers[0])->lent));
 }
 
 PyObject *py_sampler_configure(call *c) {
     objects one = read_self(c, &sampler_type);
-    ps_sampler_settings settings = {
-        read_array(c, name.numbers, FLOATS),           read_array(c, name.order, INTEGERS),
-        read_array(c, name.bias_ids, INTEGERS),        read_array(c, name.biases, FLOATS),
-        read_array(c, name.breakers, INTEGERS),        read_array(c, name.stop_ids, INTEGERS),
-        read_array(c, name.banned_sequences, INTEGERS)};
+    ps_sampler_settings settings = {read_array(c, name.numbers, FLOATS),
+                                    read_array(c, name.order, INTEGERS),
+                                    read_array(c, name.bias_ids, INTEGERS),
+                                    read_array(c, name.biases, FLOATS),
+                                    read_array(c, name.breakers, INTEGERS),
+                                    read_array(c, name.stop_ids, INTEGERS),
+                                    read_array(c, name.banned_sequences, INTEGERS),
+                                    read_array(c, name.exempt_ids, INTEGERS)};
     RUN(c, ps_sampler_configure(sampler_at(&one, 0), &settings));
     return Py_None;
 }
@@ -127,9 +131,9 @@ PyObject *py_sampler_reset(call *c) {
 PyObject *py_sampler_accept(call *c) {
     objects one = read_self(c, &sampler_type);
     ps_array tokens = read_array(c, name.tokens, INTEGERS),
-             mus = read_optional(c, name.mus, FLOATS);
+             states = read_optional(c, name.states, FLOATS);
     ps_sampler_change *change = record_changes(c, &one, &sampler_type);
-    RUN(c, ps_sampler_accept(sampler_at(&one, 0), tokens, mus, change));
+    RUN(c, ps_sampler_accept(sampler_at(&one, 0), tokens, states, change));
     return Py_None;
 }
 

@@ -12,13 +12,13 @@ static void wait_for_holders(void) {
     forks_waiting++;
     own_forks++;
     while (holders)
-        os_wait(GUARD_FREED);
+        os_wait();
 }
 
 static void resume_parent(void) {
     forks_waiting--;
     own_forks--;
-    os_wake_all(GUARD_FREED);
+    os_wake_all();
 }
 
 static void resume_child(void) { forks_waiting = own_forks = 0; }
@@ -58,7 +58,7 @@ bool guards_ready(void) {
 void guard_all(const void *objects, size_t count) {
     os_lock();
     while ((forks_waiting && !own_forks) || any_held(objects, count))
-        os_wait(GUARD_FREED);
+        os_wait();
     for (size_t i = 0; i < count; i++)
         guard_of(objects, i)->held = true;
     holders++;
@@ -70,6 +70,6 @@ void unguard_all(const void *objects, size_t count) {
     for (size_t i = 0; i < count; i++)
         guard_of(objects, i)->held = false;
     holders--;
-    os_wake_all(GUARD_FREED);
+    os_wake_all();
     os_unlock();
 }

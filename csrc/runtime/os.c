@@ -2,6 +2,7 @@
 #define _DARWIN_C_SOURCE
 #include "runtime/os.h"
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 #ifdef _WIN32
@@ -10,22 +11,46 @@
 #include <windows.h>
 
 static SRWLOCK lock = SRWLOCK_INIT;
-static CONDITION_VARIABLE events[OS_EVENTS];
+static CONDITION_VARIABLE event;
 
 void os_lock(void) { AcquireSRWLockExclusive(&lock); }
 void os_unlock(void) { ReleaseSRWLockExclusive(&lock); }
-void os_wait(os_event event) { SleepConditionVariableSRW(&events[event], &lock, INFINITE, 0); }
-void os_wake_one(os_event event) { WakeConditionVariable(&events[event]); }
-void os_wake_all(os_event event) { WakeAllConditionVariable(&events[event]); }
+void os_wait(void) { SleepConditionVariableSRW(&event, &lock, INFINITE, 0); }
+void os_wake_all(void) { WakeAllConditionVariable(&event); }
 void os_yield(void) { SwitchToThread(); }
 
-static unsigned __stdcall run_body(void *body) {
-    ((void (*)(void))(uintptr_t)body)();
+static struct semaphore {
+    SRWLOCK lock;
+    CONDITION_VARIABLE raised;
+    bool is_raised;
+} semaphores[MOST_THREADS];
+
+void os_reset_semaphore(size_t index) { semaphores[index].is_raised = false; }
+
+void os_sleep(size_t index) {
+    struct semaphore *s = &semaphores[index];
+    AcquireSRWLockExclusive(&s->lock);
+    while (!s->is_raised)
+        SleepConditionVariableSRW(&s->raised, &s->lock, INFINITE, 0);
+    s->is_raised = false;
+    ReleaseSRWLockExclusive(&s->lock);
+}
+
+void os_wake(size_t index) {
+    struct semaphore *s = &semaphores[index];
+    AcquireSRWLockExclusive(&s->lock);
+    s->is_raised = true;
+    ReleaseSRWLockExclusive(&s->lock);
+    WakeConditionVariable(&s->raised);
+}
+
+static unsigned __stdcall run_body(void *thread) {
+    ((os_thread *)thread)->body(thread);
     return 0;
 }
 
-bool os_start_thread(void (*body)(void)) {
-    uintptr_t thread = _beginthreadex(NULL, 0, run_body, (void *)(uintptr_t)body, 0, NULL);
+bool os_start_thread(os_thread *start) {
+    uintptr_t thread = _beginthreadex(NULL, 0, run_body, start, 0, NULL);
     if (thread)
         CloseHandle((HANDLE)thread);
     return thread != 0;
@@ -42,30 +67,57 @@ bool os_on_fork(hook_owner owner, const fork_hooks *hooks) {
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdatomic.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t events[OS_EVENTS] = {PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER,
-                                           PTHREAD_COND_INITIALIZER};
+static pthread_cond_t event = PTHREAD_COND_INITIALIZER;
 
 void os_lock(void) { pthread_mutex_lock(&lock); }
 void os_unlock(void) { pthread_mutex_unlock(&lock); }
-void os_wait(os_event event) { pthread_cond_wait(&events[event], &lock); }
-void os_wake_one(os_event event) { pthread_cond_signal(&events[event]); }
-void os_wake_all(os_event event) { pthread_cond_broadcast(&events[event]); }
+void os_wait(void) { pthread_cond_wait(&event, &lock); }
+void os_wake_all(void) { pthread_cond_broadcast(&event); }
 void os_yield(void) { sched_yield(); }
 
-static void *run_body(void *body) {
-    ((void (*)(void))(uintptr_t)body)();
+/* macOS has no unnamed POSIX semaphores. */
+static struct semaphore {
+    pthread_mutex_t lock;
+    pthread_cond_t raised;
+    bool is_raised;
+} semaphores[MOST_THREADS];
+
+void os_reset_semaphore(size_t index) {
+    pthread_mutex_init(&semaphores[index].lock, NULL);
+    pthread_cond_init(&semaphores[index].raised, NULL);
+    semaphores[index].is_raised = false;
+}
+
+void os_sleep(size_t index) {
+    struct semaphore *s = &semaphores[index];
+    pthread_mutex_lock(&s->lock);
+    while (!s->is_raised)
+        pthread_cond_wait(&s->raised, &s->lock);
+    s->is_raised = false;
+    pthread_mutex_unlock(&s->lock);
+}
+
+void os_wake(size_t index) {
+    struct semaphore *s = &semaphores[index];
+    pthread_mutex_lock(&s->lock);
+    s->is_raised = true;
+    pthread_mutex_unlock(&s->lock);
+    pthread_cond_signal(&s->raised);
+}
+
+static void *run_body(void *thread) {
+    ((os_thread *)thread)->body(thread);
     return NULL;
 }
 
-bool os_start_thread(void (*body)(void)) {
+bool os_start_thread(os_thread *start) {
     sigset_t all, callers;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &callers);
     pthread_t thread;
-    bool started = pthread_create(&thread, NULL, run_body, (void *)(uintptr_t)body) == 0;
+    bool started = pthread_create(&thread, NULL, run_body, start) == 0;
     pthread_sigmask(SIG_SETMASK, &callers, NULL);
     if (started)
         pthread_detach(thread);
@@ -75,10 +127,10 @@ bool os_start_thread(void (*body)(void)) {
 static _Atomic(const fork_hooks *) hooks_of[HOOK_OWNERS];
 static bool watching_forks;
 
-#define CALL_HOOKS(event)                                                                          \
+#define CALL_HOOKS(moment)                                                                         \
     for (int owner = 0; owner < HOOK_OWNERS; owner++)                                              \
-        if (hooks_of[owner] && hooks_of[owner]->event)                                             \
-    hooks_of[owner]->event()
+        if (hooks_of[owner] && hooks_of[owner]->moment)                                            \
+    hooks_of[owner]->moment()
 
 static void before_fork(void) {
     os_lock();
@@ -92,8 +144,7 @@ static void in_parent(void) {
 
 static void in_child(void) {
     pthread_mutex_init(&lock, NULL);
-    for (int event = 0; event < OS_EVENTS; event++)
-        pthread_cond_init(&events[event], NULL);
+    pthread_cond_init(&event, NULL);
     CALL_HOOKS(in_child);
 }
 
@@ -155,10 +206,12 @@ bool os_refused_amx(void) { return false; }
 #endif
 
 #ifdef _WIN32
-/* Its heap gives back large free blocks itself. */
 void os_discard(void *start, size_t bytes) {
-    (void)start;
-    (void)bytes;
+    enum { SIZE = 4096 };
+    uintptr_t first = ((uintptr_t)start + SIZE - 1) / SIZE * SIZE;
+    uintptr_t end = ((uintptr_t)start + bytes) / SIZE * SIZE;
+    if (first < end)
+        VirtualAlloc((void *)first, end - first, MEM_RESET, PAGE_READWRITE);
 }
 #else
 #include <sys/mman.h>

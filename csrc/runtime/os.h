@@ -4,14 +4,17 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* One lock for the whole library, and the events to wait for while holding it. */
-typedef enum { WORK_POSTED, WORK_FINISHED, GUARD_FREED, OS_EVENTS } os_event;
-
+/* One lock for the whole library, and one event to wait for while holding it. */
 void os_lock(void);
 void os_unlock(void);
-void os_wait(os_event event);
-void os_wake_one(os_event event);
-void os_wake_all(os_event event);
+void os_wait(void);
+void os_wake_all(void);
+
+/* Each thread of the pool has a semaphore to sleep on, and its caller has the first. */
+enum { MOST_THREADS = 1024 };
+void os_reset_semaphore(size_t index);
+void os_sleep(size_t index);
+void os_wake(size_t index);
 /* Gives the core to any other thread that wants it. */
 void os_yield(void);
 
@@ -29,10 +32,14 @@ bool os_refused_amx(void);
 /* Lets the OS take back the memory behind these bytes, whose contents are no longer needed. */
 void os_discard(void *start, size_t bytes);
 
-/* Starts a detached thread that takes no signals. Call with the lock held. */
-bool os_start_thread(void (*body)(void));
+typedef struct os_thread {
+    void (*body)(struct os_thread *itself);
+} os_thread;
 
-/* Each is called with the lock held, and may be null. A child's lock and events are made anew. */
+/* Starts a detached thread that takes no signals. What describes it must outlast it. */
+bool os_start_thread(os_thread *start);
+
+/* Each is called with the lock held, and may be null. A child's lock and event are made anew. */
 typedef struct {
     void (*before)(void), (*in_parent)(void), (*in_child)(void);
 } fork_hooks;

@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 
+#include "runtime/os.h"
 #include "tuning.h"
 
 /* Fresh memory costs a fault for each page, which is more than most jobs' work. So a few
@@ -33,11 +34,12 @@ void ps_free_scratch(void) {
         free(a);
 }
 
-static allocation *allocate(size_t bytes, size_t workers) {
+static allocation *allocate(const team *t) {
+    size_t own_bytes = size_product(t->bytes_each, t->workers), bytes = own_bytes + t->shared_bytes;
 #ifdef PS_SANITIZED
     bool keep = false; /* A sanitizer sees only the ends of a whole allocation. */
 #else
-    bool keep = bytes <= workers * MOST_KEPT_SCRATCH;
+    bool keep = t->bytes_each <= MOST_KEPT_SCRATCH;
 #endif
     allocation *a = keep ? take_kept() : NULL;
     if (a && a->bytes >= bytes) {
@@ -50,14 +52,14 @@ static allocation *allocate(size_t bytes, size_t workers) {
         return NULL;
     *a = (allocation){bytes, keep ? USES_OF_OVERSIZED_SCRATCH : 0};
     /* Take the faults now: which pages a job touches depends on its data and on who wakes first. */
-    for (size_t i = 0; bytes <= workers * ORDINARY_SCRATCH && i < bytes; i += MEMORY_PAGE)
+    size_t first = t->shared_bytes <= MOST_TOUCHED_SHARED ? 0 : t->shared_bytes;
+    for (size_t i = first; t->bytes_each <= ORDINARY_SCRATCH && i < bytes; i += MEMORY_PAGE)
         ((volatile char *)(a + 1))[i] = 0;
     return a;
 }
 
 bool team_start(team *t) {
-    size_t bytes = size_product(t->bytes_each, t->workers) + t->shared_bytes;
-    t->allocation = allocate(bytes, t->workers);
+    t->allocation = allocate(t);
     if (!t->allocation)
         return false;
     t->memory = align_to_line(t->allocation + 1);
@@ -67,6 +69,8 @@ bool team_start(team *t) {
 
 void team_finish(team *t) {
     fp_mode_restore(t->callers_mode);
+    if (t->shared_bytes > ORDINARY_SCRATCH)
+        os_discard(t->memory + ORDINARY_SCRATCH, t->shared_bytes - ORDINARY_SCRATCH);
     give_back(t->allocation);
 }
 

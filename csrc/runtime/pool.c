@@ -1,10 +1,14 @@
 /* Calls land between the matmuls of a BLAS whose own threads spin, so this pool must be harmless
  * when no core is free: workers yield or sleep, the caller takes tasks too, and nobody waits for a
- * worker that has not begun a task. */
+ * worker that has not begun a task.
+ *
+ * No lock is shared. The caller calls two workers, and each that answers calls others until all are
+ * called, so their number multiplies with each wake-up. They join and leave through one word. */
 #include "runtime/pool.h"
 
 #include <stdatomic.h>
 
+#include "runtime/base.h"
 #include "runtime/fp_mode.h"
 #include "runtime/os.h"
 
@@ -12,71 +16,104 @@
 #define POLLS_BEFORE_SLEEP 100000
 #define YIELDS_BEFORE_SLEEP 100
 
-typedef struct {
+enum { AWAKE, ASLEEP, CALLED };
+
+/* A worker watches a line of its own. Its place among them is its number, and the caller's is 0. */
+static struct worker {
+    os_thread thread;
+    atomic_int state;
+    char rest_of_line[CACHE_LINE];
+} all_workers[MOST_THREADS];
+
+/* The job, which does not change while the gate is open or counts any worker. */
+static struct {
     task_function *function;
     const void *job;
-    size_t tasks, workers, workers_joined;
+    size_t tasks, workers;
     uint64_t fp_mode;
-    atomic_size_t next_task, helpers;
-} posting;
+} posted;
+
+enum { OPEN = 1 << 30, CALLER_SLEEPS = 1 << 29, HELPERS = CALLER_SLEEPS - 1 };
+static atomic_int gate, callers_cpu;
+static atomic_size_t next_task, next_to_call, wanted;
 
 static atomic_bool busy;
-static atomic_size_t postings;
+static size_t threads; /* that have been started; guarded by `busy` */
 
-/* Guarded by the lock. */
-static posting *posted;
-static size_t threads;
-static int callers_cpu;
+static void take_tasks(size_t worker) {
+    for (size_t task; (task = next_task++) < posted.tasks;)
+        posted.function(posted.job, task, worker);
+}
 
-static void take_tasks(posting *p, size_t worker) {
-    for (size_t task; (task = p->next_task++) < p->tasks;)
-        p->function(p->job, task, worker);
+/* False once all have been called. A latecomer may call one in vain, which does no harm. */
+static bool call_another(void) {
+    size_t number = next_to_call++;
+    if (number >= wanted)
+        return false;
+    if (atomic_exchange(&all_workers[number].state, CALLED) == ASLEEP)
+        os_wake(number);
+    return true;
 }
 
 /* Jobs often come back to back, so a worker looks out for the next while its core is not wanted. */
-static void linger(void) {
-    size_t seen = postings;
-    os_unlock();
-    for (int i = 0; i < YIELDS_BEFORE_SLEEP && postings == seen; i++)
+static void wait_for_call(size_t number) {
+    atomic_int *state = &all_workers[number].state;
+    for (int i = 0; i < YIELDS_BEFORE_SLEEP && *state != CALLED; i++)
         os_yield();
-    os_lock();
+    if (atomic_compare_exchange_strong(state, &(int){AWAKE}, ASLEEP))
+        os_sleep(number);
+    *state = AWAKE;
 }
 
 /* When no core is idle, Linux tends to wake a worker on the caller's own, where it adds nothing. */
 static void step_aside(void) {
     int cpu = callers_cpu;
-    if (!posted || cpu < 0 || cpu != os_current_cpu())
-        return;
-    os_unlock();
-    os_leave_cpu(cpu);
-    os_lock();
+    if (gate & OPEN && cpu >= 0 && cpu == os_current_cpu())
+        os_leave_cpu(cpu);
 }
 
-static void work_forever(void) {
-    os_lock();
-    for (;;) {
+static bool join(void) {
+    for (int seen = gate; seen & OPEN;)
+        if (atomic_compare_exchange_weak(&gate, &seen, seen + 1))
+            return true;
+    return false;
+}
+
+static void work_forever(os_thread *itself) {
+    for (size_t number = (size_t)((struct worker *)itself - all_workers);;) {
+        wait_for_call(number);
         step_aside();
-        posting *p = posted;
-        if (!p || p->workers_joined == p->workers || p->next_task >= p->tasks) {
-            os_wait(WORK_POSTED);
-            continue;
+        while (call_another()) {
         }
-        size_t worker = p->workers_joined++;
-        p->helpers++;
-        os_unlock();
-        os_wake_one(WORK_POSTED); /* Passing the call on keeps system calls off the caller. */
-        fp_mode_set(p->fp_mode);
-        take_tasks(p, worker);
-        os_lock();
-        if (--p->helpers == 0) /* p may be gone from here on. */
-            os_wake_one(WORK_FINISHED);
-        linger();
+        if (!join())
+            continue;
+        fp_mode_set(posted.fp_mode);
+        if (number < posted.workers)
+            take_tasks(number);
+        if (gate-- == (CALLER_SLEEPS | 1))
+            os_wake(0);
     }
 }
 
+/* Returns how many workers there are, the caller among them. */
+static size_t start_threads(size_t workers) {
+    for (workers = min_size(workers, MOST_THREADS); threads + 1 < workers; threads++) {
+        struct worker *next = &all_workers[threads + 1];
+        if (!threads)
+            os_reset_semaphore(0);
+        os_reset_semaphore(threads + 1);
+        next->thread.body = work_forever;
+        next->state = AWAKE;
+        if (!os_start_thread(&next->thread))
+            return threads + 1;
+    }
+    return workers;
+}
+
 static void forget_threads(void) {
-    posted = NULL;
     threads = 0;
+    wanted = 0;
+    gate = 0;
     busy = false;
 }
 
@@ -91,29 +128,26 @@ void pool_run(task_function *function, const void *job, size_t tasks, size_t wor
             function(job, task, 0);
         return;
     }
-    posting p = {function, job, tasks, workers, 1, fp_mode_get(), 0, 0};
-    os_lock();
-    while (threads < workers - 1 && os_start_thread(work_forever))
-        threads++;
-    posted = &p;
+    posted.function = function;
+    posted.job = job;
+    posted.tasks = tasks;
+    posted.workers = start_threads(workers);
+    posted.fp_mode = fp_mode_get();
     callers_cpu = os_current_cpu();
-    os_unlock();
-    postings++;
-    os_wake_one(WORK_POSTED);
+    next_task = 0;
+    gate = OPEN;
+    wanted = posted.workers;
+    next_to_call = 1;
+    if (call_another())
+        call_another();
 
-    take_tasks(&p, 0);
+    take_tasks(0);
 
-    os_lock();
-    posted = NULL;
-    os_unlock();
-    /* The last helper still holds the lock as it finishes, and asking for it would mean sleep. */
-    for (int poll = 0; poll < POLLS_BEFORE_SLEEP && p.helpers; poll++) {
+    wanted = 0;
+    gate &= ~OPEN;
+    for (int poll = 0; poll < POLLS_BEFORE_SLEEP && gate; poll++) {
     }
-    if (p.helpers) {
-        os_lock();
-        while (p.helpers)
-            os_wait(WORK_FINISHED);
-        os_unlock();
-    }
+    if (atomic_fetch_or(&gate, CALLER_SLEEPS) & HELPERS)
+        os_sleep(0);
     busy = false;
 }

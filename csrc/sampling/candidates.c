@@ -37,6 +37,13 @@ const float *candidates_logits(candidates *c) {
     return c->cache.pending ? own_logits(c) : c->cache.logits;
 }
 
+exact_logits candidates_exact_logits(candidates *c) {
+    const double *doubles = c->cache.exact;
+    return (exact_logits){doubles, candidates_logits(c), c->cache.ids,
+                          doubles ? c->table->f64->maximum(doubles, c->vocabulary) : c->max,
+                          c->temperature.value / c->unit};
+}
+
 static void find_maxima(candidates *c) {
     if (c->cache.maxima != EXACT_MAXIMA)
         c->max =
@@ -350,4 +357,16 @@ void candidates_keep_weight_by_spare(candidates *c, double weight) {
     keep_mass(c, c->spare, c->cache.own.weights, total, weight);
     find_maxima(c);
     c->cache.weighed = c->max == old_max;
+}
+
+void candidates_keep_within(candidates *c, double sum, double limit) {
+    const float *logits = c->cache.logits;
+    cut at = find_cut(&c->cache.selector, logits, c->spare, c->count, sum, fmax(limit, DBL_MIN));
+    mass_split counts = c->table->sampling->split_mass(logits, NULL, c->count, at.pivot);
+    double ties =
+        at.needed < at.tie_mass ? floor(counts.equal * at.needed / at.tie_mass) : counts.equal;
+    if (ties == 0 && counts.above > 0)
+        candidates_keep_at_least(c, nextafterf(at.pivot, INFINITY));
+    else
+        candidates_keep_count(c, fmax(counts.above + ties, 1));
 }

@@ -57,6 +57,15 @@ ps_status candidates_load(candidates *c, const logits_source *source, double fir
 
 /* -inf for a banned token. */
 const float *candidates_logits(candidates *c);
+/* The same as the caller gave them, for which the maximum and the temperature are the caller's too.
+ */
+typedef struct {
+    const double *doubles; /* by id, or null */
+    const float *floats;   /* else by place */
+    const int32_t *ids;
+    double max, temperature;
+} exact_logits;
+exact_logits candidates_exact_logits(candidates *c);
 /* The weights are exp((logit - max) / temperature). It holds until the set next changes. */
 distribution candidates_distribution(candidates *c);
 double candidates_total(candidates *c);
@@ -74,3 +83,6 @@ void candidates_keep_best(candidates *c);
 void candidates_keep_count(candidates *c, double count);
 void candidates_keep_weight(candidates *c, double weight);
 void candidates_keep_weight_by_spare(candidates *c, double weight);
+/* Keeps the most tokens, by falling logit, whose terms in `spare` add up to at most the limit, but
+ * at least one. Equal logits have equal terms, and `sum` is that of all. */
+void candidates_keep_within(candidates *c, double sum, double limit);

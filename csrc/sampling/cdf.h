@@ -1,7 +1,7 @@
 /* Draws by searching a CDF. */
 #pragma once
 
-#include "runtime/base.h"
+#include "runtime/layout.h"
 
 /* The first place in [first, last) whose cumulative share of the total is above u; or `last`. */
 TEMPLATE size_t search(const double *cumulative, double total, size_t first, size_t last,
@@ -11,9 +11,27 @@ TEMPLATE size_t search(const double *cumulative, double total, size_t first, siz
     return first;
 }
 
+/* The running sums in one pass. False for a row that needs more care, or is bad. */
+TEMPLATE bool accumulate_as(ps_dtype dtype, row_view row, double *sums, size_t *last) {
+    double total = 0;
+    bool negative = false;
+    row.dtype = dtype;
+    for (size_t i = 0; i < row.length; i++) {
+        negative |= real_at(&row, i) < 0;
+        sums[i] = total += real_at(&row, i);
+    }
+    if (negative || !(total > 0x1p-900 && total < 0x1p1000))
+        return false;
+    for (*last = row.length - 1; real_at(&row, *last) == 0;)
+        --*last;
+    return true;
+}
+
 /* Many draws repay a guide table (Chen and Asau): where each of `size` equal cells of [0, 1) begins
  * in the CDF. `size` is a power of two, so u * size is exact; 0 means no table. */
 size_t guide_size(size_t n, size_t draws);
 /* `last` is the last place that has any weight. The guide has room for size + 1. */
 void draw_many(const double *cdf, size_t last, uint32_t *guide, size_t size, const double *u,
-               size_t draws, int64_t *places);
+               size_t draws, int64_t *places, bool shares_draws);
+/* Whether the rows should go in turn, and the threads share each one's draws instead. */
+bool should_share_draws(size_t rows, size_t n, size_t draws);

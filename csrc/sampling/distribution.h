@@ -32,8 +32,6 @@ static inline double log_probability_at(const distribution *d, size_t place) {
 void distribution_sum(const distribution *d, const sampling_kernels *kernels);
 /* The place of the first token whose cumulative probability is above u. */
 size_t distribution_draw(const distribution *d, double u);
-/* The place with the largest log(weight) + Gumbel noise, which depends only on u and the id. */
-size_t distribution_race(const distribution *d, const kernel_table *table, double u);
 /* Keeps the tokens of at least this probability, or else the likeliest. Their ids go to `ids`. */
 void distribution_keep(distribution *d, const kernel_table *table, double probability,
                        int32_t *ids);

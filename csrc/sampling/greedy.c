@@ -80,7 +80,7 @@ static void greedy_lanes(const void *context, size_t first_row, size_t end, aren
 int ps_greedy(ps_array logits, ps_array allowed, ps_array ids) {
     greedy_job job = {current_kernels(), logits, allowed, batch_of(&logits, 1), ids.data};
     size_t rows = job.batch.count, n = axis_size(&logits, -1);
-    bool in_lanes = n <= LONGEST_GREEDY_IN_LANES && rows >= LEAST_LANES && allowed.dtype != PS_I32;
+    bool in_lanes = n <= LONGEST_GREEDY_IN_LANES && rows >= LEAST_LANES;
     ps_status status = parallel_for(in_lanes ? greedy_lanes : greedy_rows, &job, rows,
                                     (double)rows * (5 + 0.1 * (double)n),
                                     in_lanes ? 2 * n * LANE_PITCH * sizeof(double) : 0, FP_IEEE);

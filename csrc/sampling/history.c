@@ -1,13 +1,14 @@
 #include "sampling/history.h"
 
 static bool copy_with_room(history *to, const history *from, size_t capacity) {
-    double *mus =
-        capacity <= INT32_MAX ? malloc(capacity * (sizeof(double) + sizeof(int32_t)) + 1) : NULL;
-    if (!mus)
+    stage_states *states =
+        capacity <= INT32_MAX ? malloc(capacity * (sizeof *states + sizeof(int32_t)) + 1) : NULL;
+    if (!states)
         return false;
-    *to = (history){mus, (int32_t *)(mus + capacity), from->length, from->prompt_length, capacity};
+    *to = (history){states, (int32_t *)(states + capacity), from->length, from->prompt_length,
+                    capacity};
     if (from->length) {
-        memcpy(to->mus, from->mus, from->length * sizeof *to->mus);
+        memcpy(to->states, from->states, from->length * sizeof *to->states);
         memcpy(to->tokens, from->tokens, from->length * sizeof *to->tokens);
     }
     return true;
@@ -27,7 +28,7 @@ bool history_copy(history *to, const history *from) {
     return copy_with_room(to, from, from->capacity);
 }
 
-void history_free(history *h) { free(h->mus); }
+void history_free(history *h) { free(h->states); }
 
 /* The Z algorithm, run backwards. Earlier matches spare comparisons, so it is linear. */
 void history_matches(const history *h, size_t n, uint32_t *matches) {

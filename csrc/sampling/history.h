@@ -3,9 +3,14 @@
 
 #include "runtime/base.h"
 
+/* For each stage that has a state, or NaN before its first draw. */
+typedef struct {
+    double of[PS_STEERING_STAGES];
+} stage_states;
+
 typedef struct history {
-    double *mus;     /* mirostat's after each token, or NaN before its first draw */
-    int32_t *tokens; /* in the same allocation */
+    stage_states *states; /* after each token */
+    int32_t *tokens;      /* in the same allocation */
     size_t length, prompt_length, capacity;
 } history;
 
@@ -14,12 +19,17 @@ bool history_reserve(history *h, size_t length);
 bool history_copy(history *to, const history *from);
 void history_free(history *h);
 
-static inline double last_mu(const history *h) { return h->length ? h->mus[h->length - 1] : NAN; }
+static inline stage_states last_states(const history *h) {
+    stage_states last;
+    for (int i = 0; i < PS_STEERING_STAGES; i++)
+        last.of[i] = h->length ? h->states[h->length - 1].of[i] : NAN;
+    return last;
+}
 
-static inline void history_push(history *h, int32_t token, double mu) {
+static inline void history_push(history *h, int32_t token, stage_states states) {
     assert(h->length < h->capacity);
     h->tokens[h->length] = token;
-    h->mus[h->length++] = mu;
+    h->states[h->length++] = states;
 }
 
 /* Where the last `window` tokens begin. */

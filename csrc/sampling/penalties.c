@@ -95,12 +95,13 @@ static ps_status mark_named_tokens(penalties *p) {
     for (tally *t = p->tallies; t < p->tallies + p->count; t++)
         *t = (tally){.id = t->id, .next = t->next, .count = t->count, .generated = t->generated};
     for (const named_token *named = s->named; named < s->named + s->named_count; named++) {
-        if (named->role == LEADING)
+        if (named->role == LEADING || (named->role == EXEMPT && !in_vocabulary(p, named->id)))
             continue;
         if (!in_vocabulary(p, named->id))
             return PS_BAD_ID;
         tally *t = tally_of(p, named->id);
         t->breaker |= named->role == BREAKER;
+        t->exempt |= named->role == EXEMPT;
         t->bias = named->role == BIASED ? named->bias : t->bias;
     }
     return PS_OK;
@@ -221,8 +222,9 @@ TEMPLATE double penalised(const penalties *p, const tally *t, double logit, doub
     double z = logit + t->bias, repetition = t->count ? settings[PS_REPETITION_PENALTY] : 1;
     double repeated[2] = {z * repetition, z / repetition},
            presence[2] = {0, settings[PS_PRESENCE_PENALTY]};
-    z = repeated[z > 0] -
-        (t->generated * settings[PS_FREQUENCY_PENALTY] + presence[t->generated > 0]);
+    if (!t->exempt)
+        z = repeated[z > 0] -
+            (t->generated * settings[PS_FREQUENCY_PENALTY] + presence[t->generated > 0]);
     if (t->dry_match && !t->breaker) {
         double excess =
             (double)min_size(t->dry_match - 1, p->unbroken) - settings[PS_DRY_ALLOWED_LENGTH];

@@ -13,7 +13,7 @@ typedef struct {
     uint32_t next; /* 1 + the place of the bucket's next tally, or 0 */
     uint32_t count, generated;
     uint32_t dry_match; /* 1 + the most last tokens that it once followed, or 0 */
-    bool repeats_ngram, banned, breaker;
+    bool repeats_ngram, banned, breaker, exempt;
     double bias;
 } tally;
 

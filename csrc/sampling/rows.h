@@ -19,9 +19,21 @@ static inline void read_allowed_lanes(const real_kernels *real, const batch_shap
                                       const ps_array *logits, const ps_array *allowed, size_t first,
                                       size_t rows, void *to, void *biases) {
     read_lanes(real, batch, logits, first, rows, to);
-    if (allowed->dtype) {
+    size_t n = axis_size(logits, -1);
+    if (allowed->dtype == PS_BOOL) {
         read_lanes(real, batch, allowed, first, rows, biases);
-        real->hide(to, biases, axis_size(logits, -1) * LANE_PITCH);
+        real->hide(to, biases, n * LANE_PITCH);
+    }
+    for (size_t row = 0; allowed->dtype == PS_I32 && row < rows; row++) {
+        row_view words = batch_row(batch, first + row, allowed);
+        for (size_t word = 0; 32 * word < n; word++) {
+            uint32_t banned =
+                word < words.length ? ~(uint32_t)integer_at(&words, word) : UINT32_MAX;
+            for (size_t i; banned && (i = 32 * word + lowest_bit(banned)) < n; banned &= banned - 1)
+                write_real(real->dtype,
+                           (char *)to + (i * LANE_PITCH + row) * (size_t)dtype_size(real->dtype),
+                           -INFINITY);
+        }
     }
 }
 

@@ -37,7 +37,8 @@ ps_sampler *ps_sampler_copy(ps_sampler *s) {
 
 ps_sampler_history ps_sampler_view(const ps_sampler *s) {
     const history *h = &s->history;
-    return (ps_sampler_history){h->tokens, h->mus, h->length, h->prompt_length, s->numbers_used};
+    return (ps_sampler_history){h->tokens, (const double *)h->states, h->length, h->prompt_length,
+                                s->numbers_used};
 }
 
 size_t ps_sampler_tokens(ps_sampler *s, bool generated, int32_t *tokens, size_t room) {
@@ -85,11 +86,17 @@ int ps_sampler_configure(ps_sampler *s, const ps_sampler_settings *given) {
 }
 
 /* There must be room for them. */
-static void push_tokens(history *h, const ps_array *array, const ps_array *mus) {
-    row_view tokens = only_row(array), mu_row = only_row(mus);
-    for (size_t i = 0; i < tokens.length; i++)
-        history_push(h, (int32_t)clamp(integer_at(&tokens, i), INT32_MIN, INT32_MAX),
-                     mus->dtype ? real_at(&mu_row, i) : last_mu(h));
+static void push_tokens(history *h, const ps_array *array, const ps_array *given_states) {
+    row_view tokens = only_row(array);
+    batch_shape rows = batch_of(given_states, 1);
+    stage_states states = last_states(h);
+    for (size_t i = 0; i < tokens.length; i++) {
+        for (size_t stage = 0; given_states->dtype && stage < PS_STEERING_STAGES; stage++) {
+            row_view given = batch_row(&rows, i, given_states);
+            states.of[stage] = real_at(&given, stage);
+        }
+        history_push(h, (int32_t)clamp(integer_at(&tokens, i), INT32_MIN, INT32_MAX), states);
+    }
 }
 
 static void swap_history(ps_sampler *s, history *other) {
@@ -114,12 +121,12 @@ int ps_sampler_reset(ps_sampler *s, ps_array prompt, ps_sampler_change *change) 
     return PS_OK;
 }
 
-int ps_sampler_accept(ps_sampler *s, ps_array tokens, ps_array mus, ps_sampler_change *change) {
+int ps_sampler_accept(ps_sampler *s, ps_array tokens, ps_array states, ps_sampler_change *change) {
     guard_one(s);
     bool has_room = history_reserve(&s->history, s->history.length + axis_size(&tokens, -1));
     if (has_room) {
         *change = begin_change(s);
-        push_tokens(&s->history, &tokens, &mus);
+        push_tokens(&s->history, &tokens, &states);
     }
     unguard_one(s);
     return has_room ? PS_OK : PS_NO_MEMORY;

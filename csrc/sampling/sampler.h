@@ -10,7 +10,9 @@ struct ps_sampler {
     sampler_settings *settings;
     history history;
     penalties penalties;
-    double drawn_logprob; /* within a step */
+    /* What a step has found, until it has succeeded for every row. */
+    double drawn_logprob;
+    stage_states next_states;
 
     /* A step uses a number and adds a token as one act, so the two never disagree. A stream can't
      * go back, so the numbers of steps that failed or were undone wait here, the next one last. */

@@ -28,7 +28,8 @@ static void name_sequences(sampler_settings *s, const ps_array *sequences) {
 
 sampler_settings *settings_new(const ps_sampler_settings *given) {
     size_t named = length_of(&given->bias_ids) + length_of(&given->breakers) +
-                   length_of(&given->stop_ids) + length_of(&given->banned_sequences);
+                   length_of(&given->exempt_ids) + length_of(&given->stop_ids) +
+                   length_of(&given->banned_sequences);
     size_t bytes = sizeof(sampler_settings) + size_product(named, sizeof(named_token));
     sampler_settings *s = malloc(bytes);
     if (!s)
@@ -42,6 +43,7 @@ sampler_settings *settings_new(const ps_sampler_settings *given) {
         s->recipe.order[i] = (int)clamp(integer_at(&order, i), 0, PS_STAGES - 1);
     name_tokens(s, BIASED, &given->bias_ids, &given->biases);
     name_tokens(s, BREAKER, &given->breakers, NULL);
+    name_tokens(s, EXEMPT, &given->exempt_ids, NULL);
     name_tokens(s, STOP, &given->stop_ids, NULL);
     name_sequences(s, &given->banned_sequences);
     return s;

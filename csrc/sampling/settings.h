@@ -13,7 +13,7 @@ typedef struct {
 extern const recipe default_recipe;
 
 /* A banned sequence is its leading tokens, and then a BANNED one. */
-typedef enum { BIASED, BREAKER, STOP, LEADING, BANNED } token_role;
+typedef enum { BIASED, BREAKER, EXEMPT, STOP, LEADING, BANNED } token_role;
 
 typedef struct {
     int32_t id;

@@ -13,11 +13,11 @@ static void keep_weights_from(candidates *c, double weight) {
         candidates_keep_at_least(c, logit_of_weight(c, weight));
 }
 
-/* Finds the candidates that are not banned, by -inf or by a finite stand-in for it. Going down from
- * the best logit, the bans begin at the first drop that is both deeper than BAN_DROP and deeper
- * than the whole range above it. A handful of logits say little about the row's scale, so below
- * those the drop must also leave no weight at the highest temperature that may be used. */
-static logit_split find_unbanned(candidates *c, const double *settings) {
+/* Going down from the best logit, the bans begin at the first drop that is both deeper than
+ * BAN_DROP and deeper than the whole range above it. A handful of logits say little about the row's
+ * scale, so below those the drop must also leave no weight at the highest temperature that may be
+ * used. */
+logit_split find_unbanned(candidates *c, const double *settings) {
     enum { BAN_DROP = 50, HANDFUL = 16 };
     double hottest = fmax(settings[PS_TEMPERATURE] + settings[PS_DYNATEMP_RANGE], 1);
     double least_drop = BAN_DROP * c->unit;
@@ -111,6 +111,29 @@ static void top_n_sigma(candidates *c, double n, const double *settings) {
     candidates_keep_at_least(c, fmax(c->max - fabs(n) * sigma, unbanned.least));
 }
 
+/* Keeps the best tokens for as long as their terms of the entropy add up to at most a share of it.
+ */
+static void top_h(candidates *c, double share, const double *settings) {
+    enum { MOST_CANDIDATES = 100 };
+    (void)settings;
+    candidates_keep_count(c, MOST_CANDIDATES);
+    if (share >= 1)
+        return;
+    distribution d = candidates_distribution(c);
+    const float *logits = candidates_logits(c);
+    double total = distribution_total(&d), log_total = log(total), entropy = 0;
+    double per_logit = 1 / c->temperature.value, per_weight = 1 / total;
+    for (size_t i = 0; i < d.count; i++) {
+        double surprise = log_total - ((double)logits[i] - c->max) * per_logit;
+        entropy += c->spare[i] =
+            d.weights[i] > 0 ? (float)(d.weights[i] * per_weight * surprise) : 0;
+    }
+    if (entropy > 0)
+        candidates_keep_within(c, entropy, share * entropy);
+    else
+        candidates_keep_best(c);
+}
+
 /* Lists in `spare` the places of the tokens that pass the threshold, but for the least likely. */
 static size_t find_top_choices(candidates *c, const double *settings) {
     double weight = settings[PS_XTC_THRESHOLD] * candidates_exact_total(c);
@@ -167,5 +190,8 @@ const stage stages[PS_STAGES] = {
     [PS_EPSILON_CUTOFF] = {.apply = epsilon_cutoff},
     [PS_ETA_CUTOFF] = {.apply = eta_cutoff},
     [PS_TOP_N_SIGMA] = {.apply = top_n_sigma},
+    [PS_TOP_H] = {.apply = top_h},
     [PS_XTC_PROBABILITY] = {.apply = exclude_top_choices, .mix = lighten_top_choices},
 };
+
+const steering_stage *const steering_stages[PS_STEERING_STAGES] = {&mirostat, &adaptive_p};

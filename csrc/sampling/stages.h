@@ -14,6 +14,24 @@ typedef struct {
 
 extern const stage stages[PS_STAGES];
 
+/* A stage with a state, which is one number. It comes after all the others, and changes their
+ * distribution. The history holds its state after each token, so rewinding and storing need no
+ * word of it. */
+typedef struct {
+    double (*first_state)(const double *settings);
+    void (*apply)(candidates *c, distribution *d, double state, const double *settings);
+    /* The next state, once the token at this place has been drawn from what `apply` left. */
+    double (*after_draw)(const candidates *c, const distribution *d, size_t place, double state,
+                         const double *settings);
+} steering_stage;
+
+extern const steering_stage mirostat, adaptive_p;
+/* In the order of their settings. */
+extern const steering_stage *const steering_stages[PS_STEERING_STAGES];
+
+/* The candidates that are not banned, by -inf or by a finite stand-in for it. */
+logit_split find_unbanned(candidates *c, const double *settings);
+
 /* The result lives in the candidate set's memory. */
 ps_status run_pipeline(candidates *c, const recipe *r, const logits_source *source,
                        distribution *result);

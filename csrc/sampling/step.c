@@ -1,5 +1,6 @@
 /* The steps of samplers. A step changes nothing until it has succeeded for every row. */
 #include "runtime/parallel.h"
+#include "sampling/gumbel.h"
 #include "sampling/rows.h"
 #include "sampling/sampler.h"
 #include "sampling/stages.h"
@@ -33,21 +34,12 @@ static double next_number(ps_sampler *s) {
     return s->unused[s->unused_count - 1];
 }
 
-/* Mirostat 2 keeps the tokens whose surprise, in bits, is at most mu, and steers it to tau. */
-static bool has_mirostat(const ps_sampler *s) {
-    return s->settings->recipe.settings[PS_MIROSTAT_TAU] > 0;
-}
-
-static double current_mu(const ps_sampler *s) {
-    double mu = last_mu(&s->history);
-    return isnan(mu) ? 2 * s->settings->recipe.settings[PS_MIROSTAT_TAU] : mu;
-}
-
-static double mu_after_draw(const ps_sampler *s) {
-    const double *settings = s->settings->recipe.settings;
-    double excess = -s->drawn_logprob / log(2) - settings[PS_MIROSTAT_TAU];
-    return has_mirostat(s) ? current_mu(s) - settings[PS_MIROSTAT_ETA] * excess
-                           : last_mu(&s->history);
+/* The stage with a state that is on, if any is. */
+static const steering_stage *steering_of(const double *settings, int *index) {
+    for (*index = 0; *index < PS_STEERING_STAGES; ++*index)
+        if (settings[PS_STAGES + *index] > 0)
+            return steering_stages[*index];
+    return NULL;
 }
 
 static void write_logs(candidates *c, const distribution *d, bool is_own, row_view logs) {
@@ -75,11 +67,19 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
     distribution d;
     if ((status = run_pipeline(&w->candidates, &s->settings->recipe, &source, &d)) != PS_OK)
         return status;
-    if (has_mirostat(s))
-        distribution_keep(&d, job->table, exp2(-current_mu(s)), (int32_t *)w->candidates.spare);
+
+    const double *settings = s->settings->recipe.settings;
+    int index;
+    const steering_stage *steering = steering_of(settings, &index);
+    s->next_states = last_states(&s->history);
+    double *state = s->next_states.of + index;
+    if (steering) {
+        *state = isnan(*state) ? steering->first_state(settings) : *state;
+        steering->apply(&w->candidates, &d, *state, settings);
+    }
     if (job->probs.dtype) {
-        /* Mirostat and XTC leave weights that are no longer those of the candidates' logits. */
-        bool is_own = !has_mirostat(s) && s->settings->recipe.settings[PS_XTC_PROBABILITY] == 0;
+        /* Steering and XTC leave weights that are no longer those of the candidates' logits. */
+        bool is_own = !steering && settings[PS_XTC_PROBABILITY] == 0;
         if (job->as_logs)
             write_logs(&w->candidates, &d, is_own, job->probs);
         else
@@ -87,10 +87,11 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
         return PS_OK;
     }
     double u = isnan(job->u[row]) ? next_number(s) : job->u[row];
-    size_t place = s->settings->recipe.settings[PS_GUMBEL] != 0
-                       ? distribution_race(&d, job->table, u)
-                       : distribution_draw(&d, u);
+    size_t place =
+        settings[PS_GUMBEL] != 0 ? distribution_race(&d, job->table, u) : distribution_draw(&d, u);
     s->drawn_logprob = log_probability_at(&d, place);
+    if (steering)
+        *state = steering->after_draw(&w->candidates, &d, place, *state, settings);
     return id_at(&d, place);
 }
 
@@ -148,7 +149,7 @@ static bool make_room(const step_job *job) {
 
 static ps_sampler_change accept_draw(ps_sampler *s, int64_t token, bool used_stream) {
     ps_sampler_change change = begin_change(s);
-    history_push(&s->history, (int32_t)token, mu_after_draw(s));
+    history_push(&s->history, (int32_t)token, s->next_states);
     if (used_stream) {
         change.used_stream = true;
         change.number = s->unused[--s->unused_count];

@@ -69,10 +69,11 @@ int run_weights_job(weights_job job, const ps_array *ids) {
     job.ids_per_row = results / job.batch.count;
     job.guide_size = guide_size(job.n, job.ids_per_row);
 
-    double row_time = 2 * (double)job.n + 5 * (double)job.ids_per_row + 30;
+    double row_time = 2 * (double)job.n + NANOSECONDS_PER_DRAW * (double)job.ids_per_row + 30;
     arena measured = {0};
     lay_out(&job, &measured);
     ps_status status = parallel_for(run_rows, &job, job.batch.count,
-                                    row_time * (double)job.batch.count, measured.used, FP_IEEE);
+                                    job.shares_draws ? 0 : row_time * (double)job.batch.count,
+                                    measured.used, FP_IEEE);
     return status == PS_OK ? first_failure(job.ids, results, job.ids_per_row) : status;
 }

@@ -17,7 +17,7 @@ struct weights_job {
     size_t spare_size;
     const double *u;
     double *cdf;
-    bool in_any_way;
+    bool in_any_way, shares_draws;
 
     int64_t *ids;
     const real_kernels *f64;

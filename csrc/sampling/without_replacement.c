@@ -61,7 +61,8 @@ static void draw_at_once(const weights_job *job, urn *r, uint64_t round,
     job->f64->divide(cdf, job->n, cdf[last]);
     for (size_t i = 0; i < count; i++)
         numbers[i] = number_for(r, first + i, round);
-    draw_many(cdf, last, w->guide, guide_size(job->n, count), numbers, count, r->ids + first);
+    draw_many(cdf, last, w->guide, guide_size(job->n, count), numbers, count, r->ids + first,
+              false);
     for (size_t i = first; i < r->wanted; i++) {
         int64_t id = r->ids[r->drawn] = r->ids[i];
         r->drawn += weights[id] > 0;

@@ -4,6 +4,8 @@
 
 #define MATRIX_ZERO(r) _tile_zero(r)
 #define MATRIX_LOAD(r, from, stride) _tile_loadd(r, from, (int)(stride))
+#define MATRIX_STREAM(r, from, stride) _tile_stream_loadd(r, from, (int)(stride))
+#define MATRIX_GAP (__nop(), __nop(), __nop(), __nop(), __nop(), __nop(), __nop(), __nop())
 #define MATRIX_STORE(r, to, stride) _tile_stored(r, to, (int)(stride))
 #define MATRIX_MULTIPLY(c, a, b) _tile_dpbf16ps(c, a, b)
 TEMPLATE void save_configuration(amx_configuration *to) { _tile_storeconfig(to); }
@@ -18,6 +20,12 @@ TEMPLATE void load_configuration(const amx_configuration *from) { _tile_loadconf
                      :                                                                             \
                      : "r"(from), "r"((size_t)(stride))                                            \
                      : "memory")
+#define MATRIX_STREAM(r, from, stride)                                                             \
+    __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #r                                             \
+                     :                                                                             \
+                     : "r"(from), "r"((size_t)(stride))                                            \
+                     : "memory")
+#define MATRIX_GAP __asm__ volatile("nop; nop; nop; nop; nop; nop; nop; nop")
 #define MATRIX_STORE(r, to, stride)                                                                \
     __asm__ volatile("tilestored %%tmm" #r ", (%0,%1,1)"                                           \
                      :                                                                             \

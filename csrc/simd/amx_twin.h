@@ -61,3 +61,8 @@ static void twin_multiply(int c, int a, int b) {
 #define MATRIX_LOAD(r, from, stride) twin_move(r, true, (char *)(from), stride)
 #define MATRIX_STORE(r, to, stride) twin_move(r, false, (char *)(to), stride)
 #define MATRIX_MULTIPLY(c, a, b) twin_multiply(c, a, b)
+/* A load that should not displace other data from the L1 cache. */
+#define MATRIX_STREAM MATRIX_LOAD
+/* Eight instructions that do nothing. While the core's other thread runs, AMX's instructions take
+ * 1.6 times as long back to back as with those between them. Six are too few. */
+#define MATRIX_GAP ((void)0)

@@ -102,6 +102,15 @@ TEMPLATE void vstore_f16(char *to, vec a) {
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/* Rounds to the nearest, and ties to even. Compilers would take half a vector at a time. */
+#define HAS_STORE_BF16
+TEMPLATE void vstore_bf16(char *to, vec a) {
+    __m512i bits = AS_WORDS(vselect(vequal(a, a), a, vsplat(NAN)));
+    __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), istart(1));
+    bits = _mm512_add_epi32(_mm512_add_epi32(bits, istart(0x7fff)), odd);
+    _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(bits, 16)));
+}
+
 #define SUM_FOUR_DISTANCES {2, 1, 8, 4}
 TEMPLATE void vsum_four(float sums[4], const vec a[4]) {
     vec all = reduce_within_128_bits(false, a);
@@ -150,6 +159,20 @@ TEMPLATE vec vpair_bf16(vec low, vec high) {
     __m512i upper_bytes = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
     return FROM_WORDS(
         _mm512_mask_shuffle_epi8(AS_WORDS(high), lower_halves, AS_WORDS(low), upper_bytes));
+}
+/* Half-word i of the result is half-word `index` of the two vectors, which follow each other. */
+#define PICK_HALVES(a, b, index)                                                                   \
+    uint16_t indices[2 * LANES];                                                                   \
+    EACH(i, 2 * LANES)                                                                             \
+        indices[i] = (uint16_t)(index);                                                            \
+    return FROM_WORDS(_mm512_permutex2var_epi16(AS_WORDS(a), iload((char *)indices), AS_WORDS(b)))
+TEMPLATE vec vpack_bf16(vec first, vec second) { PICK_HALVES(first, second, 2 * i + 1); }
+TEMPLATE vec vzip_bf16(vec low, vec high, int half) {
+    PICK_HALVES(low, high, i % 2 * 2 * LANES + half * LANES + i / 2);
+}
+TEMPLATE vec vlargest_bf16(vec largest, vec a) {
+    __m512i magnitudes = _mm512_and_si512(AS_WORDS(a), istart(0x7fff7fff));
+    return FROM_WORDS(_mm512_max_epu16(AS_WORDS(largest), magnitudes));
 }
 TEMPLATE vec vfraction(vec x) {
     return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);

@@ -182,6 +182,22 @@ TEMPLATE vec vround_to_bf16(vec a) { EACH_LANE(bits, (a.bits[i] + 0x8000) & 0xff
 TEMPLATE vec vpair_bf16(vec low, vec high) {
     EACH_LANE(bits, low.bits[i] >> 16 | (high.bits[i] & 0xffff0000));
 }
+/* The next three see a vector as 2 * LANES bfloat16. This one takes them from two of floats. */
+TEMPLATE vec vpack_bf16(vec first, vec second) {
+    const vec both[2] = {first, second};
+    EACH_LANE(bits, both[2 * i / LANES].bits[2 * i % LANES] >> 16 |
+                        (both[2 * i / LANES].bits[2 * i % LANES + 1] & 0xffff0000));
+}
+/* Pairs those in the first or second half of `low` with those of `high`. */
+TEMPLATE vec vzip_bf16(vec low, vec high, int half) {
+    EACH_LANE(bits, (low.bits[(half * LANES + i) / 2] >> i % 2 * 16 & 0xffff) |
+                        high.bits[(half * LANES + i) / 2] >> i % 2 * 16 << 16);
+}
+/* The larger magnitudes, where NaN is the largest. Those of `largest` must have no sign. */
+TEMPLATE vec vlargest_bf16(vec largest, vec a) {
+    EACH_LANE(bits, (uint32_t)(max_size(largest.bits[i] & 0xffff, a.bits[i] & 0x7fff) |
+                               max_size(largest.bits[i] & 0xffff0000, a.bits[i] & 0x7fff0000)));
+}
 /* x - floor(x), which is 0 for an infinity; and a * 2^floor(x). */
 TEMPLATE float floor_of(float x) {
     float whole = fabsf(x) < 0x1p23f ? (float)(int32_t)x : x;

@@ -46,19 +46,24 @@ static divergence_sums sum_row(const softmax_job *job, matrix x, matrix y, size_
     return sums;
 }
 
-void run_divergence(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    divergence_sums sums[MAX_STRIP];
-    for (size_t chunk = 0; chunk < job->chunks; chunk++) {
+void diverge_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
+                    const softmax_workspace *w) {
+    for (size_t chunk = first; chunk < end; chunk++) {
+        divergence_sums *sums = w->chunk_divergences + chunk * s->rows;
         size_t n = chunk_length(job, chunk);
         matrix x = load_elements(job, s, chunk * CHUNK, n, w);
         matrix y = load_second(job, s, chunk * CHUNK, n, w);
         if (job->in_lanes)
             job->kernels->diverge_in_lanes(&x, &y, s->rows, n, &job->temperature, sums);
-        for (size_t row = 0; !job->in_lanes && row < s->rows; row++) {
-            divergence_sums own = sum_row(job, one_row(&x, row), one_row(&y, row), n);
-            sums[row] = chunk ? merged(sums[row], own, &job->temperature) : own;
-        }
+        for (size_t row = 0; !job->in_lanes && row < s->rows; row++)
+            sums[row] = sum_row(job, one_row(&x, row), one_row(&y, row), n);
     }
+}
+
+void write_divergences(const softmax_job *job, const strip *s, const softmax_workspace *w) {
+    divergence_sums *sums = w->chunk_divergences;
+    for (size_t i = s->rows; i < job->chunks * s->rows; i++)
+        sums[i % s->rows] = merged(sums[i % s->rows], sums[i], &job->temperature);
     const matrix *out = &s->of[OUT];
     for (size_t row = 0; row < s->rows; row++)
         write_real(out->dtype, matrix_row(out, row), job->chunks ? divergence_of(sums[row]) : 0);

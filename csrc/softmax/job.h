@@ -46,10 +46,12 @@ typedef struct {
 
 typedef struct {
     char *values, *biases, *second;
-    char *kept;        /* for rows_in_lanes and medium_rows */
-    char *row_results; /* of rows that are taken whole */
+    char *kept;           /* for rows_in_lanes and medium_rows */
+    double *temperatures; /* of a strip in lanes, if its rows have their own */
+    char *row_results;    /* of rows that are taken whole */
     exp_sums *chunk_sums, *row_sums;
-    double *chunk_weights; /* exp(d) of each chunk's maximum */
+    double *chunk_weights;              /* exp(d) of each chunk's maximum */
+    divergence_sums *chunk_divergences; /* [chunk][row] */
     arena top;
     deferred_write *deferred; /* one for each of chunk_sums, and a spare buffer */
 } softmax_workspace;
@@ -86,6 +88,10 @@ static inline bool has_second(const softmax_job *job) { return job->arrays[SECON
 /* Whether a softmax or its log also gives each row's log-sum-exp. */
 static inline bool has_lse(const softmax_job *job) {
     return job->result == EVERY_ELEMENT && job->arrays[EXTRA].dtype;
+}
+
+static inline bool has_temperatures(const softmax_job *job) {
+    return job->arrays[TEMPERATURES].dtype;
 }
 
 static inline bool has_row_results(const softmax_job *job) {

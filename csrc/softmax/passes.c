@@ -104,6 +104,14 @@ void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t e
     }
 }
 
+static const double *load_temperatures(const softmax_job *job, const strip *s,
+                                       const softmax_workspace *w) {
+    job->table->f64->read_transposed(&s->of[TEMPERATURES], s->rows, 1, w->temperatures, 0);
+    for (size_t row = s->rows; row % MAX_LANES; row++)
+        w->temperatures[row] = 1;
+    return w->temperatures;
+}
+
 /* One kernel call does all the steps. */
 static void run_whole_rows(const softmax_job *job, const strip *s, const softmax_workspace *w) {
     const real_kernels *k = job->kernels;
@@ -115,7 +123,8 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
                           {to.data, to.column_stride, walk_run_step(&job->rows, OUT)},
                           s->runs,
                           s->rows,
-                          n};
+                          n,
+                          has_temperatures(job) ? load_temperatures(job, s, w) : NULL};
         k->rows_in_lanes(job->op, &rows, &job->temperature, job->direct_in ? w->kept : NULL,
                          has_row_results(job) ? w->row_results : NULL);
     } else if (!has_short_rows(job)) {
@@ -134,8 +143,13 @@ static void run_whole_rows(const softmax_job *job, const strip *s, const softmax
 }
 
 void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    if (has_second(job)) {
-        (job->result == WEIGHTED ? run_weighted : run_divergence)(job, s, w);
+    if (job->result == WEIGHTED) {
+        run_weighted(job, s, w);
+        return;
+    }
+    if (job->result == DIVERGENCE) {
+        diverge_chunks(job, s, 0, job->chunks, w);
+        write_divergences(job, s, w);
         return;
     }
     if (!has_long_rows(job)) {

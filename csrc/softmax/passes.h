@@ -6,11 +6,11 @@
 
 void run_strip(const softmax_job *job, const strip *s, const softmax_workspace *w);
 /* The steps of run_strip for long rows. Threads share them by taking chunks [first, end). */
-void sum_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
-                const softmax_workspace *w);
+typedef void chunk_pass(const softmax_job *job, const strip *s, size_t first, size_t end,
+                        const softmax_workspace *w);
+chunk_pass sum_chunks;
 void merge_rows(const softmax_job *job, const strip *s, const softmax_workspace *w);
-void write_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
-                  const softmax_workspace *w);
+chunk_pass write_chunks;
 
 /* results.c */
 bool needs_sums(const softmax_job *job, const strip *s);
@@ -27,4 +27,5 @@ void write_top(const softmax_job *job, const strip *s, const softmax_workspace *
 void run_weighted(const softmax_job *job, const strip *s, const softmax_workspace *w);
 
 /* divergence.c */
-void run_divergence(const softmax_job *job, const strip *s, const softmax_workspace *w);
+chunk_pass diverge_chunks;
+void write_divergences(const softmax_job *job, const strip *s, const softmax_workspace *w);

@@ -30,8 +30,7 @@ static void write_at_targets(const softmax_job *job, const strip *s, size_t row,
         if (target < job->elements.count) {
             n = found++ ? n : normaliser_of(job, row, w);
             bool hidden = s->of[WHERE].dtype && element_at(&s->of[WHERE], row, target) < 0;
-            result =
-                log_probability(job, n, hidden ? -INFINITY : element_at(&s->of[X], row, target));
+            result = log_probability(n, hidden ? -INFINITY : element_at(&s->of[X], row, target));
         }
         write_real(s->of[OUT].dtype,
                    matrix_row(&s->of[OUT], row) + walk_offset(job->targets, i, OUT), result);
@@ -57,7 +56,7 @@ void write_whole_row_results(const softmax_job *job, const matrix *to, size_t ro
     for (size_t row = 0; row < rows; row++)
         write_real(to->dtype, matrix_row(to, row),
                    read_real(real, w->row_results + (MAXIMA + row) * size) /
-                           job->temperature.value +
+                           temperature_of(job, row, w) +
                        read_real(real, w->row_results + (LOG_SUMS + row) * size));
 }
 

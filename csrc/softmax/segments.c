@@ -1,8 +1,8 @@
 /* Rows that are cut into segments, or that each have a temperature, which makes each one segment.
  *
  * A segment gets the bits that it would in a call of its own: short ones share the lanes, filled up
- * with -inf, plain medium ones share a kernel call, and the others go one by one. So do all with
- * their own temperatures, since a temperature decides which kernels a row gets. */
+ * with -inf, plain medium ones share a kernel call, and the others go one by one. So do the rows
+ * with temperatures of their own that can't share the lanes. */
 #include "runtime/parallel.h"
 #include "softmax/passes.h"
 #include "softmax/strips.h"
@@ -64,7 +64,7 @@ TEMPLATE void run_lanes_as(ps_dtype real, ps_dtype in, ps_dtype out, const softm
                 write_real(real, columns + i * pitch + lane * size, -INFINITY);
     }
     lane_array lanes = {columns, (ptrdiff_t)pitch, 0};
-    job->kernels->rows_in_lanes(job->op, &(lane_rows){lanes, lanes, 1, b->count, b->longest},
+    job->kernels->rows_in_lanes(job->op, &(lane_rows){lanes, lanes, 1, b->count, b->longest, NULL},
                                 &job->temperature, NULL,
                                 has_row_results(job) ? w->row_results : NULL);
     for (size_t lane = 0; job->result == EVERY_ELEMENT && lane < b->count; lane++) {

@@ -34,54 +34,84 @@ static void deal_out_strips(const softmax_job *job, const team *t, double strip_
     }
 }
 
-/* One pass over a strip whose chunks the workers share. All use the first worker's sums. */
+/* With too few strips to go round, the workers share the chunks of all. Then each strip's sums lie
+ * in the team's memory. */
 typedef struct {
     const softmax_job *job;
-    const strip *strip;
-    const softmax_workspace *first;
-    void (*run)(const softmax_job *, const strip *, size_t, size_t, const softmax_workspace *);
+    arena sums;
+    size_t bytes_of_strip;
+    chunk_pass *run;
 } shared_pass;
+
+static softmax_workspace open_strip(const shared_pass *pass, size_t index, arena scratch,
+                                    strip *s) {
+    softmax_workspace w = lay_out_workspace(pass->job, &scratch);
+    lay_out_sums(pass->job, &w, &(arena){pass->sums.base, index * pass->bytes_of_strip});
+    find_strip(pass->job, index, s);
+    return w;
+}
 
 static void run_chunks(const void *context, size_t first, size_t end, arena scratch) {
     const shared_pass *pass = context;
-    softmax_workspace own = lay_out_workspace(pass->job, &scratch), w = *pass->first;
-    w.values = own.values;
-    w.biases = own.biases;
-    pass->run(pass->job, pass->strip, first, end, &w);
-}
-
-static void share_each_strip(const softmax_job *job, const team *t, double strip_time) {
-    softmax_workspace w = workspace_of(job, t, 0);
-    for (size_t index = 0; index < job->strips; index++) {
+    for (size_t chunks = pass->job->chunks, count; first < end; first += count) {
         strip s;
-        find_strip(job, index, &s);
-        team_for(t, run_chunks, &(shared_pass){job, &s, &w, sum_chunks}, job->chunks, strip_time);
-        merge_rows(job, &s, &w);
-        if (job->result == EVERY_ELEMENT)
-            team_for(t, run_chunks, &(shared_pass){job, &s, &w, write_chunks}, job->chunks,
-                     strip_time);
-        if (has_row_results(job))
-            write_row_results(job, &s, &w);
+        softmax_workspace w = open_strip(pass, first / chunks, scratch, &s);
+        count = min_size(end - first, chunks - first % chunks);
+        pass->run(pass->job, &s, first % chunks, first % chunks + count, &w);
     }
 }
 
+static void merge_strips(const void *context, size_t first, size_t end, arena scratch) {
+    const shared_pass *pass = context;
+    for (size_t index = first; index < end; index++) {
+        strip s;
+        softmax_workspace w = open_strip(pass, index, scratch, &s);
+        if (pass->job->result == DIVERGENCE) {
+            write_divergences(pass->job, &s, &w);
+            continue;
+        }
+        merge_rows(pass->job, &s, &w);
+        if (has_row_results(pass->job))
+            write_row_results(pass->job, &s, &w);
+    }
+}
+
+static void share_chunks(const softmax_job *job, const team *t, double strip_time) {
+    size_t chunks = job->strips * job->chunks;
+    double time = strip_time * (double)job->strips;
+    shared_pass pass = {job, team_shared(t), t->shared_bytes / job->strips,
+                        job->result == DIVERGENCE ? diverge_chunks : sum_chunks};
+    team_for(t, run_chunks, &pass, chunks, time);
+    /* Looking for the top tokens may read a whole row again. */
+    team_for(t, merge_strips, &pass, job->strips,
+             job->result == AT_TOP ? time
+                                   : NANOSECONDS_PER_SEGMENT * (double)(chunks * job->strip_rows));
+    pass.run = write_chunks;
+    if (job->result == EVERY_ELEMENT)
+        team_for(t, run_chunks, &pass, chunks, time);
+}
+
 static ps_status run_plan(softmax_job *job) {
-    double strip_time =
-        NANOSECONDS_PER_ELEMENT * (double)(job->strip_runs * job->strip_rows * job->elements.count);
-    /* With too few strips to go round, the workers share the chunks of each. That wakes them for
-     * both passes, so half of a strip's time must be worth it. */
-    size_t sharers = job->streams || has_second(job) ? 1 : workers_for(job->chunks, strip_time / 2);
+    double strip_time = NANOSECONDS_PER_ELEMENT *
+                        (job->direct_in || job->in_lanes ? 1 : BUFFERED_SLOWDOWN) *
+                        (double)(job->strip_runs * job->strip_rows * job->elements.count);
+    double time = strip_time * (double)job->strips;
+    /* Sharing chunks wakes the workers for both passes, so half of the time must be worth it. */
+    bool can_share = job->chunks > 1 && !job->streams && job->result != WEIGHTED;
+    size_t sharers = can_share ? workers_for(job->strips * job->chunks, time / 2) : 1;
     bool share = sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
-    arena measured = {0};
-    lay_out_workspace(job, &measured);
-    team t = {.workers =
-                  share ? sharers : workers_for(job->strips, strip_time * (double)job->strips),
-              .bytes_each = measured.used,
+    arena own = {0}, sums = {0};
+    softmax_workspace measured = lay_out_workspace(job, &own);
+    if (share)
+        lay_out_sums(job, &measured, &sums);
+    team t = {.workers = share ? sharers : workers_for(job->strips, time),
+              .bytes_each = own.used,
+              .shared_bytes = sums.used * job->strips,
               .mode = mode_of(job)};
     if (!team_start(&t))
         return PS_NO_MEMORY;
     job->temperature = make_temperature(job->temperature.value);
-    (share ? share_each_strip : deal_out_strips)(job, &t, strip_time);
+    (share ? share_chunks : deal_out_strips)(job, &t, strip_time);
     team_finish(&t);
     return PS_OK;
 }
@@ -126,6 +156,24 @@ static ps_status run_on_copy(softmax_job *job, uint64_t axes) {
     return status;
 }
 
+/* Rows with temperatures of their own may share the lanes, if each of them alone would get the same
+ * kernels. Any temperature but 1 then stands for them in the job. */
+static bool plan_lanes_of_temperatures(softmax_job *job) {
+    if (job->elements.count > LONGEST_IN_LANES || has_second(job) || job->elements.ndim)
+        return false;
+    const ps_array *all = &job->arrays[TEMPERATURES];
+    batch_shape rows = batch_of(all, 0);
+    bool same = job->needs_double || job->table->f32->fused_fma;
+    for (size_t row = 0; same && !job->needs_double && row < rows.count; row++)
+        same = read_real(all->dtype, batch_item(&rows, row, all, 0)) >= LEAST_FLOAT_TEMPERATURE;
+    set_temperature(job, 2);
+    plan_strips(job);
+    if (same && job->in_lanes)
+        return true;
+    set_temperature(job, DBL_MIN);
+    return false;
+}
+
 static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softmax_options *options,
                ps_array out, ps_array extra, const walk *targets) {
     if (batch_of(&out, 0).count == 0 && (!extra.dtype || batch_of(&extra, 0).count == 0))
@@ -151,6 +199,8 @@ static int run(ps_softmax_op op, result_kind result, ps_array x, const ps_softma
     split_axes(&job, options->axes);
     if (job.elements.ndim && !each_its_own && wants_copy(&job)) {
         status = run_on_copy(&job, options->axes);
+    } else if (each_its_own && !options->lengths.dtype && plan_lanes_of_temperatures(&job)) {
+        status = run_plan(&job);
     } else {
         plan_strips(&job);
         status = options->lengths.dtype || each_its_own

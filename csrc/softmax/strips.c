@@ -1,5 +1,6 @@
 #include "softmax/strips.h"
 
+#include "runtime/threads.h"
 #include "softmax/stream.h"
 
 /* An operand's stride along an axis of x. A reduced result lacks the axes that a row spans, so
@@ -92,7 +93,8 @@ static void plan_access(softmax_job *job, size_t least_run) {
 }
 
 static bool needs_no_buffer(const softmax_job *job) {
-    return job->in_lanes && job->direct_in && job->direct_out && !has_lse(job);
+    return job->in_lanes && job->direct_in && job->direct_out && !has_lse(job) &&
+           !has_temperatures(job);
 }
 
 /* Whether the next row is nearer in memory than the next element. */
@@ -123,8 +125,13 @@ static size_t rows_wanted(const softmax_job *job) {
         wanted = LEAST_BUFFERED_FLIGHT;
     else
         wanted = ceil_div(STRIP_ELEMENTS, n);
-    bool shares_lines = interleaves(job, X) || interleaves(job, OUT);
-    return shares_lines ? round_up(wanted, INTERLEAVED_STRIP) : wanted;
+    if (!interleaves(job, X) && !interleaves(job, OUT))
+        return wanted;
+    /* Many threads need more tasks, for which strips narrow down to one line of floats. */
+    size_t step = INTERLEAVED_STRIP, tasks = (threads_allowed() - 1) * LEAST_TASKS_PER_THREAD;
+    while (step > MAX_LANES && ceil_div(job->rows.count, step) * job->chunks < tasks)
+        step /= 2;
+    return round_up(wanted, step);
 }
 
 /* Rows with several axes form sheets, each a grid of runs by rows. Strips that follow the runs are

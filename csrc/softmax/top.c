@@ -176,7 +176,7 @@ TEMPLATE void write_logprobs(ps_dtype dtype, const softmax_job *job, const char 
     const ps_array *out = &job->arrays[OUT];
     ptrdiff_t stride = axis_stride(out, -1), size = dtype_size(dtype);
     /* The usual case has a loop of its own, which compilers vectorise. */
-    if (job->temperature.value == 1 && isfinite(n.max) && out->dtype == dtype && stride == size) {
+    if (n.temperature == 1 && isfinite(n.max) && out->dtype == dtype && stride == size) {
         for (size_t i = 0; i < k; i++)
             write_real(dtype, to + i * (size_t)size,
                        (number_at(dtype, logits, i) - n.max) - n.log_sum);
@@ -184,7 +184,7 @@ TEMPLATE void write_logprobs(ps_dtype dtype, const softmax_job *job, const char 
     }
     for (size_t i = 0; i < k; i++)
         write_real(out->dtype, to + (ptrdiff_t)i * stride,
-                   log_probability(job, n, number_at(dtype, logits, i)));
+                   log_probability(n, number_at(dtype, logits, i)));
 }
 
 TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *s,

@@ -202,11 +202,13 @@ def flag(value: Any, name: str) -> bool:
 
 
 def dtype_name(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return str(value)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
-    if not isinstance(value, str | type | np.dtype):
-        raise TypeError(f"{name} must be the name of a type, not {value!r}")
-    return str(value) if isinstance(value, str) else np.dtype(value).name
+    if not isinstance(value, type | np.dtype):
+        raise TypeError(f"{name} must be a type or its name, not a {type(value).__name__}")
+    return np.dtype(value).name
 
 
 def pair(value: Any, name: str) -> tuple[Any, ...]:

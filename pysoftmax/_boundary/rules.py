@@ -34,6 +34,7 @@ NOT_NEGATIVE = Range(lambda x: (x >= 0) & (x < math.inf), "finite and 0 or more"
 POSITIVE = Range(lambda x: (x > 0) & (x < math.inf), "finite and above 0")
 AT_LEAST_ONE = Range(lambda x: (x >= 1) & (x < math.inf), "finite and 1 or more")
 FRACTION = Range(lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
+DECAY = Range(lambda x: (x >= 0) & (x <= 0.99), "from 0 to 0.99")
 COUNT = Range(lambda x: x >= 0, "0 or more", whole=True)
 COUNT_OR_OFF = Range(lambda x: x >= -1, "0 or more, or -1", whole=True)
 # The settings that may differ by row, and the value at which each is off.
@@ -75,8 +76,12 @@ def id_vector(value: Any, name: str) -> Array:
     return ids.reshape(-1)
 
 
+def any_ids(value: Any, name: str) -> tuple[int, ...]:
+    return tuple(id_vector(value, name).tolist())
+
+
 def token_ids(value: Any, name: str) -> tuple[int, ...]:
-    ids = tuple(id_vector(value, name).tolist())
+    ids = any_ids(value, name)
     token_id(min(ids, default=0), f"each entry of {name}")
     token_id(max(ids, default=0), f"each entry of {name}")
     return ids

@@ -42,6 +42,7 @@ def sample(
     min_p: ArrayLike | None = 0.0,
     allowed: Allowed = None,
     size: Size | None = None,
+    replace: Flag = True,
     rng: Seed = None,
     u: ArrayLike | None = None,
     return_logprob: Flag = False,
@@ -67,6 +68,10 @@ def sample(
         ``t // 32``. For (B, V), also a list of such masks, with None for a row that has none.
     size : int or tuple of int, optional
         The shape of the draws from each row.
+    replace : bool
+        If false, a row's draws are distinct, and come in the order of drawing. They are made from
+        the logits, so tokens whose probabilities underflow keep their proportions. It takes
+        neither `u` nor `return_logprob`.
     rng : optional
         Anything that `numpy.random.default_rng` takes.
     u : array_like, optional
@@ -83,7 +88,7 @@ def sample(
     Raises
     ------
     ValueError
-        If a row holds a NaN, or has no candidate left.
+        If a row holds a NaN, or has too few candidates left.
 
     Examples
     --------
@@ -100,6 +105,7 @@ def sample(
             min_p=min_p,
             allowed=allowed,
             size=size,
+            replace=replace,
             generator=generator_for(rng, u),
             u=u,
             return_logprob=return_logprob,

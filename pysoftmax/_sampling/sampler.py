@@ -11,7 +11,14 @@ import numpy as np
 from pysoftmax._boundary import all_or_nothing, native
 from pysoftmax._boundary.rules import id_vector, token_id, token_ids
 from pysoftmax._sampling.random import after_drawing, generator_of, is_shared
-from pysoftmax._sampling.settings import Settings, checked_arguments, describe, for_c, named_ids
+from pysoftmax._sampling.settings import (
+    STEERING,
+    Settings,
+    checked_arguments,
+    describe,
+    for_c,
+    named_ids,
+)
 from pysoftmax._stored import ReadOnly, Stored
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, No, Real, Seed, Yes
 
@@ -40,6 +47,8 @@ class Sampler(Settings, Stored):
         For each distinct token seen: ``z / r`` if z > 0, else ``z * r``.
     frequency_penalty, presence_penalty : float
         For each generated token seen: ``z - count * frequency - presence``.
+    penalty_exempt : sequence of int
+        Those three penalties leave these ids alone. Ids outside the vocabulary are ignored.
     dry_multiplier, dry_base : float
     dry_allowed_length : int
     dry_window : int, optional
@@ -66,11 +75,17 @@ class Sampler(Settings, Stored):
         Keep ``p >= min(eta, sqrt(eta) * exp(-entropy))``.
     top_n_sigma : float
         Keep ``z >= max - n * sigma``, where sigma is the deviation of the logits not banned.
+    top_h : float
+        Of the best 100, keep the best for as long as their sum of ``-p log p`` is at most this
+        share of the entropy.
     xtc_probability, xtc_threshold : float
         With this probability, drop all tokens with ``p >= threshold`` but the least likely. The
         stage's name in `order` is "xtc".
     mirostat_tau, mirostat_eta : float
         Mirostat 2, after all stages: aim at a surprise of tau bits, and learn at the rate eta.
+    adaptive_target, adaptive_decay : float
+        Adaptive-p, after all stages and instead of mirostat: favour tokens so that the running
+        average of their probabilities, with this decay, stays near the target. Use it with `min_p`.
     draw : {"cdf", "gumbel"}
         The distribution is the same, but with "gumbel" rounding almost never changes a token.
 
@@ -81,7 +96,8 @@ class Sampler(Settings, Stored):
     [0, 1, 2, 0]
     """
 
-    _STATE_VERSION, _OWN_ATTRIBUTES = 2, ("_arguments", "_core", "_source")
+    _STATE_VERSION, _OWN_ATTRIBUTES = 3, ("_arguments", "_core", "_source")
+    _arguments: dict[str, Any]
 
     def _begin(self, rng: Seed, given: Mapping[str, Any]) -> None:
         self._core = native.sampler_new()
@@ -331,7 +347,7 @@ class Sampler(Settings, Stored):
 
     def _save(self) -> dict[str, Any]:
         snapshot = native.sampler_copy(self=self)
-        tokens, mus, prompt_length, numbers_used, lent = native.sampler_state(self=snapshot)
+        tokens, states, prompt_length, numbers_used, lent = native.sampler_state(self=snapshot)
         if is_shared(self._source):
             random = {"generator": self._source, "lent": None if math.isnan(lent) else lent}
         else:
@@ -341,7 +357,11 @@ class Sampler(Settings, Stored):
             "arguments": dict(self._arguments),
             "prompt": tokens[:prompt_length].tolist(),
             "generated": tokens[prompt_length:].tolist(),
-            "mus": None if np.isnan(mus).all() else mus[prompt_length:].tolist(),
+            "states": {
+                name: column.tolist()
+                for name, column in zip(STEERING, states[prompt_length:].T, strict=True)
+                if not np.isnan(column).all()
+            },
             "random": random,
         }
 
@@ -349,9 +369,13 @@ class Sampler(Settings, Stored):
         Sampler._begin(self, 0, state["arguments"])
         Sampler.reset(self, state["prompt"])
         generated = np.array(token_ids(state["generated"], "its history"), np.int64)
-        if (mus := state.get("mus")) is not None:
-            mus = np.array(mus, float).reshape(generated.shape)
-        all_or_nothing(native.sampler_accept, {"self": self, "tokens": generated, "mus": mus})
+        states = np.full((len(generated), len(STEERING)), np.nan)
+        # Before version 3, only mirostat had a state.
+        saved = state["states"] if state["version"] >= 3 else {"mirostat_tau": state.get("mus")}
+        for name, column in saved.items():
+            if column is not None:
+                states[:, STEERING.index(name)] = np.array(column, float).reshape(generated.shape)
+        all_or_nothing(native.sampler_accept, {"self": self, "tokens": generated, "states": states})
         self._load_source(state["random"])
 
     def _load_source(self, saved: dict[str, Any]) -> None:

@@ -12,10 +12,13 @@ from pysoftmax._boundary.rules import (
     AT_LEAST_ONE,
     COUNT,
     COUNT_OR_OFF,
+    DECAY,
     FINITE,
     FRACTION,
+    MAX_VOCABULARY,
     NOT_NEGATIVE,
     POSITIVE,
+    any_ids,
     biases,
     id_sequences,
     one_of,
@@ -23,16 +26,18 @@ from pysoftmax._boundary.rules import (
 )
 from pysoftmax._types import ArrayLike, Integer, Real, Seed
 
-_names, _stage_count = native.setting_names()
+_names, _stage_count, _steering_count = native.setting_names()
 _NUMBERS: list[str] = _names.split()
 # A stage is named after the setting that drives it.
 _STAGES = {name.removesuffix("_probability"): i for i, name in enumerate(_NUMBERS[:_stage_count])}
+# Those with a state come last, and no two may be on.
+STEERING: list[str] = _NUMBERS[_stage_count : _stage_count + _steering_count]
 _AS_NUMBERS = {None: math.inf, "cdf": 0, "gumbel": 1}
 _CUTOFFS = "epsilon_cutoff eta_cutoff xtc"
 _ORDERS = {
-    "transformers": f"temperature top_n_sigma top_k top_p min_p typical_p {_CUTOFFS}",
-    "vllm": f"temperature top_n_sigma min_p top_k top_p typical_p {_CUTOFFS}",
-    "llama.cpp": f"top_n_sigma top_k typical_p top_p min_p {_CUTOFFS} temperature",
+    "transformers": f"temperature top_n_sigma top_h top_k top_p min_p typical_p {_CUTOFFS}",
+    "vllm": f"temperature top_n_sigma top_h min_p top_k top_p typical_p {_CUTOFFS}",
+    "llama.cpp": f"top_n_sigma top_h top_k typical_p top_p min_p {_CUTOFFS} temperature",
 }
 
 
@@ -108,6 +113,7 @@ class Settings:
         repetition_penalty: Real | None = 1.0,
         frequency_penalty: Real | None = 0.0,
         presence_penalty: Real | None = 0.0,
+        penalty_exempt: Ids | None = (),
         dry_multiplier: Real | None = 0.0,
         dry_base: Real | None = 1.75,
         dry_allowed_length: Integer | None = 2,
@@ -127,10 +133,13 @@ class Settings:
         epsilon_cutoff: Real | None = 0.0,
         eta_cutoff: Real | None = 0.0,
         top_n_sigma: Real | None = 0.0,
+        top_h: Real | None = 0.0,
         xtc_probability: Real | None = 0.0,
         xtc_threshold: Real | None = 0.1,
         mirostat_tau: Real | None = 0.0,
         mirostat_eta: Real | None = 0.1,
+        adaptive_target: Real | None = 0.0,
+        adaptive_decay: Real | None = 0.9,
         draw: Draw | None = "cdf",
     ) -> None:
         given = locals()
@@ -145,6 +154,7 @@ class Settings:
     repetition_penalty: _Number = Setting(POSITIVE)
     frequency_penalty: _Number = Setting(FINITE)
     presence_penalty: _Number = Setting(FINITE)
+    penalty_exempt: _Ids = Setting(any_ids)
     dry_multiplier: _Number = Setting(NOT_NEGATIVE)
     dry_base: _Number = Setting(AT_LEAST_ONE)
     dry_allowed_length: _Count = Setting(COUNT)
@@ -164,10 +174,13 @@ class Settings:
     epsilon_cutoff: _Number = Setting(FRACTION)
     eta_cutoff: _Number = Setting(FRACTION)
     top_n_sigma: _Number = Setting(NOT_NEGATIVE)
+    top_h: _Number = Setting(FRACTION)
     xtc_probability: _Number = Setting(FRACTION)
     xtc_threshold: _Number = Setting(FRACTION)
     mirostat_tau: _Number = Setting(NOT_NEGATIVE)
     mirostat_eta: _Number = Setting(NOT_NEGATIVE)
+    adaptive_target: _Number = Setting(FRACTION)
+    adaptive_decay: _Number = Setting(DECAY)
     draw: Setting[str, Draw] = Setting(one_of("cdf", "gumbel"))
 
 
@@ -194,6 +207,9 @@ def for_c(arguments: dict[str, Any]) -> dict[str, Any]:
     for stage, name in (*drivers, ("temperature", "dynatemp_range")):
         if arguments[name] != _DEFAULTS[name] and stage not in stages:
             raise ValueError(f"{name} is set, but order leaves out {stage!r}: {list(order)}")
+    if len(steering := [name for name in STEERING if arguments[name]]) > 1:
+        raise ValueError(f"{' and '.join(steering)} can't both be set: each must come last")
+    exempt = [token for token in arguments["penalty_exempt"] if 0 <= token < MAX_VOCABULARY]
     bias = arguments["logit_bias"] or {}
     banned = [token for ids in arguments["banned_sequences"] for token in (*ids, -1)]
     return {
@@ -204,6 +220,7 @@ def for_c(arguments: dict[str, Any]) -> dict[str, Any]:
         "breakers": np.array(arguments["dry_breakers"], np.int64),
         "stop_ids": np.array(arguments["stop_ids"], np.int64),
         "banned_sequences": np.array(banned, np.int64),
+        "exempt_ids": np.array(exempt, np.int64),
     }
 
 

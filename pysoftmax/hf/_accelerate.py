@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from pysoftmax.hf import _default_cache, _layer_code
+from pysoftmax.hf import _default_cache, _layer_code, _loss, _stock_processors
 from pysoftmax.hf._layer_config import LayerConfig, config_for
 from pysoftmax.hf._log import left_to_stock
-from pysoftmax.torch._kernel import check_precision
+from pysoftmax.torch._kernel import precision_name
 
 _Model = TypeVar("_Model")
 
 
-def accelerate(model: _Model, precision: str | None = None) -> _Model:
-    """Give a model our attention, and our cache wherever transformers would make its default one.
+def accelerate(model: _Model, precision: Any = None) -> _Model:
+    """Run a model's attention, default cache, logits processors and loss on our kernels.
 
     The model is then used as before. Whatever we can't serve, such as gradients, dropout or a
     model's own kind of attention, runs on transformers' code, and a log line says so.
@@ -29,6 +29,7 @@ def accelerate(model: _Model, precision: str | None = None) -> _Model:
     precision : {"int16", "int8", "float32", "bfloat16"}, optional
         The type of the cache, and the `precision` of attention without one. By default a float32
         model gets "int16", and a 16-bit model a cache of its own type.
+        A type of NumPy's or torch's may stand for its name.
 
     Returns
     -------
@@ -40,12 +41,14 @@ def accelerate(model: _Model, precision: str | None = None) -> _Model:
     >>> model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5).shape
     torch.Size([1, 8])
     """
-    check_precision(precision)
+    precision = precision_name(precision)
     modules = _modules_of(model)
     served = serve_layers(modules, precision)
     for module in modules:
         if not served.isdisjoint(module.modules()):
             _default_cache.install(module, precision)
+        _stock_processors.install(module)
+        _loss.install(module)
     return model
 
 
@@ -59,7 +62,8 @@ def restore(model: _Model) -> _Model:
     for module in _modules_of(model):
         if isinstance(config := vars(module).get("config"), LayerConfig):
             module.config = config.model_config
-        _default_cache.uninstall(module)
+        for part in (_default_cache, _stock_processors, _loss):
+            part.uninstall(module)
     return model
 
 

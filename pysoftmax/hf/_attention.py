@@ -99,6 +99,9 @@ def _attend(
     if reason := _kernel.obstacle(q, mask, sinks, *(() if store else (k, v))):
         return reason
 
+    if torch.is_autocast_enabled("cpu"):
+        narrow = torch.get_autocast_dtype("cpu")
+        q, k, v = q.to(narrow), *((k, v) if store else (k.to(narrow), v.to(narrow)))
     precision = precision or _arrays.DEFAULT_PRECISION[q.dtype]
     if not store and _kernel.needs_operator():
         return torch.ops.pysoftmax.attention(q, k, v, mask, *options, 0, precision)

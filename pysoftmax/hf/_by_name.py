@@ -9,7 +9,7 @@ import transformers
 from pysoftmax.hf import _attention, _default_cache, _layer_code
 from pysoftmax.hf._accelerate import serve_layers
 from pysoftmax.hf._log import left_to_stock
-from pysoftmax.hf._override import Override
+from pysoftmax.hf._stock_processors import StartingBatches
 
 
 @functools.cache
@@ -55,14 +55,12 @@ def _picks_layers_by_name(kind: Any) -> bool:
     return any(isinstance(table.get("eager"), type) for table in tables)
 
 
-class _SwitchingToEager(Override):
+class _SwitchingToEager(StartingBatches):
     """Continuous batching refuses all names but transformers' own."""
-
-    method = "init_continuous_batching"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
         if model.config._attn_implementation == _attention.NAME:
             model.set_attn_implementation("eager")
             serve_layers(list(model.modules()), "float32")
-        return type(model).init_continuous_batching(model, *args, **kwargs)
+        return super().__call__(*args, **kwargs)

@@ -103,6 +103,7 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
 
     def _keep_rows(self, indices: list[int]) -> None:
         if indices:
+            self.settle()  # so that rows which are kept twice share their pages
             self.store.keep_rows(indices)
         else:  # Only tensors can be a batch of no rows.
             self.hand_back()
@@ -237,5 +238,7 @@ def new_layer(dtype: str | None) -> Any:
 
 def fork(layer: Any) -> Any:
     """Return a copy that shares the layer's pages. All other state is copied."""
-    shared = {id(layer.store): layer.store.fork()} if isinstance(layer, FullLayer) else {}
-    return copy.deepcopy(layer, shared)
+    if not isinstance(layer, FullLayer):
+        return copy.deepcopy(layer)
+    layer.settle()
+    return copy.deepcopy(layer, {id(layer.store): layer.store.fork()})

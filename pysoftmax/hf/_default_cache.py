@@ -2,6 +2,7 @@
 
 transformers still decides when there is a new cache, and what layers it has. The cache becomes ours
 once the first forward call has filled it, so a first prompt is attended on its fresh arrays.
+Its pages are built at their first use, which after a plain forward call may never come.
 """
 
 from typing import Any
@@ -39,8 +40,8 @@ def uninstall(module: Any) -> None:
         hooks = getattr(module, name)
         for key in [key for key in hooks if hooks[key] in (_before_forward, _after_forward)]:
             del hooks[key], getattr(module, f"{name}_with_kwargs")[key]
-    for name in ("_pysoftmax_precision", _MarkingDefaults.method):
-        vars(module).pop(name, None)
+    vars(module).pop("_pysoftmax_precision", None)
+    _MarkingDefaults.uninstall(module)
 
 
 class _MarkingDefaults(Override):
@@ -51,8 +52,7 @@ class _MarkingDefaults(Override):
     def __call__(self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
         model, was_passed = self.model, _cache_among(model_kwargs.values()) is not None
         _cache.prepare_callers_cache(model, model_kwargs)
-        stock = type(model)._prepare_cache_for_generation
-        result = stock(model, generation_config, model_kwargs, *args, **kwargs)
+        result = self.stock(generation_config, model_kwargs, *args, **kwargs)
         made = _cache_among(model_kwargs.values())
         if made is not None and not was_passed and not generation_config.cache_implementation:
             setattr(made, _IS_DEFAULT, True)
@@ -118,4 +118,5 @@ def _take_over(cache: Any, precision: Any, real: Any, is_cross: bool = False) ->
             store, shape = layer.store, getattr(real, "shape", None)
             if store.waiting and shape == (len(store.waiting[0]), layer.get_seq_length()):
                 store.mark_padding(real[:, -store.length :])
-            layer.settle()
+            if not getattr(layer, "record_past", False):
+                store.trim_to_window()

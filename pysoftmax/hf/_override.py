@@ -15,8 +15,19 @@ class Override:
 
     @classmethod
     def install(cls, model: Any) -> None:
-        if not isinstance(vars(model).get(cls.method), cls):
+        """A replacement that someone else has given this model stays."""
+        present = vars(model).get(cls.method)
+        if present is None or (isinstance(present, Override) and not isinstance(present, cls)):
             setattr(model, cls.method, cls(model))
+
+    @classmethod
+    def uninstall(cls, model: Any) -> None:
+        if type(vars(model).get(cls.method)) is cls:
+            delattr(model, cls.method)
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        return getattr(type(model), self.method)(model, *args, **kwargs)
 
     @property
     def model(self) -> Any:

@@ -32,7 +32,9 @@ def pick(rows: Rows, samplers: list[ps.Sampler], scores: Any) -> Any:
     """A processor can't return a token, so it leaves only that one standing."""
     rows.randomness.begin_step()
     try:
-        tokens = dict(enumerate(on_torch_threads(ps.sample_batch, samplers, scores).tolist()))
+        tokens = dict(
+            enumerate(on_torch_threads("sample", ps.sample_batch, samplers, scores).tolist())
+        )
     except ValueError:
         undecided = [i for i, row in enumerate(scores) if not _is_decided(row)]
         if len(undecided) == len(scores):

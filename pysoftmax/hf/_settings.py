@@ -8,6 +8,7 @@ from typing import Any
 import transformers as tf
 
 import pysoftmax as ps
+from pysoftmax.hf._stock_processors import Processors
 
 _REFUSED = (
     "assistant_early_exit",
@@ -19,7 +20,6 @@ _REFUSED = (
     "penalty_alpha",
     "prompt_lookup_num_tokens",
     "token_healing",
-    "top_h",
     "use_mtp",
     "watermarking_config",
 )
@@ -28,6 +28,7 @@ _SHARED: dict[str, tuple[type, Callable[[Any], bool]]] = {
     "repetition_penalty": (tf.RepetitionPenaltyLogitsProcessor, lambda value: value != 1),
     "no_repeat_ngram_size": (tf.NoRepeatNGramLogitsProcessor, lambda value: value > 0),
     "temperature": (tf.TemperatureLogitsWarper, lambda value: value != 1),
+    "top_h": (tf.TopHLogitsWarper, lambda value: value > 0),
     "top_k": (tf.TopKLogitsWarper, lambda value: value != 0),
     "top_p": (tf.TopPLogitsWarper, lambda value: value < 1),
     "min_p": (tf.MinPLogitsWarper, lambda value: True),
@@ -68,6 +69,8 @@ def fit_to_transformers(kwargs: dict[str, Any], own: dict[str, Any]) -> None:
         own.update({} if temperature else {"temperature": 0})
     if kwargs.get("repetition_penalty") is not None:
         kwargs["repetition_penalty"] = float(kwargs["repetition_penalty"])
+    if kwargs.get("top_h") is not None:
+        kwargs["top_h"] = ps.Sampler(top_h=kwargs["top_h"]).top_h or None
     if kwargs.get("top_k") is not None:
         kwargs["top_k"] = max(ps.Sampler(top_k=kwargs["top_k"]).top_k, 0)
 
@@ -79,12 +82,12 @@ def for_sampler(config: Any, own: dict[str, Any], callers_processors: Any) -> di
         settings = {name: value for name, value in settings.items() if name in _PENALTIES}
     if "penalty_window" not in settings:
         settings.pop("no_repeat_ngram_size", None)
-        if "logit_bias" not in settings:  # which comes before this penalty
+        if not settings.keys() & {"logit_bias", "penalty_exempt"}:  # which this penalty needs
             settings.pop("repetition_penalty", None)
     for name in _SHARED.keys() & set(_PENALTIES):  # The caller's processor takes their place.
         if _SHARED[name][0] in map(type, callers_processors):
             settings.pop(name, None)
-    if not settings.keys() & set(OWN) - {"rng"}:
+    if not settings.keys() & {*OWN, "top_h"} - {"rng"}:
         settings.pop("top_k", None)  # transformers' keeps ties, and nothing has to come before it
     return {
         name: value for name, value in settings.items() if name in OWN or _SHARED[name][1](value)
@@ -93,7 +96,7 @@ def for_sampler(config: Any, own: dict[str, Any], callers_processors: Any) -> di
 
 def without_taken(processors: Any, settings: dict[str, Any]) -> Any:
     """A caller's processor of the same class stays. It stands before transformers' own warper."""
-    rest = tf.LogitsProcessorList(processors)
+    rest = Processors(processors)
     for name in settings.keys() & _SHARED.keys():
         made = [processor for processor in rest if type(processor) is _SHARED[name][0]]
         if made and (name, settings[name]) != ("temperature", 0):

@@ -88,7 +88,8 @@ class Store:
             return self._attend_to_pages(
                 q, mask if needs_mask else None, sinks, scale, softcap, causal
             )
-        precision = "int16" if self._type() == "float16" else self._type()
+        precision = self.dtype or _arrays.DEFAULT_PRECISION[q.dtype]
+        precision = "int16" if precision == "float16" else precision
         keys, values = last_tokens(self.tensors(), tokens)
         output = _arrays.attend(
             q, keys, values, mask, sinks, scale, softcap, causal, None, precision
@@ -128,6 +129,7 @@ class Store:
         rows = self.rows or self._new_rows()
         output = q.new_empty(batch, queries, heads, self._no_tokens[1].shape[3])
         on_torch_threads(
+            "attend_to_cache",
             native.attend_batch,
             caches=rows,
             q=detached(q),
@@ -163,14 +165,18 @@ class Store:
             rows = self.rows or self._new_rows()
             reals = self._real(len(rows), self.length)[:, self._paged() :]
             for row, real, *new in zip(rows, reals, *self.waiting, strict=True):
-                on_torch_threads(row.append, *(new if real.all() else (x[:, real] for x in new)))
+                on_torch_threads(
+                    "append_to_cache",
+                    row.append,
+                    *(new if real.all() else (x[:, real] for x in new)),
+                )
             self.rows, self.waiting = rows, ()
             self.has_dropped_padding = self._padded is not None
 
     def _read(self, positions: int) -> list[Any]:
         """The keys and the values of the last positions that are in pages."""
         reals = self._real(len(self.rows), self._paged())[:, self._paged() - positions :]
-        sides = zip(*(on_torch_threads(row.read) for row in self.rows), strict=True)
+        sides = zip(*(on_torch_threads("read_cache", row.read) for row in self.rows), strict=True)
         return [
             torch.stack([*map(_padding.with_padding, map(torch.from_numpy, side), reals)]).to(like)
             for side, like in zip(sides, self._no_tokens, strict=True)

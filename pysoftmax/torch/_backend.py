@@ -42,7 +42,7 @@ class Handle:
         self.remove()
 
 
-def accelerate(precision: str | None = None) -> Handle:
+def accelerate(precision: Any = None) -> Handle:
     """Put our kernel behind PyTorch's ``scaled_dot_product_attention``, in the whole process.
 
     Results keep PyTorch's types and strides. Small calls, and those that we can't take, still go to
@@ -65,7 +65,7 @@ def accelerate(precision: str | None = None) -> Handle:
     ...     torch.nn.functional.scaled_dot_product_attention(x, x, x).shape
     torch.Size([1, 8, 500, 64])
     """
-    _kernel.check_precision(precision)
+    precision = _kernel.precision_name(precision)
     with _registering:
         if not _libraries:
             _libraries.append(_replace_kernel())

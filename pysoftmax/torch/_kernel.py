@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from pysoftmax._boundary import native
+from pysoftmax._boundary.convert import dtype_name
 from pysoftmax.torch._threads import on_torch_threads
 
 PRECISIONS = (None, "float32", "int16", "int8", "bfloat16")
@@ -24,12 +25,11 @@ _Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
 _EAGER_KEYS = (_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
 
 
-def check_precision(precision: Any) -> None:
-    if precision not in PRECISIONS:
-        is_name = isinstance(precision, str)
-        given = repr(precision) if is_name else f"a {type(precision).__name__}"
-        error = ValueError if is_name else TypeError
-        raise error(f"precision must be one of {list(PRECISIONS)}, not {given}")
+def precision_name(precision: Any) -> str | None:
+    name = precision if precision is None else dtype_name(precision, "precision")
+    if name not in PRECISIONS:
+        raise ValueError(f"precision must be one of {list(PRECISIONS)}, not {name!r}")
+    return name
 
 
 def records_gradients(*tensors: Any) -> bool:
@@ -83,4 +83,4 @@ def detached(tensor: Any) -> Any:
 def attend(q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
     """`pysoftmax.attention`, on PyTorch's threads."""
     q, k, v, mask = map(detached, (q, k, v, mask))
-    return on_torch_threads(native.attention, q=q, k=k, v=v, mask=mask, **options)
+    return on_torch_threads("attention", native.attention, q=q, k=k, v=v, mask=mask, **options)

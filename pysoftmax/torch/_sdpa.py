@@ -22,7 +22,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    precision: str | None = None,
+    precision: Any = None,
 ) -> Any:
     """Return what PyTorch's function of this name does, on PyTorch's threads.
 
@@ -49,7 +49,7 @@ def scaled_dot_product_attention(
     >>> pysoftmax.torch.scaled_dot_product_attention(zeros, zeros, values, is_causal=True).ravel()
     tensor([3.0000, 4.5000, 6.0000])
     """
-    _kernel.check_precision(precision)
+    precision = _kernel.precision_name(precision)
     if not (
         dropout_p
         or torch.is_autocast_enabled("cpu")

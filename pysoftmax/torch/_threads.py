@@ -29,15 +29,20 @@ def _use_our_pool() -> None:
     _openmp = 0
 
 
+_is_profiling = torch.autograd._profiler_enabled
 _openmp = _find_openmp() if torch.backends.openmp.is_available() else 0
 if hasattr(os, "register_at_fork"):
     # In a child, OpenMP would wait for ever for its parent's threads.
     os.register_at_fork(after_in_child=_use_our_pool)
 
 
-def on_torch_threads(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def on_torch_threads(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`name` is what `torch.profiler` shows for the call."""
     try:
         lib.ps_borrow_threads(torch.get_num_threads(), _openmp)
+        if _is_profiling():
+            with torch.profiler.record_function(f"pysoftmax::{name}"):
+                return function(*args, **kwargs)
         return function(*args, **kwargs)
     finally:
         lib.ps_borrow_threads(0, 0)

@@ -134,25 +134,51 @@ int sampling_case(void) {
 static bool gumbel;
 
 static int configure(ps_sampler *sampler, size_t n) {
-    static const double off_and_on[PS_SETTINGS][2] = {
-        {1, 0.7}, {0, 20},     {1, 0.9},    {0, 0.1}, {1, 0.6},       {0, 0.01}, {0, 0.02},
-        {0, 1.5}, {0, 0.5},    {0.1, 0.01}, {1, 1.3}, {0, 0.1},       {0, 0.5},  {INFINITY, 9},
-        {0, 0.8}, {1.75, 1.1}, {2, 1},      {0, 3},   {INFINITY, 20}, {0, 3},    {0, 0.5},
-        {1, 2},   {0, 3},      {0.1, 1},    {0, 1}};
+    static const double on[PS_SETTINGS] = {[PS_TEMPERATURE] = 0.7,
+                                           [PS_TOP_K] = 20,
+                                           [PS_TOP_P] = 0.9,
+                                           [PS_MIN_P] = 0.1,
+                                           [PS_TYPICAL_P] = 0.6,
+                                           [PS_EPSILON_CUTOFF] = 0.01,
+                                           [PS_ETA_CUTOFF] = 0.02,
+                                           [PS_TOP_N_SIGMA] = 1.5,
+                                           [PS_TOP_H] = 0.6,
+                                           [PS_XTC_PROBABILITY] = 0.5,
+                                           [PS_MIROSTAT_TAU] = 3,
+                                           [PS_ADAPTIVE_TARGET] = 0.4,
+                                           [PS_XTC_THRESHOLD] = 0.01,
+                                           [PS_REPETITION_PENALTY] = 1.3,
+                                           [PS_FREQUENCY_PENALTY] = 0.1,
+                                           [PS_PRESENCE_PENALTY] = 0.5,
+                                           [PS_PENALTY_WINDOW] = 9,
+                                           [PS_DRY_MULTIPLIER] = 0.8,
+                                           [PS_DRY_BASE] = 1.1,
+                                           [PS_DRY_ALLOWED_LENGTH] = 1,
+                                           [PS_NO_REPEAT_NGRAM_SIZE] = 3,
+                                           [PS_DRY_WINDOW] = 20,
+                                           [PS_MIN_TOKENS] = 3,
+                                           [PS_DYNATEMP_RANGE] = 0.5,
+                                           [PS_DYNATEMP_EXPONENT] = 2,
+                                           [PS_MIROSTAT_ETA] = 1,
+                                           [PS_ADAPTIVE_DECAY] = 0.5,
+                                           [PS_GUMBEL] = 1};
+#define DEFAULT_OF(NAME, name, initial) initial,
+    static const double off[PS_SETTINGS] = {PS_ALL_SETTINGS(DEFAULT_OF)};
     ps_array settings = any_array(PS_F64, SHAPE(PS_SETTINGS)),
              order = any_array(PS_I32, SHAPE(PS_STAGES));
     for (size_t i = 0; i < PS_SETTINGS; i++)
-        set(&settings, i, pick(3) == 2 ? setting(off_and_on[i][1]) : off_and_on[i][0]);
+        set(&settings, i, pick(3) == 2 ? setting(on[i]) : off[i]);
     gumbel = get(&settings, PS_GUMBEL) != 0;
-    for (size_t i = 0, step = (size_t)ONE_OF(1, 2, 4, 8), first = pick(9); i < PS_STAGES; i++)
+    for (size_t i = 0, step = (size_t)ONE_OF(1, 3, 7, 9), first = pick(PS_STAGES); i < PS_STAGES;
+         i++)
         set(&order, i, (double)((first + i * step) % PS_STAGES));
     size_t named = pick(3);
     ps_array ids = filled(any_array(PS_I64, SHAPE(named)), 0, (double)n);
     ps_array biases = filled(any_array(PS_F64, SHAPE(named)), -3, 3);
     ps_array breakers = filled(any_array(PS_I32, SHAPE(pick(2))), 0, (double)n);
     ps_array banned = filled(any_array(PS_I32, SHAPE(pick(9))), -1, 3);
-    return ps_sampler_configure(
-        sampler, &(ps_sampler_settings){settings, order, ids, biases, breakers, ids, banned});
+    return ps_sampler_configure(sampler, &(ps_sampler_settings){settings, order, ids, biases,
+                                                                breakers, ids, banned, breakers});
 }
 
 /* A stream that remembers its last number. */

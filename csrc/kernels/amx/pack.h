@@ -1,4 +1,5 @@
-/* Splits floats into bfloat16 parts, and lays those out as slabs. */
+/* Splits numbers into bfloat16 parts, and lays those out as slabs. Each is read and checked once.
+ */
 #pragma once
 
 #include "kernels/vector.h"
@@ -9,72 +10,110 @@
      : (parts) == 2 ? function(2, __VA_ARGS__)                                                     \
                     : function(3, __VA_ARGS__))
 
-/* Stores a vector of words in each part's slab, from word `word` of a register's row on. */
-TEMPLATE void store_parts(int parts, bool rounds, vec low, vec high, slab *to, size_t half,
-                          size_t row, size_t word) {
+/* Stores a vector of words in each part's slab, at the same place as `to` is in the first. They
+ * pair neighbours within each vector if `in_order`, and otherwise the lanes of the two. */
+TEMPLATE void store_parts(int parts, bool rounds, bool in_order, vec a, vec b, uint32_t *to) {
     EACH(part, parts) {
-        vec of_low = rounds ? vround_to_bf16(low) : low,
-            of_high = rounds ? vround_to_bf16(high) : high;
-        vstore(&to[part].half[half][row][word], vpair_bf16(of_low, of_high));
-        low = vsub(low, rounds ? of_low : vtruncate_to_bf16(low));
-        high = vsub(high, rounds ? of_high : vtruncate_to_bf16(high));
+        vec of_a = rounds ? vround_to_bf16(a) : a, of_b = rounds ? vround_to_bf16(b) : b;
+        vstore(to + (size_t)part * SLAB_WORDS,
+               in_order ? vpack_bf16(of_a, of_b) : vpair_bf16(of_a, of_b));
+        a = vsub(a, rounds ? of_a : vtruncate_to_bf16(a));
+        b = vsub(b, rounds ? of_b : vtruncate_to_bf16(b));
     }
 }
 
-static bool is_all_zeros(const float *row, size_t dim) {
-    bool zeros = true;
-    for (size_t i = 0; i < dim; i += LANES)
-        zeros &= !vany(vless(vzero(), vabs(vload(row + i))));
-    return zeros;
+/* A row is read as words, each a float or two bfloat16. */
+typedef struct {
+    size_t words;
+    vec largest; /* of the words' halves so far */
+} row_reader;
+
+/* 0 times infinity is NaN, so past a row's end both sides of a product get zeros. */
+TEMPLATE vec read_words(row_reader *r, bool is_inside, const char *row, size_t word) {
+    vec words = is_inside ? vload(row + word * sizeof(float))
+                : word < r->words
+                    ? vload_up_to(row + word * sizeof(float), r->words - word, vzero())
+                    : vzero();
+    r->largest = vlargest_bf16(r->largest, words);
+    return words;
 }
 
-/* An outlier's squares overflow or underflow. */
-static uint32_t find_outliers(slab_role role, const float *rows, size_t count, size_t dim,
-                              size_t pitch) {
-    float squares[SLAB] = {0};
-    for (size_t row = 0; row < count; row += 4) {
-        vec sums[4] = FOUR_OF(vzero());
-        for (size_t i = 0; i < dim; i += LANES) {
-            EACH(j, 4) { /* Past the last row, it repeats that. */
-                vec x = vload(rows + min_size(row + j, count - 1) * pitch + i);
-                sums[j] = vfma(x, x, sums[j]);
+/* Dims [first, first + SLAB) of queries or keys. The rows past `count` keep what they held, since
+ * no result depends on them. */
+TEMPLATE void pack_rows(int parts, bool is_bf16, bool is_inside, row_reader *r, matrix m,
+                        size_t count, size_t first, slab *to) {
+    uint32_t *line = (uint32_t *)to;
+    UNROLL_BY(2)
+    for (size_t row = 0; row < count; row++, line += REGISTER_ROWS) {
+        const char *from = matrix_row(&m, row);
+        for (size_t word = 0; word < REGISTER_ROWS; word += LANES) {
+            if (is_bf16) {
+                vstore(line + word, read_words(r, is_inside, from, first / 2 + word));
+                continue;
+            }
+            vec a = read_words(r, is_inside, from, first + 2 * word);
+            vec b = read_words(r, is_inside, from, first + 2 * word + LANES);
+            store_parts(parts, true, true, a, b, line + word);
+        }
+    }
+}
+
+/* The same for values. Those past `count` get a weight of 0, and so must be finite: they repeat the
+ * last. */
+TEMPLATE void pack_values(int parts, bool is_bf16, bool is_inside, row_reader *r, matrix m,
+                          size_t count, size_t first, slab *to) {
+    for (size_t key = 0; key < REGISTER_ROWS; key++) {
+        const char *low = matrix_row(&m, min_size(key, count - 1));
+        const char *high = matrix_row(&m, min_size(key + REGISTER_ROWS, count - 1));
+        EACH(j, SLAB / LANES >> is_bf16) {
+            size_t word = (is_bf16 ? first / 2 : first) + (size_t)j * LANES;
+            vec a = read_words(r, is_inside, low, word), b = read_words(r, is_inside, high, word);
+            EACH(half, 1 + is_bf16) {
+                int dim = (is_bf16 ? 2 * j + half : j) * LANES;
+                uint32_t *words = &to->half[dim / REGISTER_ROWS][key][dim % REGISTER_ROWS];
+                if (is_bf16)
+                    vstore(words, vzip_bf16(a, b, half));
+                else
+                    store_parts(parts, true, false, a, b, words);
             }
         }
-        vsum_four(squares + row, sums);
     }
-    uint32_t outliers = 0;
-    for (size_t row = 0; row < count; row++)
-        if (!(squares[row] < INFINITY) ||
-            (squares[row] == 0 && role == AS_VALUES && !is_all_zeros(rows + row * pitch, dim)))
-            outliers |= 1u << row;
-    return outliers;
 }
 
-/* 0 times infinity is NaN, so all that fills up a slab is zero on both sides of a product. */
-TEMPLATE vec load_or_zero(const float *rows, size_t pitch, uint32_t wanted, size_t row, size_t i,
-                          size_t dim) {
-    return wanted >> row & 1 && i < dim ? vload(rows + row * pitch + i) : vzero();
+/* Most values show in their first vector that they are not tiny. */
+TEMPLATE bool may_be_tiny(const row_reader *r, matrix m, size_t count) {
+    for (size_t row = 0; r->words && row < count; row++) {
+        vec first = vload_up_to(matrix_row(&m, row), r->words, vzero());
+        if (!vany(vat_least(vabs(first), vsplat(TINY_FOR_AMX))))
+            return true;
+    }
+    return false;
 }
 
-TEMPLATE void pack_rows(int parts, const float *rows, size_t pitch, uint32_t wanted, size_t dim,
-                        slab *to) {
-    for (size_t first = 0; first < dim; first += SLAB, to += parts)
-        for (size_t row = 0; row < SLAB; row++)
-            for (size_t word = 0; word < REGISTER_ROWS; word += LANES)
-                store_parts(
-                    parts, true, load_or_zero(rows, pitch, wanted, row, first + word, dim),
-                    load_or_zero(rows, pitch, wanted, row, first + REGISTER_ROWS + word, dim), to,
-                    row / REGISTER_ROWS, row % REGISTER_ROWS, word);
+/* The lower half of a float is not a number of its own. */
+TEMPLATE bool any_is_huge(const row_reader *r, bool is_bf16) {
+    uint32_t words[LANES], limit = bits_of_float(HUGE_FOR_AMX), any = 0;
+    vstore(words, r->largest);
+    for (int i = 0; i < LANES; i++)
+        any |= (words[i] >= limit) | (is_bf16 && words[i] << 16 >= limit);
+    return any;
 }
 
-TEMPLATE void pack_values(int parts, const float *rows, size_t pitch, uint32_t wanted, size_t dim,
-                          slab *to) {
-    for (size_t i = 0; i < round_up(dim, REGISTER_ROWS); i += LANES)
-        for (size_t key = 0; key < REGISTER_ROWS; key++)
-            store_parts(parts, true, load_or_zero(rows, pitch, wanted, key, i, dim),
-                        load_or_zero(rows, pitch, wanted, key + REGISTER_ROWS, i, dim),
-                        to + i / SLAB * (size_t)parts, i / REGISTER_ROWS % 2, key,
-                        i % REGISTER_ROWS);
+TEMPLATE bool pack_as(int parts, bool is_bf16, slab_role role, matrix m, size_t count, size_t dim,
+                      slab *to) {
+    row_reader r = {is_bf16 ? dim / 2 : dim, vzero()};
+    for (size_t first = 0; first < dim; first += SLAB, to += parts) {
+        bool is_inside = first + SLAB <= dim;
+        if (role == AS_VALUES && is_inside)
+            pack_values(parts, is_bf16, true, &r, m, count, first, to);
+        else if (role == AS_VALUES)
+            pack_values(parts, is_bf16, false, &r, m, count, first, to);
+        else if (is_inside)
+            pack_rows(parts, is_bf16, true, &r, m, count, first, to);
+        else
+            pack_rows(parts, is_bf16, false, &r, m, count, first, to);
+    }
+    return !any_is_huge(&r, is_bf16) && !(role == AS_VALUES && may_be_tiny(&r, m, count));
 }
 
 static void transpose_register(uint32_t words[REGISTER_ROWS][REGISTER_ROWS]) {
@@ -90,16 +129,15 @@ static void transpose_register(uint32_t words[REGISTER_ROWS][REGISTER_ROWS]) {
             vstore(&words[i][j * LANES], squares[j][i / LANES][i % LANES]);
 }
 
-static uint32_t pack(slab_role role, int parts, const float *rows, size_t count, size_t dim,
-                     size_t pitch, slab *to) {
-    assert(count <= SLAB && parts <= MOST_PARTS && pitch >= round_up(dim, LANES));
-    uint32_t outliers = find_outliers(role, rows, count, dim, pitch);
-    uint32_t wanted = (uint32_t)(((uint64_t)1 << count) - 1) & ~outliers;
-    if (role == AS_VALUES)
-        WITH_PARTS(parts, pack_values, rows, pitch, wanted, dim, to);
-    else
-        WITH_PARTS(parts, pack_rows, rows, pitch, wanted, dim, to);
-    for (size_t i = 0; role == AS_KEYS && i < 2 * slabs_along(dim, parts); i++)
-        transpose_register(to[i / 2].half[i % 2]);
-    return outliers;
+static bool pack(slab_role role, int parts, const matrix *rows, size_t count, size_t dim,
+                 slab *to) {
+    assert(0 < count && count <= SLAB && rows->column_stride == dtype_size(rows->dtype));
+    assert(rows->dtype == PS_F32 || (rows->dtype == PS_BF16 && dim % 2 == 0 && parts == 1));
+    bool is_ordinary = rows->dtype == PS_BF16
+                           ? pack_as(1, true, role, *rows, count, dim, to)
+                           : WITH_PARTS(parts, pack_as, false, role, *rows, count, dim, to);
+    for (size_t i = 0; role == AS_KEYS && i < slabs_along(dim, parts); i++)
+        for (size_t half = 0; half * REGISTER_ROWS < count; half++)
+            transpose_register(to[i].half[half]);
+    return is_ordinary;
 }

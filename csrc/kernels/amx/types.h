@@ -11,15 +11,19 @@ enum {
     REGISTER_ROWS = 16,
     /* A slab is two registers' worth, 32 x 32 of one part: the step of rows, keys and dims. */
     SLAB = 2 * REGISTER_ROWS,
-    AMX_TILE_KEYS = 4 * SLAB,
+    SLAB_WORDS = SLAB * REGISTER_ROWS,
+    STEP_SLABS = 2,
+    STEP_KEYS = STEP_SLABS * SLAB,
+    AMX_TILE_KEYS = 2 * STEP_KEYS,
     MOST_PARTS = 3
 };
 
-/* A word pairs numbers i and i + 16 of the 32 that a product sums over. Each half is a register:
+/* A word pairs two of the 32 numbers that a product sums over. Each half is a register:
  *
- *     queries and weights    [16 rows][word]
- *     keys                   [word][16 keys]
- *     values                 [word][16 dims]
+ *     queries    [16 rows][word]    a word is dims 2i and 2i + 1, as they lie in bfloat16
+ *     keys       [word][16 keys]    likewise
+ *     weights    [16 rows][word]    a word is keys i and i + 16, from one lane of two vectors
+ *     values     [word][16 dims]    likewise
  *
  * The parts of a slab follow each other. Slabs run along the head, and then along the keys. */
 typedef struct {
@@ -50,52 +54,64 @@ typedef struct {
  * not be the maximum, and is raised only for a score far above it. */
 typedef struct {
     float shifts[SLAB];             /* -inf until a row has seen a key */
-    float sums[2][SLAB][MAX_LANES]; /* of weights: a tile reads one and writes the other */
+    float sums[2][SLAB][MAX_LANES]; /* of weights: a step reads one and writes the other */
     uint32_t current;
     bool expects_raise;
+    bool has_sums; /* Until it has, the rest of this and the accumulator hold anything. */
 } amx_softmax;
 
-/* Up to SLAB rows. `scale` is from 1 to 2, since the rest of the softmax's is in the queries. */
-typedef struct {
-    size_t rows, key_dim, value_dim, accumulator_pitch;
-    part_counts parts;
-    float scale;
-    const slab *queries;
-    amx_softmax *softmax;
-    float *accumulator; /* [SLAB][accumulator_pitch] */
-    float *scores;      /* [SLAB][AMX_TILE_KEYS] */
-    float *ruled;       /* likewise; it may be the rule's bias */
-    slab *weights;
-} amx_block;
-
-/* Keys [first, end), which are whole slabs. */
+/* One or two slabs of keys, which start at a fixed place in their tile. */
 typedef struct {
     const slab *keys, *values;
-    size_t first, end;
-    const float *ruled; /* the scores that a rule has made, if one has */
-} amx_tile;
+    size_t origin, first,
+        slabs; /* The tile starts at key `origin`, and `first` counts from there. */
+    uint64_t outlying_keys, outlying_values; /* a bit for each from `first` on */
+    const score_rule *rule;      /* or null, if every row sees all of them as they are */
+    size_t rule_first, rule_end; /* the keys of the tile that it was made for */
+} amx_step;
 
 typedef enum { AS_QUERIES, AS_KEYS, AS_VALUES } slab_role;
 
-/* Rows of floats are filled up with zeros to a whole vector. */
+/* Up to SLAB rows. The products of its queries times `scale`, which is positive, are the scores. */
+typedef struct amx_block {
+    size_t rows, key_dim, value_dim, query_pitch, accumulator_pitch;
+    part_counts parts;
+    float scale;
+    const slab *queries;
+    uint32_t outlying_queries;
+    amx_softmax *softmax;
+    float *accumulator; /* [SLAB][accumulator_pitch] */
+
+    /* Buffers. Steps take turns in the two halves of the first two. */
+    float *products; /* [SLAB][AMX_TILE_KEYS] */
+    slab *weights;   /* [2][STEP_SLABS][part] */
+    float *scores;   /* [SLAB][STEP_KEYS], for a step whose scores are not just scaled products */
+    float *square;   /* [SLAB][SLAB] */
+
+    /* The driver supplies what is not packed, when a step needs it: the bias that its rule points
+     * to, and floats for its outliers. Those are one key or value, or all the scaled queries. */
+    const void *panel;
+    size_t first_row;
+    void (*load_bias)(const struct amx_block *block, const amx_step *step);
+    const float *(*read_floats)(const struct amx_block *block, slab_role role, size_t key);
+} amx_block;
+
+/* A row is an outlier if it has a number that is NaN or reaches the first of these, or if it is a
+ * value whose largest number is below the second but not 0. Its parts or their products might
+ * overflow or underflow. So it is packed as zeros, and the kernel works on its floats. */
+#define HUGE_FOR_AMX 0x1p56f
+#define TINY_FOR_AMX 0x1p-60f
+
 typedef struct {
     bool (*is_allowed)(void);
     /* A thread calls these around all that follows, and starts no thread meanwhile. */
     void (*enter)(amx_configuration *hosts), (*leave)(const amx_configuration *hosts);
-    /* Packs up to SLAB rows, and returns a bit for each outlier, which it packs as zeros. That is a
-     * row with a number that is not finite or is past 2^64, or a value that is all below 2^-63.
-     * Their parts, or the products of those, might overflow or underflow. */
-    uint32_t (*pack)(slab_role role, int parts, const float *rows, size_t count, size_t dim,
-                     size_t pitch, slab *to);
-    /* The steps of a tile, in order. The second and fourth are for outliers, in float32. */
-    void (*score)(const amx_block *block, const amx_tile *tile);
-    void (*score_outlier)(const amx_block *block, uint32_t rows, const float *queries, size_t pitch,
-                          size_t slot, const float *key);
-    void (*apply_rule)(const amx_block *block, amx_tile *tile, const score_rule *rule);
-    void (*add_outlier)(const amx_block *block, const amx_tile *tile, size_t slot,
-                        const float *value);
-    void (*add_values)(const amx_block *block, const amx_tile *tile);
-    /* Writes the rows' maxima and sums as the other paths have them. */
+    /* Packs up to SLAB rows of adjacent float32, or of an even number of bfloat16. False if one of
+     * them may be an outlier. */
+    bool (*pack)(slab_role role, int parts, const matrix *rows, size_t count, size_t dim, slab *to);
+    /* Takes a block through steps of rising keys. */
+    void (*attend)(const amx_block *block, const amx_step *steps, size_t count);
+    /* Completes the state as the other paths have it, and starts the softmax anew. */
     void (*total)(const amx_block *block, float *max, float *sum);
     double (*peak_flops)(int64_t steps);
 } amx_kernels;

@@ -1,4 +1,4 @@
-/* Turns a block's scores into weights. With one part, this takes longer than the products. */
+/* Turns a step's products into weights. With one part, this takes longer than the products. */
 #pragma once
 
 #include "kernels/amx/pack.h"
@@ -26,6 +26,21 @@ TEMPLATE vec vexp2(int parts, vec x) {
     return vscale_by_floor(power, x);
 }
 
+/* A step's products, and its scores too if they are more than the scaled products. */
+typedef struct {
+    float *products;     /* [SLAB][AMX_TILE_KEYS] */
+    const float *scores; /* [SLAB][STEP_KEYS], or null */
+    size_t keys;
+} step_scores;
+
+/* Scores as the other paths round them. */
+TEMPLATE vec scores_at(step_scores s, vec scale, size_t row, size_t key) {
+    return s.scores ? vload(s.scores + row * STEP_KEYS + key)
+                    : vmul(vload(s.products + row * AMX_TILE_KEYS + key), scale);
+}
+
+/* Shifts */
+
 static void set_shift(const amx_block *b, size_t row, float shift) {
     amx_softmax *s = b->softmax;
     if (s->shifts[row] > -INFINITY) {
@@ -39,42 +54,50 @@ static void set_shift(const amx_block *b, size_t row, float shift) {
     s->shifts[row] = shift;
 }
 
-/* Scores as the other paths round them. */
-TEMPLATE vec scores_at(const amx_block *b, const amx_tile *tile, size_t i) {
-    return tile->ruled ? vload(tile->ruled + i) : vmul(vload(b->scores + i), vsplat(b->scale));
+/* Scaling keeps the order of products, so only their maxima need it. */
+TEMPLATE void find_maxima(size_t keys, const float *from, size_t pitch, size_t rows,
+                          float maxima[SLAB]) {
+    for (size_t row = 0; row < rows; row += 4, from += 4 * pitch) {
+        vec max[4] = FOUR_OF(vminus_inf());
+        EACH(i, keys / LANES)
+            EACH(j, 4) /* A NaN drops out, and spoils its row's sum instead. */
+                max[j] = vmax(vload(from + (size_t)j * pitch + (size_t)i * LANES), max[j]);
+        vmax_four(maxima + row, max);
+    }
 }
 
 /* Finds the rows' maxima, and raises the shifts that need it. */
-static NOINLINE void raise_shifts(const amx_block *b, const amx_tile *tile) {
+static NOINLINE void raise_shifts(const amx_block *b, step_scores step) {
     amx_softmax *s = b->softmax;
-    float maxima[SLAB], headroom = HEADROOM;
-    for (size_t row = 0; row < b->rows; row += 4) {
-        vec max[4] = FOUR_OF(vminus_inf());
-        for (size_t key = tile->first; key < tile->end; key += LANES)
-            EACH(j, 4)
-                max[j] = vmax(max[j], scores_at(b, tile, (row + j) * AMX_TILE_KEYS + key));
-        vmax_four(maxima + row, max);
-    }
+    float maxima[SLAB] = {0};
+    const float *from = step.scores ? step.scores : step.products;
+    size_t pitch = step.scores ? STEP_KEYS : AMX_TILE_KEYS;
+    if (step.keys == STEP_KEYS)
+        find_maxima(STEP_KEYS, from, pitch, b->rows, maxima);
+    else
+        find_maxima(SLAB, from, pitch, b->rows, maxima);
     s->expects_raise = false;
-    for (size_t row = 0; row < b->rows; row++) {
-        float rise = maxima[row] - s->shifts[row];
-        s->expects_raise |= rise > headroom / 2 && rise < INFINITY;
-        if (rise > headroom)
-            set_shift(b, row, maxima[row]);
-        s->expects_raise |= !(fabsf(s->shifts[row]) <= LARGEST_FUSED_SHIFT);
+    for (size_t first = 0; first < b->rows; first += LANES) {
+        vmask is_row = vless(vlane_numbers(), vsplat((float)(int)(b->rows - first)));
+        vec max = vmul(vload(maxima + first), vsplat(step.scores ? 1 : b->scale));
+        /* A row's first shift has nothing to scale down. */
+        vec shift = vload(s->shifts + first);
+        shift = vselect(vequal(shift, vminus_inf()), max, shift);
+        vstore(s->shifts + first, shift);
+        if (vany(vless(vsplat(HEADROOM / 2), vkeep_where(is_row, vsub(max, shift))))) {
+            s->expects_raise = true;
+            vstore(maxima + first, max);
+            for (size_t row = first; row < min_size(first + LANES, b->rows); row++)
+                if (maxima[row] - s->shifts[row] > HEADROOM)
+                    set_shift(b, row, maxima[row]);
+        }
+        vec size = vkeep_where(is_row, vabs(vload(s->shifts + first)));
+        s->expects_raise |= vany(vless(vsplat(LARGEST_FUSED_SHIFT), size));
     }
 }
 
-/* The power of two that a score weighs. Folding the shift into an FMA saves a step, but its
- * rounding would show with three parts. */
-TEMPLATE vec exponent_of(int parts, const float *score, vec scale, vec offset) {
-    return parts == MOST_PARTS ? vmul(vfma(vload(score), scale, offset), vsplat(LOG2_E))
-                               : vfma(vload(score), scale, offset);
-}
-
-/* A huge shift is taken from the scores themselves. */
-TEMPLATE void find_offsets(int parts, const amx_block *b, const amx_tile *tile,
-                           float offsets[SLAB]) {
+/* What exponent_of adds for each row. A huge shift is taken from the scores themselves. */
+TEMPLATE void find_offsets(int parts, const amx_block *b, step_scores step, float offsets[SLAB]) {
     const float *shifts = b->softmax->shifts;
     vec factor = vsplat(parts == MOST_PARTS ? -1 : -LOG2_E);
     EACH(j, SLAB / LANES)
@@ -82,63 +105,64 @@ TEMPLATE void find_offsets(int parts, const amx_block *b, const amx_tile *tile,
     for (size_t row = 0; b->softmax->expects_raise && row < b->rows; row++) {
         if (fabsf(shifts[row]) <= LARGEST_FUSED_SHIFT || shifts[row] == -INFINITY)
             continue;
-        float *scores = b->scores + row * AMX_TILE_KEYS;
-        for (size_t key = tile->first; key < tile->end; key += LANES)
-            vstore(scores + key,
-                   vmul(vsub(scores_at(b, tile, row * AMX_TILE_KEYS + key), vsplat(shifts[row])),
-                        vsplat(1 / b->scale)));
+        for (size_t key = 0; key < step.keys; key += LANES) {
+            vec score = vsub(scores_at(step, vsplat(b->scale), row, key), vsplat(shifts[row]));
+            vstore(step.products + row * AMX_TILE_KEYS + key, vmul(score, vsplat(1 / b->scale)));
+        }
         offsets[row] = 0;
     }
 }
 
-/* Returns whether the weights stayed within the headroom. */
-TEMPLATE bool weigh_slabs(int parts, size_t slabs, amx_block b, const float *scores,
-                          const float *offsets) {
-    const float *sums_before = b.softmax->sums[b.softmax->current][0];
-    float *sums_after = b.softmax->sums[!b.softmax->current][0];
-    vec scale = vsplat(parts == MOST_PARTS ? b.scale : b.scale * LOG2_E), largest_sum = vzero();
-    for (size_t row = 0; row < b.rows; row++, scores += AMX_TILE_KEYS) {
-        vec offset = vsplat(offsets[row]), sum = vsplat(-0.0f); /* Adding to -0 is no step. */
-        UNROLL_BY(4)
-        for (size_t i = 0; i < slabs; i++) {
-            for (size_t word = 0; word < REGISTER_ROWS; word += LANES) {
-                const float *pair = scores + i * SLAB + word;
-                vec low = vexp2(parts, exponent_of(parts, pair, scale, offset));
-                vec high = vexp2(parts, exponent_of(parts, pair + REGISTER_ROWS, scale, offset));
-                /* With the sum of the weights as they are used, one key alone gives its value. */
-                if (parts == 1) {
-                    low = vtruncate_to_bf16(low);
-                    high = vtruncate_to_bf16(high);
-                }
-                sum = vadd(sum, vadd(low, high));
-                store_parts(parts, false, low, high, b.weights + i * (size_t)parts,
-                            row / REGISTER_ROWS, row % REGISTER_ROWS, word);
-            }
+/* Weights */
+
+/* The power of two that a score weighs. Folding the shift into an FMA saves a step, but its
+ * rounding would show with three parts. */
+TEMPLATE vec exponent_of(int parts, const float *product, vec scale, vec offset) {
+    return parts == MOST_PARTS ? vmul(vfma(vload(product), scale, offset), vsplat(LOG2_E))
+                               : vfma(vload(product), scale, offset);
+}
+
+/* The weighing of a step, which goes on row by row between AMX's instructions. */
+typedef struct {
+    const float *products, *offset, *end, *sums_before;
+    float *sums_after;
+    uint32_t *weights; /* Both halves of a slab are adjacent, so all its rows are. */
+    vec scale, largest_sum, sum;
+} weighing;
+
+/* Weighs one slab's keys for the row at hand. */
+TEMPLATE void weigh_slab(int parts, weighing *w, int index) {
+    vec offset = vsplat(*w->offset);
+    if (index == 0)
+        w->sum = vsplat(-0.0f); /* Adding to -0 is no step. */
+    for (size_t word = 0; word < REGISTER_ROWS; word += LANES) {
+        const float *pair = w->products + index * SLAB + word;
+        vec low = vexp2(parts, exponent_of(parts, pair, w->scale, offset));
+        vec high = vexp2(parts, exponent_of(parts, pair + REGISTER_ROWS, w->scale, offset));
+        /* With the sum of the weights as they are used, one key alone gives its value. */
+        if (parts == 1) {
+            low = vtruncate_to_bf16(low);
+            high = vtruncate_to_bf16(high);
         }
-        largest_sum = vmax(sum, largest_sum);
-        vstore(sums_after + row * MAX_LANES, vadd(vload(sums_before + row * MAX_LANES), sum));
+        w->sum = vadd(w->sum, vadd(low, high));
+        store_parts(parts, false, false, low, high, w->weights + index * parts * SLAB_WORDS + word);
     }
-    return vsum_across(largest_sum) < SUM_WITHIN_HEADROOM;
 }
 
-TEMPLATE bool weigh_as(int parts, const amx_block *b, const amx_tile *tile) {
-    float offsets[SLAB];
-    find_offsets(parts, b, tile, offsets);
-    size_t slabs = (tile->end - tile->first) / SLAB;
-    return slabs == AMX_TILE_KEYS / SLAB
-               ? weigh_slabs(parts, AMX_TILE_KEYS / SLAB, *b, b->scores, offsets)
-               : weigh_slabs(parts, slabs, *b, b->scores + tile->first, offsets);
+TEMPLATE void next_row(weighing *w) {
+    w->largest_sum = vmax(w->sum, w->largest_sum);
+    vstore(w->sums_after, vadd(vload(w->sums_before), w->sum));
+    w->products += AMX_TILE_KEYS;
+    w->offset++;
+    w->weights += REGISTER_ROWS;
+    w->sums_before += MAX_LANES;
+    w->sums_after += MAX_LANES;
 }
 
-static NOINLINE bool weigh(const amx_block *b, const amx_tile *tile) {
-    return WITH_PARTS(b->parts.weights, weigh_as, b, tile);
-}
-
-/* Most tiles need no new shift, so unless the last one hinted at it, we try without looking. */
-static void find_weights(const amx_block *b, const amx_tile *tile) {
-    if (b->softmax->expects_raise || !weigh(b, tile)) {
-        raise_shifts(b, tile);
-        weigh(b, tile);
+TEMPLATE void weigh_the_rest(int parts, int slabs, weighing *w) {
+    while (w->offset < w->end) {
+        EACH(index, slabs)
+            weigh_slab(parts, w, index);
+        next_row(w);
     }
-    b->softmax->current ^= 1;
 }

@@ -194,9 +194,3 @@ static void prefill_tile(const query_block *block, const key_tile *tile, const s
              (size_t)tile->values.row_stride / sizeof(float), weights, keys, carry,
              block->accumulator, &ahead);
 }
-
-static void scale_lanes(float *accumulator, size_t dim, const float *factors) {
-    for (size_t i = 0; i < dim; i++, accumulator += PREFILL_BLOCK)
-        for (size_t lane = 0; lane < PREFILL_BLOCK; lane += LANES)
-            vstore(accumulator + lane, vmul(vload(accumulator + lane), vload(factors + lane)));
-}

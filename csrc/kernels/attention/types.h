@@ -12,6 +12,7 @@ enum { TRANSPOSED_VECTORS = 3 };
 typedef struct {
     float softcap, inverse_softcap; /* 0 if off */
     bool alibi;
+    bool hides;  /* whether some row may not see some key */
     float *bias; /* null, or laid out like the scores */
     /* Keys in this range need none of the rule. */
     size_t common_first, common_end;
@@ -19,6 +20,11 @@ typedef struct {
     float first[MAX_BLOCK_ROWS], end[MAX_BLOCK_ROWS];
     float left[MAX_BLOCK_ROWS], right[MAX_BLOCK_ROWS], slope[MAX_BLOCK_ROWS];
 } score_rule;
+
+/* Whether a rule does more than hide the keys outside each row's range. */
+static inline bool changes_scores(const score_rule *rule) {
+    return rule->softcap != 0 || rule->alibi || rule->bias;
+}
 
 /* A block of query rows and its running softmax: for each row the largest score so far, the sum
  * of exp(score - max), and the sum of values weighted by the same.
@@ -72,9 +78,15 @@ typedef struct {
     void (*decode_scores)(const head_tile *heads, size_t count);
     /* The largest magnitude, or inf if there is a NaN. Reads whole vectors. */
     float (*largest)(const float *rows, size_t count, size_t length, size_t pitch);
-    void (*scale_rows)(float *rows, size_t count, size_t length, size_t pitch,
-                       const float *factors);
-    /* The same for the accumulator of a prefill block. */
+    /* to = to * keep + from * add, with factors for each row. The second is for a prefill block. */
+    void (*merge_rows)(float *to, const float *keep, const float *from, const float *add,
+                       size_t dim, size_t rows, size_t pitch);
+    void (*merge_lanes)(float *to, const float *keep, const float *from, const float *add,
+                        size_t dim);
+    /* Writes each row times its factor. It may overwrite them. */
+    void (*write_scaled)(const matrix *to, size_t rows, size_t dim, float *from, size_t pitch,
+                         const float *factors);
+    /* Only multiplies, for a prefill block. */
     void (*scale_lanes)(float *accumulator, size_t dim, const float *factors);
     double (*peak_flops)(int64_t steps);
 } attention_kernels;

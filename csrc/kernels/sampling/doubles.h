@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/move.h"
+#include "kernels/softmax/lanes.h"
 
 /* Squares of floats can overflow. */
 moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) {
@@ -29,13 +30,76 @@ moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) 
     return total;
 }
 
+/* `difference` is x - origin, in some unit. */
+TEMPLATE float narrowed(double x, double origin, double difference) {
+    double d = difference < -FLT_MAX ? -FLT_MAX : difference > FLT_MAX ? FLT_MAX : difference;
+    d = ((x < origin) & (d > -0x1p-149)) ? -0x1p-149 : d;
+    return (float)(fabs(x) < INFINITY ? d : x);
+}
+
 void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to) {
     /* Shrinking comes first and stretching last, so that neither overflows. */
     double shrink = unit < 1 ? unit : 1, stretch = unit < 1 ? 1 : unit;
+    for (size_t i = 0; i < n; i++)
+        to[i] = narrowed(x[i], origin, (x[i] * shrink - origin * shrink) * stretch);
+}
+
+void ISA(narrow_lanes)(const double *x, size_t rows, size_t n, float *to) {
+    double maxima[SHORT_BATCH], places[SHORT_BATCH];
+    short_argmax(x, LANE_PITCH, rows, n, maxima, places);
+    for (size_t row = 0; row < rows; row++)
+        maxima[row] = fabs(maxima[row]) < INFINITY ? maxima[row] : 0;
+    for (size_t i = 0; i < n; i++, x += LANE_PITCH, to += LANE_PITCH) {
+        for (size_t row = 0; row < rows; row++)
+            to[row] = narrowed(x[row], maxima[row], x[row] - maxima[row]);
+        memset(to + rows, 0, (round_up(rows, MAX_LANES) - rows) * sizeof *to);
+    }
+}
+
+/* Top-k and top-p, for a vector of rows. A token's rank, and the weight ahead of it, come from
+ * comparing it with every other. Of two that tie, the earlier is ahead. Doubles sum floats all but
+ * exactly. A NaN is behind no token, so it stays and spoils its row. */
+TEMPLATE void cut_by_rank(const vec *logits, size_t n, vec count, vec mass, vec *weights) {
+    vec ahead[SHORT_ROW], ranks[SHORT_ROW], total = vzero();
+    for (size_t i = 0; i < n; i++)
+        ahead[i] = ranks[i] = vzero();
     for (size_t i = 0; i < n; i++) {
-        double d = (x[i] * shrink - origin * shrink) * stretch;
-        d = d < -FLT_MAX ? -FLT_MAX : d > FLT_MAX ? FLT_MAX : d;
-        d = ((x[i] < origin) & (d > -0x1p-149)) ? -0x1p-149 : d;
-        to[i] = (float)(fabs(x[i]) < INFINITY ? d : x[i]);
+        vec own_rank = ranks[i], own_ahead = ahead[i];
+        for (size_t later = i + 1; later < n; later++) {
+            vmask wins = vat_least(logits[i], logits[later]),
+                  loses = vless(logits[i], logits[later]);
+            ranks[later] = vadd(ranks[later], vkeep_where(wins, vsplat(1)));
+            ahead[later] = vadd(ahead[later], vkeep_where(wins, weights[i]));
+            own_rank = vadd(own_rank, vkeep_where(loses, vsplat(1)));
+            own_ahead = vadd(own_ahead, vkeep_where(loses, weights[later]));
+        }
+        ahead[i] = own_ahead;
+        weights[i] = vzero_where(vat_least(own_rank, count), weights[i]);
+        total = vadd(total, weights[i]);
+    }
+    vec target =
+        vselect(vless(mass, vsplat(1)), vmax(vmul(mass, total), vsplat(DBL_MIN)), vsplat(INFINITY));
+    for (size_t i = 0; i < n; i++)
+        weights[i] = vzero_where(vat_least(ahead[i], target), weights[i]);
+}
+
+void ISA(cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
+                    const lane_cuts *cuts, float *weights) {
+    assert(n <= SHORT_ROW);
+    for (size_t row = 0; row < rows; row += LANES) {
+        vec logits[SHORT_ROW], kept[SHORT_ROW], max = vminus_inf();
+        for (size_t i = 0, at = row; i < n; i++, at += LANE_PITCH) {
+            vec logit = vload_as(PS_F32, (const char *)(x + at));
+            max = vmax(logit, max);
+            logits[i] = exact ? vload(exact + at) : logit;
+            kept[i] = vload_as(PS_F32, (const char *)(weights + at));
+        }
+        if (cuts->by_rank)
+            cut_by_rank(logits, n, vload(cuts->count + row), vload(cuts->mass + row), kept);
+        vec least = vadd(max, vload(cuts->drop + row));
+        for (size_t i = 0, at = row; i < n; i++, at += LANE_PITCH) {
+            vmask is_cut = vless(vload_as(PS_F32, (const char *)(x + at)), least);
+            vstore_as(PS_F32, (char *)(weights + at), vzero_where(is_cut, kept[i]));
+        }
     }
 }

@@ -52,17 +52,27 @@ static void ban(float *x, size_t n, const uint32_t *bits) {
         vstore(x + i, vselect(vclear_bits(bits[i / 32] >> i % 32), vminus_inf(), vload(x + i)));
 }
 
-static void short_weights(float *x, size_t pitch, size_t rows, size_t n, const temperature *t) {
-    assert(pitch >= round_up(rows, LANES) && t->value >= LEAST_FLOAT_TEMPERATURE);
-    for (float *end = x + rows; x < end; x += LANES) {
+static void short_weights(const float *x, size_t rows, size_t n, const double *temperatures,
+                          float *weights) {
+    for (size_t row = 0; row < rows; row += LANES) {
         vec max = vminus_inf();
-        for (size_t i = 0; i < n; i++)
-            max = vmax(max, vload(x + i * pitch));
-        shifter s = make_shifter(max, t);
-        bool simple = t->value == 1 && !vany(vequal(max, vsplat(INFINITY)));
-        for (size_t i = 0; i < n; i++)
-            vstore(x + i * pitch, vexp(shifted(&s, vload(x + i * pitch), simple)));
+        for (size_t i = row; i < n * LANE_PITCH; i += LANE_PITCH)
+            max = vmax(max, vload(x + i));
+        shifter s = make_lane_shifter(max, temperatures + row);
+        for (size_t i = row; i < n * LANE_PITCH; i += LANE_PITCH)
+            vstore(weights + i, vexp(shifted(&s, vload(x + i), false)));
     }
+}
+
+static void short_row_weights(const float *x, size_t n, const temperature *t, float *weights) {
+    vec maxima = vload_up_to(x, n, vminus_inf());
+    for (size_t i = LANES; i < n; i += LANES)
+        maxima = vmax(maxima, vload_up_to(x + i, n - i, vminus_inf()));
+    float max = vmax_across(maxima);
+    shifter s = make_shifter(vsplat(max), t);
+    for (size_t i = 0; i < n; i += LANES)
+        vstore(weights + i,
+               vexp(shifted(&s, vload_up_to(x + i, n - i, vminus_inf()), is_simple(t, max))));
 }
 
 /* The fields of logit_split, for each lane. The least is negated, so that vmax finds it. */

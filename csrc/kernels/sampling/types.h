@@ -34,6 +34,13 @@ typedef struct {
     float least, next;
 } logit_split;
 
+/* Top-k, top-p and min-p for each of some short rows. */
+typedef struct {
+    double count[SHORT_BATCH], mass[SHORT_BATCH];
+    double drop[SHORT_BATCH]; /* from the best logit to the least that stays; 0 or below */
+    bool by_rank, by_drop;    /* whether the first two cut any row, and whether the last does */
+} lane_cuts;
+
 /* Outputs of these kernels need room for MAX_LANES elements more than they hold. */
 typedef struct {
     /* The maximum of each BUCKET elements. Returns the overall one, or any NaN. */
@@ -51,9 +58,18 @@ typedef struct {
     mass_split (*split_mass)(const float *keys, const float *weights, size_t n, float pivot);
     size_t (*keep_side)(const float *keys, const float *weights, size_t n, float pivot, bool above,
                         float *kept_keys, float *kept_weights);
-    /* For rows stored as columns: exp((x - max) / temperature) in place, as exp_sum finds it. */
-    void (*short_weights)(float *columns, size_t pitch, size_t rows, size_t n,
-                          const temperature *t);
+    /* The next three take rows whose columns lie LANE_PITCH apart. As narrow_logits does, this
+     * subtracts each row's maximum. */
+    void (*narrow_lanes)(const double *x, size_t rows, size_t n, float *to);
+    /* exp((x - max) / the row's temperature), as exp_sum finds it. */
+    void (*short_weights)(const float *x, size_t rows, size_t n, const double *temperatures,
+                          float *weights);
+    /* Zeroes the weights of the tokens that are cut. If `exact` is given, they are ranked by that.
+     */
+    void (*cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
+                      const lane_cuts *cuts, float *weights);
+    /* The weights of one plain short row, in whole vectors, and in place if need be. */
+    void (*short_row_weights)(const float *x, size_t n, const temperature *t, float *weights);
     logit_split (*split_logits)(const float *x, size_t n, float floor);
     /* For each token of `from`, weight * bound less a lower bound on its gumbel_uniform. */
     void (*race_margins)(const token_arrays *from, size_t n, uint64_t key, float bound,

@@ -18,6 +18,7 @@ typedef struct {
     real *kept; /* x, and then exp(d) for a softmax or d for its log */
     size_t pitch;
     bool buffered; /* x is kept where it lies */
+    const double *temperatures;
 } lane_group;
 
 /* `whole` promises that every vector is full. */
@@ -131,9 +132,10 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
     else
         load_group(false, count, &g, max);
     shifter s[ABREAST];
-    bool simple = t->value == 1;
+    bool simple = t->value == 1 && !g.temperatures;
     EACH(j, count) {
-        s[j] = make_shifter(max[j], t);
+        s[j] = g.temperatures ? make_lane_shifter(max[j], g.temperatures + first_row + j * LANES)
+                              : make_shifter(max[j], t);
         simple &= !vany(vequal(max[j], vsplat(INFINITY)));
     }
 
@@ -189,7 +191,8 @@ static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperatur
                     r->length,
                     kept,
                     kept ? ABREAST * LANES : (size_t)r->x.element_stride / sizeof(real),
-                    !kept};
+                    !kept,
+                    r->temperatures};
     assert(kept || r->runs == 1);
     size_t waiting = 0, done = 0;
     for (ptrdiff_t run = 0; run < (ptrdiff_t)r->runs; run++) {

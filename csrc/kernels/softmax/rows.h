@@ -19,6 +19,21 @@ TEMPLATE shifter make_shifter(vec max, const temperature *t) {
     return (shifter){vsub(vzero(), vmul(shift, shrink)), shrink, high, vsplat(t->low)};
 }
 
+/* With a temperature for each lane. A lane at 1 gets exactly x - max, also without an FMA.
+ * Compilers vectorise the loop. */
+TEMPLATE shifter make_lane_shifter(vec max, const double *temperatures) {
+    real shrinks[LANES], highs[LANES], lows[LANES];
+    UNROLL_BY(1)
+    for (int i = 0; i < LANES; i++) {
+        temperature t = make_temperature(temperatures[i]);
+        shrinks[i] = t.shrink;
+        highs[i] = sizeof(real) == 8 ? (real)(t.value * t.shrink) : t.value == 1 ? 1 : t.high;
+        lows[i] = t.value == 1 ? 0x1p-60f : t.low;
+    }
+    vec shift = vzero_where(vequal(max, vminus_inf()), max), shrink = vload(shrinks);
+    return (shifter){vsub(vzero(), vmul(shift, shrink)), shrink, vload(highs), vload(lows)};
+}
+
 /* Whether d is just x - max: the temperature is 1, and the row has no +inf. */
 TEMPLATE bool is_simple(const temperature *t, double max) {
     return t->value == 1 && max < INFINITY;

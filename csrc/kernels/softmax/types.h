@@ -92,6 +92,7 @@ typedef struct {
 typedef struct {
     lane_array x, to;
     size_t runs, rows, length;
+    const double *temperatures; /* null, or one for each row of one run, in whole vectors */
 } lane_rows;
 
 /* Plain rows that are longer than SHORT_ROW, each of its own length. `kept` is scratch: a line for

@@ -1,0 +1,101 @@
+#include "attention/packing.h"
+
+#include "attention/panel.h"
+#include "runtime/os.h"
+
+enum { NOT_BEGUN, BEGUN, DONE };
+
+/* True for the one worker that must do a step. The others return once it has. */
+static bool claim(atomic_int *step) {
+    if (*step == NOT_BEGUN && atomic_compare_exchange_strong(step, &(int){NOT_BEGUN}, BEGUN))
+        return true;
+    while (*step != DONE)
+        os_yield();
+    return false;
+}
+
+range pages_of(const sequence_plan *plan, range keys) {
+    size_t chain = plan->path->packer->chain_pages;
+    size_t first = keys.first / PAGE_TOKENS / chain * chain;
+    return (range){first, keys.first < keys.end ? ceil_div(keys.end, PAGE_TOKENS) : first};
+}
+
+/* A worker holds the kept keys' pages, and right after them the window's. */
+static size_t own_place(const sequence_plan *plan, size_t page) {
+    size_t kept = ceil_div(plan->kept_keys, PAGE_TOKENS);
+    return page < kept ? page : page + kept - max_size(pages_of(plan, plan->reach).first, kept);
+}
+
+size_t pages_of_head(const sequence_plan *plan) {
+    size_t kept = ceil_div(plan->kept_keys, PAGE_TOKENS);
+    return own_place(plan, max_size(pages_of(plan, plan->reach).end, kept));
+}
+
+page_store lay_out_store(const sequence_plan *plan, size_t pages, arena *a) {
+    page_store store = {0};
+    store.surveyed = arena_take(a, pages, sizeof(atomic_int));
+    store.packed = arena_take(a, pages, sizeof(atomic_int));
+    store.pages = arena_take(a, pages, plan->page_bytes);
+    return store;
+}
+
+void empty_store(page_store *store, size_t first_page, size_t pages) {
+    store->held = (range){first_page, first_page + pages};
+    for (size_t i = 0; i < pages; i++) {
+        atomic_init(&store->surveyed[i], NOT_BEGUN);
+        atomic_init(&store->packed[i], NOT_BEGUN);
+    }
+}
+
+static bool holds(const page_store *store, size_t page) {
+    return store->held.first <= page && page < store->held.end;
+}
+
+/* Finds a page's store and its slot there, and has the worker's own store make room if it must. */
+static const page_store *find_slot(const panel *p, size_t page, size_t *slot) {
+    if (holds(&p->shared_pages, page)) {
+        *slot = page - p->shared_pages.held.first;
+        return &p->shared_pages;
+    }
+    worker_pages *own = p->worker_pages;
+    size_t place = own_place(p->plan, page), room = p->plan->own_pages;
+    if (own->plan != p->plan || own->kv_head != p->kv_head || !holds(&own->store, place)) {
+        own->plan = p->plan;
+        own->kv_head = p->kv_head;
+        own->store = lay_out_store(p->plan, room, &(arena){own->memory, 0});
+        empty_store(&own->store, place / room * room, room);
+    }
+    *slot = place - own->store.held.first;
+    return &own->store;
+}
+
+void survey_page(const panel *p, size_t page) {
+    const sequence_plan *plan = p->plan;
+    const page_packer *packer = plan->path->packer;
+    size_t start = page / packer->chain_pages * packer->chain_pages, slot;
+    range chain = {max_size(start, plan->reach.first / PAGE_TOKENS),
+                   min_size(start + packer->chain_pages, ceil_div(plan->reach.end, PAGE_TOKENS))};
+    const page_store *store = find_slot(p, chain.first, &slot);
+    if (claim(&store->surveyed[slot])) {
+        packer->survey(p, chain, store->pages + slot * plan->page_bytes);
+        store->surveyed[slot] = DONE;
+    }
+}
+
+char *packed_page(const panel *p, size_t page) {
+    const page_packer *packer = p->plan->path->packer;
+    size_t slot;
+    const page_store *store = find_slot(p, page, &slot);
+    char *memory = store->pages + slot * p->plan->page_bytes;
+    if (claim(&store->packed[slot])) {
+        if (packer->survey)
+            survey_page(p, page);
+        packer->pack(p, page, memory);
+        store->packed[slot] = DONE;
+    }
+    return memory;
+}
+
+bool page_stays(const panel *p, size_t page) {
+    return p->plan->whole_heads || holds(&p->shared_pages, page);
+}
