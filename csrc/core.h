@@ -213,8 +213,7 @@ enum {
 typedef struct {
     ps_array settings[PS_ROW_STAGES]; /* numbers (...) */
     ps_array allowed;                 /* absent, boolean (..., V) or int32 (..., words) */
-    bool distinct; /* whether a row's draws are without replacement; all then follow from its first
-                      u */
+    bool distinct;                    /* whether a row's draws are without replacement*/
 } ps_sampling_options;
 
 /* logits (..., V) with V < 2^31 -> ids like u, and float64 logprobs like them if that is given. Or

@@ -296,8 +296,10 @@ enum {
     LOGITS_PIECE = 1024,
     /* Fewer short rows than this are quicker one by one than in lanes. */
     LEAST_LANES = 4,
+    /* Rounding. Rows up to this long are summed in order, so that they may lie one to a lane. */
+    LONGEST_SAMPLED_IN_LANES = 128,
     /* With more draws than this from each short row, they repay a CDF. */
-    MOST_DRAWS_IN_LANES = 16,
+    MOST_DRAWS_IN_LANES = 32,
     /* Finding a maximum needs no sums, so lanes pay for longer rows than they do in a softmax. */
     LONGEST_GREEDY_IN_LANES = 160,
     /* Selection sorts this many keys to choose a pivot, which is little beside a pass over all. */

@@ -105,12 +105,29 @@ def _on_rows(name: str, x: Any) -> Any:
 
 
 @register_jitable  # type: ignore[untyped-decorator]
+def _fail(status: int) -> None:
+    if status == _NO_MEMORY:
+        raise MemoryError(_TEXTS[-status])
+    raise ValueError(_TEXTS[-status])
+
+
+@register_jitable  # type: ignore[untyped-decorator]
 def _checked(result: int) -> int:
-    if result == _NO_MEMORY:
-        raise MemoryError(_TEXTS[-result])
     if result < 0:
-        raise ValueError(_TEXTS[-result])
+        _fail(result)
     return result
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _address(context: Any, x: Any) -> Any:
+    """Of a function's own argument, which its caller keeps alive. `ctypes` would count a reference
+    to it, which takes longer than a short draw."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        return builder.bitcast(array.data, cgutils.voidptr_t)
+
+    return types.voidptr(x), generate
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -182,10 +199,14 @@ def _on_stack(context: Any, x: Any) -> Any:
 
 
 def _per_row(x: Any, u: Any, draw: Any) -> Any:
-    """`draw` takes a contiguous row, a number and the settings. This gives it one row or many."""
+    """`draw` takes a contiguous row, a number and the settings. This gives it one row or many.
+
+    One row's id is left unchecked. numba drops its counting of references only in a function that
+    can't raise, and that counting takes longer than a short draw.
+    """
 
     def one(x: Any, u: Any, settings: Any) -> Any:
-        return _checked(draw(np.ascontiguousarray(x), u, settings))
+        return draw(np.ascontiguousarray(x), u, settings)
 
     def many(x: Any, u: Any, settings: Any) -> Any:
         if u.shape != x.shape[:-1]:
@@ -198,7 +219,9 @@ def _per_row(x: Any, u: Any, draw: Any) -> Any:
     number = u.dtype if isinstance(u, types.Array) and u.ndim else u
     if getattr(u, "ndim", 0) != x.ndim - 1 or not isinstance(number, _REAL[0]):
         raise TypingError("in numba, pass u, with one uniform number for each row")
-    return register_jitable(one if x.ndim == 1 else many)
+    if x.ndim > 1:
+        return register_jitable(many), register_jitable(lambda ids: ids)
+    return draw if x.layout == "C" else register_jitable(one), _checked
 
 
 def _many_draws(weights: Any, u: Any) -> Any:
@@ -224,9 +247,9 @@ def _categorical(weights: Any, size: Any = None, u: Any = None) -> Any:
     if isinstance(u, types.Array) and u.ndim >= getattr(weights, "ndim", 0) > 0:
         return _many_draws(weights, u)
     function = _from_c("categorical", weights, types.int64, types.uintp, types.float64)
-    draw = register_jitable(lambda row, u, _: function(row.ctypes, len(row), u))
-    run = _per_row(weights, u, draw)
-    return lambda weights, size=None, u=None: run(weights, u, None)
+    draw = register_jitable(lambda row, u, _: function(_address(row), len(row), u))
+    run, checked = _per_row(weights, u, draw)
+    return lambda weights, size=None, u=None: checked(run(weights, u, None))
 
 
 def _sample(
@@ -240,9 +263,9 @@ def _sample(
     real, count = types.float64, types.int64
     function = _from_c("sample", logits, count, types.uintp, real, count, real, real, real)
     draw = register_jitable(
-        lambda row, u, s: function(row.ctypes, len(row), s[0], s[1], s[2], s[3], u)
+        lambda row, u, s: function(_address(row), len(row), s[0], s[1], s[2], s[3], u)
     )
-    run = _per_row(logits, u, draw)
-    return lambda logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, u=None: run(
-        logits, u, (temperature, top_k, top_p, min_p)
+    run, checked = _per_row(logits, u, draw)
+    return lambda logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, u=None: checked(
+        run(logits, u, (temperature, top_k, top_p, min_p))
     )

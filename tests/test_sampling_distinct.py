@@ -52,6 +52,17 @@ def test_tokens_whose_probabilities_underflow_keep_their_proportions(logits, tem
     )
 
 
+@pytest.mark.parametrize(("n", "size"), [(200, 3), (200, 40), (20, 3)])
+def test_the_first_and_the_last_draws_of_long_rows(rng, n, size):
+    logits = np.r_[normal(rng, n - 2), -np.inf, -np.inf].astype(np.float32)
+    ids = ps.sample(np.tile(logits, (5000, 1)), size=size, replace=False, rng=0)
+    assert (np.diff(np.sort(ids)) > 0).all()
+    assert_follows(ids[:, 0], reference.softmax(logits))
+    last = np.argsort(-(logits + rng.gumbel(size=(40_000, n))))[:, size - 1]
+    assert logits[ids[:, -1]].mean() == pytest.approx(logits[last].mean(), abs=0.06)
+    assert (ps.sample(logits, size=size, replace=False, rng=0) == ids[0]).all()
+
+
 def test_ties_far_below_are_drawn_alike():
     assert_follows(orders_of(np.float32([0, -1e30, -1e30]), 2), [0, 0.5, 0.5])
 
@@ -61,7 +72,7 @@ def test_shapes_seeds_and_whole_rows(rng):
     ids = ps.sample(x, size=(50, 100), replace=False, rng=1)
     assert ids.shape == (2, 3, 50, 100)
     assert (np.sort(ids.reshape(6, -1)) == np.arange(5000)).all()
-    assert (ps.sample(x[0, 0], size=7, replace=False, rng=1) == ids[0, 0, 0, :7]).all()
+    assert (ps.sample(x[0, 0], size=47, replace=False, rng=1) == ids[0, 0, 0, :47]).all()
     assert type(ps.sample(x[0, 0], replace=False)) is int
 
 

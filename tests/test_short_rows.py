@@ -13,12 +13,12 @@ from helpers import assert_same_bits, normal, seeded_rngs
 
 pytestmark = pytest.mark.usefixtures("isa")
 lengths, floats = (
-    st.sampled_from([1, 2, 3, 5, 17, 33, 64]),
+    st.sampled_from([1, 2, 3, 5, 17, 33, 64, 100]),
     st.sampled_from([np.float32, np.float64]),
 )
 some_examples = settings(max_examples=settings().max_examples // 3)
 CHOICES = {
-    "temperature": [0, 1e-3, 0.7, 1, 2.5],
+    "temperature": [0, 1e-30, 1e-3, 0.7, 1, 2.5],
     "top_k": [0, 1, 2, 4, 70],
     "top_p": [0, 0.3, 0.5, 0.9, 1],
     "min_p": [0, 0.1, 0.5, 1],
@@ -87,7 +87,7 @@ def test_a_temperature_for_each_row(rng, n, dtype, order, coldest):
 
 
 @some_examples
-@given(seeded_rngs, st.sampled_from([1, 2, 4, 33, 64, 65, 1024, 1025]), floats)
+@given(seeded_rngs, st.sampled_from([1, 2, 4, 7, 33, 128, 129, 2048, 2049]), floats)
 def test_one_draw_from_c_is_that_of_python(rng, n, dtype):
     kind, bits = ("float[]", 32) if dtype == np.float32 else ("double[]", 64)
     for x in awkward_rows(rng, 5, n, dtype):

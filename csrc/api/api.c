@@ -108,19 +108,48 @@ int ps_softmax_for_numba(int op, int bits, const void *x, void *out, size_t rows
 
 /* Draws. A loop that calls us for each has no time for the planning of a job, so a usual row takes
  * a shortcut to the same id. Any other gets this from it. */
-enum { UNUSUAL = -1, MOST_WEIGHTS_ON_STACK = 1024 };
+enum { UNUSUAL = -1, MOST_WEIGHTS_ON_STACK = 2048 };
 
+static double lesser(double a, double b) { return a < b ? a : b; }
+
+/* Negative if the number has a sign. */
+TEMPLATE int64_t bits_at(const row_view *row, size_t i) {
+    return read_integer(row->dtype == PS_F32 ? PS_I32 : PS_I64,
+                        row->data + (ptrdiff_t)i * row->stride);
+}
+
+/* Sums in order would each wait for the last, so these are by fours. They round differently, which
+ * can't matter unless the target is next to one of them. */
 TEMPLATE int64_t draw_from_weights(ps_dtype dtype, const void *weights, size_t n, double u) {
-    double sums[MOST_WEIGHTS_ON_STACK];
-    size_t last;
-    row_view row = {(char *)weights, dtype, dtype_size(dtype), n};
-    if (n > MOST_WEIGHTS_ON_STACK || !accumulate_as(dtype, row, sums, &last))
+    if (n > MOST_WEIGHTS_ON_STACK)
         return UNUSUAL;
-    /* A division in each step would be most of the time, so only the neighbours get one. */
-    double total = sums[last];
-    size_t id = search(sums, 1, 0, last, u * total);
-    bool is_exact = (id == 0 || sums[id - 1] / total <= u) && (id == last || sums[id] / total > u);
-    return is_exact ? (int64_t)id : UNUSUAL;
+    row_view row = {(char *)weights, dtype, dtype_size(dtype), n};
+    double before[MOST_WEIGHTS_ON_STACK / 4 + 1], total = 0;
+    int64_t signs = 0;
+    size_t fours = n / 4;
+    for (size_t i = 0; i < fours; i++) {
+        double a = real_at(&row, 4 * i), b = real_at(&row, 4 * i + 1), c = real_at(&row, 4 * i + 2),
+               d = real_at(&row, 4 * i + 3);
+        before[i] = total;
+        total += (a + b) + (c + d);
+        EACH(j, 4)
+            signs |= bits_at(&row, 4 * i + (size_t)j);
+    }
+    before[fours] = total;
+    for (size_t i = 4 * fours; i < n; i++) {
+        total += real_at(&row, i);
+        signs |= bits_at(&row, i);
+    }
+    double target = u * total;
+    size_t four = count_up_to(before + 1, (n - 1) / 4, target), id = 4 * four;
+    double sum = before[four], nearest = four ? target - sum : INFINITY;
+    EACH(j, 4) {
+        sum += 4 * four + j < n ? real_at(&row, 4 * four + j) : 0;
+        id += sum <= target;
+        nearest = lesser(nearest, fabs(sum - target));
+    }
+    bool is_usual = signs >= 0 && total > 0x1p-900 && total < 0x1p1000;
+    return is_usual && nearest > 0x1p-40 * total && id < n ? (int64_t)id : UNUSUAL;
 }
 
 TEMPLATE int64_t draw_from_logits(ps_dtype dtype, const void *logits, size_t n,
@@ -128,21 +157,21 @@ TEMPLATE int64_t draw_from_logits(ps_dtype dtype, const void *logits, size_t n,
     double divisor = settings[PS_TEMPERATURE], count = settings[PS_TOP_K];
     bool cuts =
         (count != 0 && count < (double)n) || settings[PS_TOP_P] != 1 || settings[PS_MIN_P] != 0;
-    if (n > SHORT_ROW || cuts || !(divisor > 0) || is_extreme_temperature(divisor) ||
+    if (n > LONGEST_SAMPLED_IN_LANES || cuts || !(divisor > 0) || is_extreme_temperature(divisor) ||
         (uintptr_t)logits % (size_t)dtype_size(dtype))
         return UNUSUAL;
     const kernel_table *table = current_kernels();
-    float weights[SHORT_ROW];
+    float weights[LONGEST_SAMPLED_IN_LANES];
     if (dtype == PS_F64) {
         double max = table->f64->maximum(logits, n);
         table->sampling->narrow_logits(logits, n, fabs(max) < INFINITY ? max : 0, 1, weights);
     }
     temperature t = divisor == 1 ? one : make_temperature(divisor);
     table->sampling->short_row_weights(dtype == PS_F64 ? weights : logits, n, &t, weights);
-    double sums[SHORT_ROW], total = 0;
+    double sums[LONGEST_SAMPLED_IN_LANES], total = 0;
     for (size_t i = 0; i < n; i++)
         sums[i] = total += weights[i];
-    size_t id = search(sums, 1, 0, n, u * total);
+    size_t id = count_up_to(sums, n, u * total);
     return total > 0 && id < n ? (int64_t)id : UNUSUAL;
 }
 

@@ -49,7 +49,9 @@ moments ISA(moments_from)(const float *x, size_t n, float floor, double origin);
 void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to);
 void ISA(narrow_lanes)(const double *x, size_t rows, size_t n, float *to);
 void ISA(cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
-                    const lane_cuts *cuts, float *weights);
+                    const lane_cuts *cuts, float *weights, void *work);
+void ISA(draw_lanes)(const float *weights, size_t rows, size_t n, const double *u, double *totals,
+                     double *places);
 
 #ifdef PS_DOUBLE
 #include "kernels/sampling/doubles.h"
@@ -87,6 +89,7 @@ const sampling_kernels ISA(sampling) = {
     .keep_side = keep_side,
     .narrow_lanes = ISA(narrow_lanes),
     .short_weights = short_weights,
+    .draw_lanes = ISA(draw_lanes),
     .short_row_weights = short_row_weights,
     .cut_lanes = ISA(cut_lanes),
     .split_logits = split_logits,

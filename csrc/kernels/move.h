@@ -37,6 +37,10 @@ static NOINLINE void scatter(ps_dtype dtype, char *to, ptrdiff_t stride, size_t 
 TEMPLATE vec vload_as(ps_dtype dtype, const char *from) {
     if (dtype == REAL_DTYPE)
         return vload(from);
+#ifdef HAS_LOAD_FLOATS
+    if (dtype == PS_F32)
+        return vload_floats(from);
+#endif
 #ifndef PS_DOUBLE
     if (dtype != PS_F64)
         return dtype == PS_F16    ? vload_f16(from)
@@ -52,6 +56,10 @@ TEMPLATE void vstore_as(ps_dtype dtype, char *to, vec a) {
     real lanes[LANES];
     if (dtype == REAL_DTYPE) {
         vstore(to, a);
+#ifdef HAS_LOAD_FLOATS
+    } else if (dtype == PS_F32) {
+        vstore_floats(to, a);
+#endif
 #ifndef PS_DOUBLE
     } else if (dtype == PS_F16) {
         vstore_f16(to, a);
@@ -119,16 +127,17 @@ static void copy_out(const matrix *to, size_t rows, size_t columns, real *from, 
     WITH_DTYPE(to->dtype, write_rows_as, *to, rows, columns, from, pitch);
 }
 
-/* Transposing goes band by band: up to LANES rows, a square at a time. */
-TEMPLATE void move_square(bool reading, char *const band[LANES], size_t rows, size_t column,
-                          size_t columns, real *buffer, size_t pitch) {
+/* Transposing goes band by band: up to LANES rows, a square at a time. A type other than `real`
+ * can only be read, in whole squares. */
+TEMPLATE void move_square(ps_dtype dtype, bool reading, char *const band[LANES], size_t rows,
+                          size_t column, size_t columns, real *buffer, size_t pitch) {
     vec square[LANES];
-    size_t start = column * sizeof(real);
+    size_t start = column * (size_t)dtype_size(dtype);
     EACH(i, LANES)
         square[i] = (size_t)i >= (reading ? rows : columns) ? vzero()
                     : !reading                              ? vload(buffer + (column + i) * pitch)
                     : columns < LANES                       ? vload_first(band[i] + start, columns)
-                                                            : vload(band[i] + start);
+                                                            : vload_as(dtype, band[i] + start);
     vtranspose(square);
     EACH(i, LANES) {
         if (reading && (size_t)i < columns)
@@ -138,15 +147,15 @@ TEMPLATE void move_square(bool reading, char *const band[LANES], size_t rows, si
     }
 }
 
-TEMPLATE void move_band(bool reading, char *const band[LANES], size_t rows, size_t columns,
-                        real *buffer, size_t pitch) {
+TEMPLATE void move_band(ps_dtype dtype, bool reading, char *const band[LANES], size_t rows,
+                        size_t columns, real *buffer, size_t pitch) {
     /* The last whole square may overlap the one before it, which is cheaper than a partial one. */
     for (size_t next = 0; next < columns; next += LANES) {
         size_t column = columns < LANES ? 0 : min_size(next, columns - LANES);
         if (rows == LANES && columns >= LANES)
-            move_square(reading, band, LANES, column, LANES, buffer, pitch);
+            move_square(dtype, reading, band, LANES, column, LANES, buffer, pitch);
         else
-            move_square(reading, band, rows, column, columns - column, buffer, pitch);
+            move_square(dtype, reading, band, rows, column, columns - column, buffer, pitch);
     }
 }
 
@@ -190,7 +199,10 @@ TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t
     enum { PIECE = 64 };
     real staged[LANES][PIECE];
     bool native = m->dtype == REAL_DTYPE && m->column_stride == sizeof(real);
-    if (columns <= LANES / 4 || (m->column_stride != dtype_size(m->dtype) && rows >= columns)) {
+    bool widens =
+        reading && sizeof(real) == 8 && m->dtype == PS_F32 && m->column_stride == sizeof(float);
+    bool is_narrow = columns <= LANES / 4 || (columns < LANES && widens);
+    if (is_narrow || (m->column_stride != dtype_size(m->dtype) && rows >= columns)) {
         WITH_DTYPE(m->dtype, move_singly, reading, *m, rows, columns, buffer, pitch);
         return;
     }
@@ -199,10 +211,13 @@ TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t
         size_t height = min_size(rows - row, LANES);
         prefetch_band(&own, row, rows, columns);
         char *band[LANES];
-        if (native && height == LANES) {
+        if ((native || widens) && height == LANES) {
             EACH(i, LANES)
                 band[i] = matrix_row(&own, row + i);
-            move_band(reading, band, LANES, columns, buffer + row, pitch);
+            if (native)
+                move_band(REAL_DTYPE, reading, band, LANES, columns, buffer + row, pitch);
+            else
+                move_band(PS_F32, true, band, LANES, columns, buffer + row, pitch);
             continue;
         }
         for (size_t i = 0; i < LANES; i++)
@@ -212,7 +227,8 @@ TEMPLATE void move_transposed(bool reading, const matrix *m, size_t rows, size_t
             matrix piece = submatrix(m, row, column);
             if (reading)
                 copy_in(&piece, height, width, staged[0], PIECE);
-            move_band(reading, band, height, width, buffer + column * pitch + row, pitch);
+            move_band(REAL_DTYPE, reading, band, height, width, buffer + column * pitch + row,
+                      pitch);
             if (!reading)
                 copy_out(&piece, height, width, staged[0], PIECE);
         }

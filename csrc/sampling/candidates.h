@@ -47,7 +47,7 @@ static inline float float_at_least(double x) {
 
 /* At such a temperature, float64 logits are rescaled before they are narrowed to floats. */
 static inline bool is_extreme_temperature(double value) {
-    return value > 0x1p30 || (value > 0 && value < 0x1p-30);
+    return (value > 0x1p30) | ((value > 0) & (value < 0x1p-30));
 }
 
 /* For rows like those of `logits`. */

@@ -2,6 +2,22 @@
 #include "sampling/cdf.h"
 #include "sampling/weights.h"
 
+/* The running sums in one pass. False for a row that needs more care, or is bad. */
+TEMPLATE bool accumulate_as(ps_dtype dtype, row_view row, double *sums, size_t *last) {
+    double total = 0;
+    bool negative = false;
+    row.dtype = dtype;
+    for (size_t i = 0; i < row.length; i++) {
+        negative |= real_at(&row, i) < 0;
+        sums[i] = total += real_at(&row, i);
+    }
+    if (negative || !(total > 0x1p-900 && total < 0x1p1000))
+        return false;
+    for (*last = row.length - 1; real_at(&row, *last) == 0;)
+        --*last;
+    return true;
+}
+
 static ps_status draw_from_row(const weights_job *job, size_t index, const weights_workspace *w) {
     enum { FEW = 8 }; /* below which the kernel is not worth its call */
     row_view row = batch_row(&job->batch, index, &job->weights);

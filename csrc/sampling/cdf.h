@@ -1,7 +1,7 @@
 /* Draws by searching a CDF. */
 #pragma once
 
-#include "runtime/layout.h"
+#include "runtime/base.h"
 
 /* The first place in [first, last) whose cumulative share of the total is above u; or `last`. */
 TEMPLATE size_t search(const double *cumulative, double total, size_t first, size_t last,
@@ -11,20 +11,15 @@ TEMPLATE size_t search(const double *cumulative, double total, size_t first, siz
     return first;
 }
 
-/* The running sums in one pass. False for a row that needs more care, or is bad. */
-TEMPLATE bool accumulate_as(ps_dtype dtype, row_view row, double *sums, size_t *last) {
-    double total = 0;
-    bool negative = false;
-    row.dtype = dtype;
-    for (size_t i = 0; i < row.length; i++) {
-        negative |= real_at(&row, i) < 0;
-        sums[i] = total += real_at(&row, i);
-    }
-    if (negative || !(total > 0x1p-900 && total < 0x1p1000))
-        return false;
-    for (*last = row.length - 1; real_at(&row, *last) == 0;)
-        --*last;
-    return true;
+/* How many of `n` rising sums are at most the target. Comparing them all is quicker than a search
+ * for a few, since no comparison waits for another. */
+TEMPLATE size_t count_up_to(const double *sums, size_t n, double target) {
+    size_t count = 0;
+    if (n > 16)
+        return search(sums, 1, 0, n, target);
+    for (size_t i = 0; i < n; i++)
+        count += sums[i] <= target;
+    return count;
 }
 
 /* Many draws repay a guide table (Chen and Asau): where each of `size` equal cells of [0, 1) begins

@@ -35,7 +35,7 @@ static void draw(const sample_job *job, const distribution *d, size_t first,
     }
 }
 
-/* Sums a short row as draw_in_lanes does, so that it draws the same alone as in a batch. */
+/* Sums a short row as draw_lanes does, so that it draws the same alone as in a batch. */
 static void sum_in_order(const distribution *d) {
     double total = 0;
     for (size_t i = 0; i < d->count; i++)
@@ -43,7 +43,28 @@ static void sum_in_order(const distribution *d) {
     d->cumulative[0] = total;
 }
 
-static void sample_rows(const void *context, size_t first_row, size_t end, arena scratch) {
+static void draw_in_turn_or_race(const sample_job *job, const distribution *d, size_t first,
+                                 sample_workspace *w) {
+    size_t heavy = 0;
+    for (size_t i = 0; job->draws <= MOST_DRAWS_IN_LANES && heavy < job->draws && i < d->count; i++)
+        heavy += d->weights[i] >= LEAST_HEAVY_WEIGHT;
+    if (heavy < job->draws) {
+        if (!draw_distinct(&w->candidates, job->u[first], job->draws, w->heap, job->ids + first))
+            job->ids[first] = PS_BAD_COUNT;
+        return;
+    }
+    for (size_t i = first; i < first + job->draws; i++) {
+        if (w->candidates.vocabulary <= LONGEST_SAMPLED_IN_LANES)
+            sum_in_order(d);
+        else
+            distribution_sum(d, job->table->sampling);
+        size_t place = distribution_draw(d, job->u[i]);
+        job->ids[i] = id_at(d, place);
+        d->weights[place] = 0;
+    }
+}
+
+void sample_rows(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
     sample_workspace w;
     lay_out(job, &w, &scratch);
@@ -61,12 +82,10 @@ static void sample_rows(const void *context, size_t first_row, size_t end, arena
         if ((job->ids[row * job->draws] = run_pipeline(&w.candidates, &r, &source, &d)) != PS_OK)
             continue;
         if (job->options->distinct) {
-            size_t first = row * job->draws;
-            if (!draw_distinct(&w.candidates, job->u[first], job->draws, w.heap, job->ids + first))
-                job->ids[first] = PS_BAD_COUNT;
+            draw_in_turn_or_race(job, &d, row * job->draws, &w);
             continue;
         }
-        if (w.candidates.vocabulary <= SHORT_ROW)
+        if (w.candidates.vocabulary <= LONGEST_SAMPLED_IN_LANES)
             sum_in_order(&d);
         if (job->probs.dtype)
             distribution_write(&d, batch_row(&job->batch, row, &job->probs));
@@ -90,19 +109,20 @@ int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, p
         return PS_OK;
     job.draws = results / rows;
     job.many_draws = !options->distinct &&
-                     job.draws > (n <= SHORT_ROW ? MOST_DRAWS_IN_LANES : 4 + 4 * n / WEIGHT_CHUNK);
+                     job.draws > (n <= LONGEST_SAMPLED_IN_LANES ? MOST_DRAWS_IN_LANES
+                                                                : 4 + 4 * n / WEIGHT_CHUNK);
     job.shares_draws = job.many_draws && should_share_draws(rows, n, job.draws);
-    ps_status status;
-    if (can_use_lanes(&job)) {
-        status = parallel_for(sample_in_lanes, &job, rows, (double)(results * (n + 4)),
-                              lane_scratch_bytes(&job), FP_IEEE);
-    } else {
-        sample_workspace w;
-        arena measured = {0};
-        lay_out(&job, &w, &measured);
-        double time = sampling_nanoseconds(rows, n) + NANOSECONDS_PER_DRAW * (double)results;
-        status = parallel_for(sample_rows, &job, rows, job.shares_draws ? 0 : time, measured.used,
-                              FP_IEEE);
-    }
+    if (job.draws == 1 && u.dtype && !logprobs.dtype && !options->settings[PS_TEMPERATURE].ndim &&
+        setting_of(&job, 0, PS_TEMPERATURE) == 0)
+        return ps_greedy(logits, options->allowed, ids);
+    sample_workspace w;
+    arena measured = {0};
+    lay_out(&job, &w, &measured);
+    double time = sampling_nanoseconds(rows, n) + NANOSECONDS_PER_DRAW * (double)results;
+    ps_status status = can_use_lanes(&job)
+                           ? parallel_for(sample_in_lanes, &job, rows, (double)(results * (n + 4)),
+                                          lane_scratch_bytes(&job) + measured.used, FP_IEEE)
+                           : parallel_for(sample_rows, &job, rows, job.shares_draws ? 0 : time,
+                                          measured.used, FP_IEEE);
     return status == PS_OK ? first_failure(job.ids, results, job.draws) : status;
 }

@@ -28,47 +28,63 @@ size_t lane_scratch_bytes(const sample_job *job) {
     return measured.used;
 }
 
-static bool differs_by_row(const sample_job *job, ps_setting which) {
-    return job->options->settings[which].ndim;
-}
-
 bool can_use_lanes(const sample_job *job) {
-    bool possible = !job->many_draws && !job->options->distinct &&
-                    job->batch.count >= LEAST_LANES && axis_size(&job->logits, -1) <= SHORT_ROW;
-    size_t rows = differs_by_row(job, PS_TEMPERATURE) ? job->batch.count : 1;
-    for (size_t row = 0; possible && row < rows; row++)
-        possible = !is_extreme_temperature(setting_of(job, row, PS_TEMPERATURE));
-    return possible;
+    return !job->many_draws && job->draws <= MOST_DRAWS_IN_LANES &&
+           job->batch.count >= LEAST_LANES &&
+           axis_size(&job->logits, -1) <= LONGEST_SAMPLED_IN_LANES;
 }
 
 static void read_setting(const sample_job *job, ps_setting which, size_t first, size_t rows,
                          double to[SHORT_BATCH]) {
-    size_t own = differs_by_row(job, which) ? rows : 1;
-    for (size_t row = 0; row < own; row++)
-        to[row] = setting_of(job, first + row, which);
+    const ps_array *all = &job->options->settings[which];
+    size_t own = all->ndim ? rows : 1;
+    if (job->batch.ndim == 1 && all->dtype == PS_F64 && axis_stride(all, -1) == sizeof(double))
+        memcpy(to, (char *)all->data + first * sizeof(double), own * sizeof(double));
+    else
+        for (size_t row = 0; row < own; row++)
+            to[row] = setting_of(job, first + row, which);
     for (size_t row = own; row < SHORT_BATCH; row++)
         to[row] = to[0];
 }
 
-/* A temperature of 0 is a top-k of 1. */
-static void read_settings(const sample_job *job, const lane_scratch *s, size_t first, size_t rows) {
-    lane_cuts *cuts = s->cuts;
+static void read_cuts(const sample_job *job, lane_cuts *cuts, size_t first, size_t rows,
+                      const double *temperatures) {
     double n = (double)axis_size(&job->logits, -1), last_p = 0, log_of_p = -INFINITY;
-    read_setting(job, PS_TEMPERATURE, first, rows, s->temperatures);
     read_setting(job, PS_TOP_K, first, rows, cuts->count);
     read_setting(job, PS_TOP_P, first, rows, cuts->mass);
     read_setting(job, PS_MIN_P, first, rows, cuts->drop);
     cuts->by_rank = cuts->by_drop = false;
     for (size_t row = 0; row < SHORT_BATCH; row++) {
-        double *divisor = &s->temperatures[row], count = cuts->count[row], p = cuts->drop[row];
-        cuts->count[row] = *divisor == 0 ? 1 : count == 0 ? n : count;
-        *divisor = *divisor == 0 ? 1 : *divisor;
+        double count = cuts->count[row], p = cuts->drop[row];
+        cuts->count[row] = temperatures[row] == 0 ? 1 : count == 0 ? n : count;
         log_of_p = p == last_p ? log_of_p : log(p);
         last_p = p;
-        cuts->drop[row] = *divisor * log_of_p;
+        cuts->drop[row] = temperatures[row] == 0 ? -INFINITY : temperatures[row] * log_of_p;
         cuts->by_rank |= cuts->count[row] < n || cuts->mass[row] < 1;
         cuts->by_drop |= p > 0;
     }
+}
+
+/* A temperature of 0 is a top-k of 1. Returns whether any is extreme. Those count as 1 here, and
+ * their rows are left to the pipeline. */
+static bool read_settings(const sample_job *job, const lane_scratch *s, size_t first, size_t rows,
+                          bool has_cuts) {
+    read_setting(job, PS_TEMPERATURE, first, rows, s->temperatures);
+    double unusual = 0;
+    for (size_t row = 0; row < SHORT_BATCH; row++) /* Compilers vectorise this. */
+        unusual = (s->temperatures[row] == 0) | is_extreme_temperature(s->temperatures[row])
+                      ? 1
+                      : unusual;
+    s->cuts->by_rank = s->cuts->by_drop = false;
+    if (has_cuts || unusual)
+        read_cuts(job, s->cuts, first, rows, s->temperatures);
+    bool any_extreme = false;
+    for (size_t row = 0; unusual && row < SHORT_BATCH; row++) {
+        any_extreme |= is_extreme_temperature(s->temperatures[row]);
+        if (s->temperatures[row] == 0 || is_extreme_temperature(s->temperatures[row]))
+            s->temperatures[row] = 1;
+    }
+    return any_extreme;
 }
 
 static ps_status status_of(double total) {
@@ -76,10 +92,12 @@ static ps_status status_of(double total) {
 }
 
 /* With the arithmetic of distribution_write. */
-static void write_lanes(const sample_job *job, float *weights, const double *totals, double *spare,
-                        size_t first, size_t rows) {
+static void write_lanes(const sample_job *job, float *weights, double *spare, size_t first,
+                        size_t rows) {
     size_t n = axis_size(&job->logits, -1), size = (size_t)dtype_size(job->probs.dtype);
     bool doubles = job->probs.dtype == PS_F64;
+    double totals[SHORT_BATCH], unused[SHORT_BATCH];
+    job->table->sampling->draw_lanes(weights, rows, n, NULL, totals, unused);
     for (size_t i = 0; i < n * LANE_PITCH; i += LANE_PITCH) {
         for (size_t row = 0; doubles && row < rows; row++)
             spare[i + row] = weights[i + row] / totals[row];
@@ -94,57 +112,73 @@ static void write_lanes(const sample_job *job, float *weights, const double *tot
         job->ids[first + row] = status_of(totals[row]);
 }
 
-/* Makes one draw of each row. The loops run over the rows, which compilers vectorise. */
-static void draw_in_lanes(const sample_job *job, const float *weights, const double *totals,
-                          size_t first, size_t rows, size_t draw) {
-    size_t n = axis_size(&job->logits, -1), step = job->draws, start = first * step + draw;
-    double sums[SHORT_BATCH] = {0}, targets[SHORT_BATCH], places[SHORT_BATCH] = {0};
-    for (size_t row = 0; row < rows; row++)
-        targets[row] = job->u[start + row * step] * totals[row];
-    for (size_t i = 0; i + 1 < n; i++) {
-        for (size_t row = 0; row < rows; row++) {
-            sums[row] += weights[i * LANE_PITCH + row];
-            places[row] += sums[row] <= targets[row] ? 1.0 : 0.0;
-        }
-    }
+/* Makes one draw of each row. Without replacement, the token then loses its weight. */
+static void draw_in_lanes(const sample_job *job, float *weights, size_t first, size_t rows,
+                          size_t draw) {
+    size_t step = job->draws, start = first * step + draw;
+    double u[SHORT_BATCH], totals[SHORT_BATCH], places[SHORT_BATCH];
+    for (size_t row = 0; row < round_up(rows, MAX_LANES); row++)
+        u[row] = row < rows ? job->u[start + row * step] : 0;
+    job->table->sampling->draw_lanes(weights, rows, axis_size(&job->logits, -1), u, totals, places);
+    int64_t *ids = job->ids + start;
+    double *logprobs = job->logprobs ? job->logprobs + start : NULL;
+    bool distinct = job->options->distinct;
     for (size_t row = 0; row < rows; row++) {
         size_t id = (size_t)(int)places[row];
-        while (id && weights[id * LANE_PITCH + row] == 0)
+        while (weights[id * LANE_PITCH + row] == 0 && id)
             id--;
-        job->ids[start + row * step] = totals[row] > 0 ? (int64_t)id : status_of(totals[row]);
-        if (job->logprobs && totals[row] > 0)
-            job->logprobs[start + row * step] = log(weights[id * LANE_PITCH + row] / totals[row]);
+        ids[row * step] = totals[row] > 0 ? (int64_t)id : status_of(totals[row]);
+        if (logprobs && totals[row] > 0)
+            logprobs[row * step] = log(weights[id * LANE_PITCH + row] / totals[row]);
+        if (distinct)
+            weights[id * LANE_PITCH + row] = 0;
     }
+}
+
+/* Returns with the weights of one batch of rows, after their cuts. */
+static void weigh_lanes(const sample_job *job, const lane_scratch *s, size_t first, size_t rows) {
+    const sampling_kernels *kernels = job->table->sampling;
+    size_t n = axis_size(&job->logits, -1);
+    bool are_doubles = job->logits.dtype == PS_F64;
+    read_allowed_lanes(are_doubles ? job->table->f64 : job->table->f32, &job->batch, &job->logits,
+                       &job->options->allowed, first, rows,
+                       are_doubles ? (void *)s->doubles : s->logits, s->biases);
+    if (are_doubles)
+        kernels->narrow_lanes(s->doubles, rows, n, s->logits);
+    kernels->short_weights(s->logits, rows, n, s->temperatures, s->weights);
+    if (s->cuts->by_rank || s->cuts->by_drop)
+        kernels->cut_lanes(s->logits, are_doubles ? s->doubles : NULL, rows, n, s->cuts, s->weights,
+                           s->biases);
 }
 
 void sample_in_lanes(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
-    const sampling_kernels *kernels = job->table->sampling;
     lane_scratch s = lay_out(job, &scratch);
     size_t n = axis_size(&job->logits, -1);
-    bool are_doubles = job->logits.dtype == PS_F64, by_row = false;
-    for (int i = 0; i < PS_ROW_STAGES; i++)
-        by_row |= differs_by_row(job, (ps_setting)i);
+    bool differ_by_row = false, has_cuts = false, any_extreme = false,
+         distinct = job->options->distinct;
+    for (ps_setting i = 0; i < (ps_setting)PS_ROW_STAGES; i++) {
+        bool differs = job->options->settings[i].ndim;
+        differ_by_row |= differs;
+        has_cuts |=
+            i != PS_TEMPERATURE && (differs || setting_of(job, 0, i) != default_recipe.settings[i]);
+    }
     for (size_t first = first_row; first < end; first += SHORT_BATCH) {
         size_t rows = min_size(end - first, SHORT_BATCH);
-        if (by_row || first == first_row)
-            read_settings(job, &s, first, rows);
-        read_allowed_lanes(are_doubles ? job->table->f64 : job->table->f32, &job->batch,
-                           &job->logits, &job->options->allowed, first, rows,
-                           are_doubles ? (void *)s.doubles : s.logits, s.biases);
-        if (are_doubles)
-            kernels->narrow_lanes(s.doubles, rows, n, s.logits);
-        kernels->short_weights(s.logits, rows, n, s.temperatures, s.weights);
-        if (s.cuts->by_rank || s.cuts->by_drop)
-            kernels->cut_lanes(s.logits, are_doubles ? s.doubles : NULL, rows, n, s.cuts,
-                               s.weights);
-        double totals[SHORT_BATCH] = {0};
-        for (size_t i = 0; i < n; i++)
+        if (differ_by_row || first == first_row)
+            any_extreme = read_settings(job, &s, first, rows, has_cuts);
+        weigh_lanes(job, &s, first, rows);
+        int heavy[SHORT_BATCH] = {0};
+        for (size_t i = 0; distinct && i < n; i++)
             for (size_t row = 0; row < rows; row++)
-                totals[row] += s.weights[i * LANE_PITCH + row];
+                heavy[row] += s.weights[i * LANE_PITCH + row] >= LEAST_HEAVY_WEIGHT;
         if (job->probs.dtype)
-            write_lanes(job, s.weights, totals, s.doubles, first, rows);
+            write_lanes(job, s.weights, s.doubles, first, rows);
         for (size_t draw = 0; !job->probs.dtype && draw < job->draws; draw++)
-            draw_in_lanes(job, s.weights, totals, first, rows, draw);
+            draw_in_lanes(job, s.weights, first, rows, draw);
+        for (size_t row = first; (distinct || any_extreme) && row < first + rows; row++)
+            if ((distinct && heavy[row - first] < (int)job->draws) ||
+                (any_extreme && is_extreme_temperature(setting_of(job, row, PS_TEMPERATURE))))
+                sample_rows(job, row, row + 1, scratch);
     }
 }

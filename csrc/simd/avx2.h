@@ -74,6 +74,10 @@ TEMPLATE double sum_of_doubles(__m256d a) {
 
 #ifdef PS_DOUBLE
 
+#define HAS_LOAD_FLOATS
+TEMPLATE vec vload_floats(const void *from) { return _mm256_cvtps_pd(_mm_loadu_ps(from)); }
+TEMPLATE void vstore_floats(void *to, vec a) { _mm_storeu_ps(to, _mm256_cvtpd_ps(a)); }
+
 TEMPLATE real vmax_across(vec a) {
     a = vmax(a, _mm256_permute2f128_pd(a, a, 1));
     return _mm256_cvtsd_f64(vmax(a, _mm256_permute_pd(a, 5)));

@@ -78,6 +78,11 @@ TEMPLATE void vtranspose(vec rows[LANES]) {
 
 TEMPLATE double vsum_across(vec a) { return _mm512_reduce_add_pd(a); }
 
+/* Compilers would convert half a vector at a time, through memory. */
+#define HAS_LOAD_FLOATS
+TEMPLATE vec vload_floats(const void *from) { return _mm512_cvtps_pd(_mm256_loadu_ps(from)); }
+TEMPLATE void vstore_floats(void *to, vec a) { _mm256_storeu_ps(to, _mm512_cvtpd_ps(a)); }
+
 #else
 
 TEMPLATE __m256 high_half(vec a) { return _mm512_castps512_ps256(SHUFFLE_QUARTERS(a, a, 0xee)); }

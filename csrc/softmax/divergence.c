@@ -36,35 +36,36 @@ static matrix one_row(const matrix *m, size_t row) {
     return (matrix){matrix_row(m, row), m->dtype, 0, sizeof(double), NULL};
 }
 
-/* A short row is summed in a lane even when it is alone, which gives it the same bits. */
-static divergence_sums sum_row(const softmax_job *job, matrix x, matrix y, size_t n) {
-    if (!has_short_rows(job))
-        return job->kernels->diverge_chunk((const double *)x.data, (const double *)y.data, n,
-                                           &job->temperature);
-    divergence_sums sums;
-    job->kernels->diverge_in_lanes(&x, &y, 1, n, &job->temperature, &sums);
-    return sums;
-}
-
 void diverge_chunks(const softmax_job *job, const strip *s, size_t first, size_t end,
                     const softmax_workspace *w) {
+    const real_kernels *k = job->kernels;
+    double *results = (double *)w->row_results;
     for (size_t chunk = first; chunk < end; chunk++) {
-        divergence_sums *sums = w->chunk_divergences + chunk * s->rows;
         size_t n = chunk_length(job, chunk);
         matrix x = load_elements(job, s, chunk * CHUNK, n, w);
         matrix y = load_second(job, s, chunk * CHUNK, n, w);
         if (job->in_lanes)
-            job->kernels->diverge_in_lanes(&x, &y, s->rows, n, &job->temperature, sums);
-        for (size_t row = 0; !job->in_lanes && row < s->rows; row++)
-            sums[row] = sum_row(job, one_row(&x, row), one_row(&y, row), n);
+            k->diverge_in_lanes(&x, &y, s->rows, n, &job->temperature, results);
+        for (size_t row = 0; !job->in_lanes && row < s->rows; row++) {
+            matrix own_x = one_row(&x, row), own_y = one_row(&y, row);
+            if (has_short_rows(job)) /* A lane of its own gives it the same bits. */
+                k->diverge_in_lanes(&own_x, &own_y, 1, n, &job->temperature, results + row);
+            else
+                w->chunk_divergences[chunk * s->rows + row] = k->diverge_chunk(
+                    (double *)own_x.data, (double *)own_y.data, n, &job->temperature);
+        }
     }
 }
 
 void write_divergences(const softmax_job *job, const strip *s, const softmax_workspace *w) {
-    divergence_sums *sums = w->chunk_divergences;
-    for (size_t i = s->rows; i < job->chunks * s->rows; i++)
-        sums[i % s->rows] = merged(sums[i % s->rows], sums[i], &job->temperature);
-    const matrix *out = &s->of[OUT];
-    for (size_t row = 0; row < s->rows; row++)
-        write_real(out->dtype, matrix_row(out, row), job->chunks ? divergence_of(sums[row]) : 0);
+    double *results = (double *)w->row_results;
+    if (!job->chunks)
+        memset(results, 0, s->rows * sizeof *results);
+    for (size_t row = 0; !has_short_rows(job) && row < s->rows; row++) {
+        divergence_sums sums = w->chunk_divergences[row];
+        for (size_t chunk = 1; chunk < job->chunks; chunk++)
+            sums = merged(sums, w->chunk_divergences[chunk * s->rows + row], &job->temperature);
+        results[row] = divergence_of(sums);
+    }
+    job->kernels->write_transposed(&s->of[OUT], s->rows, 1, results, 0);
 }

@@ -37,6 +37,28 @@ static void write_at_targets(const softmax_job *job, const strip *s, size_t row,
     }
 }
 
+/* The usual loss, on rows so short that the general loop would take longer than their sums. */
+static bool is_plain_loss(const softmax_job *job, const strip *s) {
+    return job->targets->count == 1 && !has_long_rows(job) && job->temperature.value == 1 &&
+           !s->of[WHERE].dtype && s->of[EXTRA].dtype == PS_I64 &&
+           s->of[X].dtype == job->kernels->dtype && s->of[OUT].dtype == job->kernels->dtype;
+}
+
+TEMPLATE void write_plain_loss(ps_dtype real, const softmax_job *job, const strip *s,
+                               const softmax_workspace *w) {
+    const matrix x = s->of[X], targets = s->of[EXTRA], out = s->of[OUT];
+    row_view results = {w->row_results, real, dtype_size(real), ROW_RESULTS};
+    for (size_t row = 0, rows = s->rows, n = job->elements.count; row < rows; row++) {
+        int64_t target = read_integer(PS_I64, matrix_row(&targets, row));
+        normaliser own = {real_at(&results, MAXIMA + row), real_at(&results, LOG_SUMS + row), 1};
+        write_real(real, matrix_row(&out, row),
+                   (uint64_t)target >= n
+                       ? 0
+                       : log_probability(
+                             own, read_real(real, matrix_row(&x, row) + target * x.column_stride)));
+    }
+}
+
 static double of_long_row(const softmax_job *job, exp_sums sums) {
     double sum = sums.high + sums.low;
     if (job->op == PS_ENTROPY)
@@ -53,17 +75,21 @@ void write_whole_row_results(const softmax_job *job, const matrix *to, size_t ro
         job->kernels->write_transposed(to, rows, 1, w->row_results + REDUCED * size, 0);
         return;
     }
+    double lses[MAX_STRIP];
     for (size_t row = 0; row < rows; row++)
-        write_real(to->dtype, matrix_row(to, row),
-                   read_real(real, w->row_results + (MAXIMA + row) * size) /
-                           temperature_of(job, row, w) +
-                       read_real(real, w->row_results + (LOG_SUMS + row) * size));
+        lses[row] =
+            read_real(real, w->row_results + (MAXIMA + row) * size) / temperature_of(job, row, w) +
+            read_real(real, w->row_results + (LOG_SUMS + row) * size);
+    job->table->f64->write_transposed(to, rows, 1, lses, 0);
 }
 
 void write_row_results(const softmax_job *job, const strip *s, const softmax_workspace *w) {
     const matrix *to = &s->of[has_lse(job) ? EXTRA : OUT];
     if (job->result == AT_TOP)
         write_top(job, s, w);
+    else if (job->result == AT_TARGET && is_plain_loss(job, s))
+        job->kernels->dtype == PS_F32 ? write_plain_loss(PS_F32, job, s, w)
+                                      : write_plain_loss(PS_F64, job, s, w);
     else if (job->result == AT_TARGET)
         for (size_t row = 0; row < s->rows; row++)
             write_at_targets(job, s, row, w);

@@ -156,16 +156,24 @@ static ps_status run_on_copy(softmax_job *job, uint64_t axes) {
     return status;
 }
 
+static bool has_tiny_temperature(const ps_array *all) {
+    batch_shape runs = batch_of(all, 1);
+    bool found = false;
+    for (size_t index = 0; index < runs.count; index++) {
+        row_view run = batch_row(&runs, index, all);
+        for (size_t i = 0; i < run.length; i++)
+            found |= real_at(&run, i) < LEAST_FLOAT_TEMPERATURE;
+    }
+    return found;
+}
+
 /* Rows with temperatures of their own may share the lanes, if each of them alone would get the same
  * kernels. Any temperature but 1 then stands for them in the job. */
 static bool plan_lanes_of_temperatures(softmax_job *job) {
     if (job->elements.count > LONGEST_IN_LANES || has_second(job) || job->elements.ndim)
         return false;
     const ps_array *all = &job->arrays[TEMPERATURES];
-    batch_shape rows = batch_of(all, 0);
-    bool same = job->needs_double || job->table->f32->fused_fma;
-    for (size_t row = 0; same && !job->needs_double && row < rows.count; row++)
-        same = read_real(all->dtype, batch_item(&rows, row, all, 0)) >= LEAST_FLOAT_TEMPERATURE;
+    bool same = job->needs_double || (job->table->f32->fused_fma && !has_tiny_temperature(all));
     set_temperature(job, 2);
     plan_strips(job);
     if (same && job->in_lanes)

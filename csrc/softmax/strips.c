@@ -83,8 +83,10 @@ static void plan_access(softmax_job *job, size_t least_run) {
     const walk *rows = &job->rows;
     job->follows_runs = rows->ndim == 0 || rows->run >= least_run;
 
-    /* Short rows are worth transposing into lanes. Medium ones must lie that way already. */
-    if (has_short_rows(job))
+    /* Short rows are worth transposing into lanes. Medium ones must lie that way already, unless
+     * each would otherwise be a call of its own. */
+    if (has_short_rows(job) ||
+        (has_temperatures(job) && job->elements.count <= 2 * SHORT_ROW && !has_second(job)))
         job->in_lanes = rows->count >= LEAST_TRANSPOSED;
     else
         job->in_lanes = job->elements.count <= LONGEST_IN_LANES && !has_second(job) &&

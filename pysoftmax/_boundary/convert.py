@@ -181,7 +181,8 @@ def temperatures(value: Any, name: str) -> "float | Array":
     if array.dtype.kind == "b" or not (array.ndim or np.can_cast(array.dtype, np.longdouble)):
         raise TypeError(f"{name} must be a real number or an array of them, not {value!r}")
     array = floats(array, name).astype(np.float64)
-    if (bad := array[~((array > 0) & (array < np.inf))]).size:
+    if array.size and not 0 < array.min() <= array.max() < np.inf:
+        bad = array[~((array > 0) & (array < np.inf))]
         raise ValueError(
             f"{name} must be a finite number above 0, not {bad[0] if array.ndim else value}"
         )

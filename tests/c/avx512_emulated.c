@@ -86,6 +86,7 @@ static inline zmm shuffled_quarters(zmm a, zmm b, int order) {
         return result;                                                                             \
     }
 CONVERTER(doubles_of_floats, __m256, PS_F32, __m512d, PS_F64, 8)
+CONVERTER(floats_of_doubles, __m512d, PS_F64, __m256, PS_F32, 8)
 CONVERTER(floats_of_halves, __m256i, PS_F16, __m512, PS_F32, 16)
 CONVERTER(halves_of_floats, __m512, PS_F32, __m256i, PS_F16, 16)
 
@@ -180,6 +181,7 @@ static inline __m512i shifted_with_sign(__m512i a, int bits) {
 #define _mm512_reduce_max_pd largest_lane
 #define _mm512_reduce_add_pd sum_of_lanes
 #define _mm512_cvtps_pd doubles_of_floats
+#define _mm512_cvtpd_ps floats_of_doubles
 #define _mm512_cvtph_ps floats_of_halves
 #define _mm512_cvtps_ph(a, rounding) halves_of_floats(a)
 #define _mm512_cvtepu16_epi32 widened

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/move.h"
-#include "kernels/softmax/lanes.h"
 
 /* Squares of floats can overflow. */
 moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) {
@@ -30,37 +29,65 @@ moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) 
     return total;
 }
 
-/* `difference` is x - origin, in some unit. */
-TEMPLATE float narrowed(double x, double origin, double difference) {
-    double d = difference < -FLT_MAX ? -FLT_MAX : difference > FLT_MAX ? FLT_MAX : difference;
-    d = ((x < origin) & (d > -0x1p-149)) ? -0x1p-149 : d;
-    return (float)(fabs(x) < INFINITY ? d : x);
+/* (x - origin) * shrink * stretch, within the range of floats. */
+TEMPLATE vec narrowed(vec x, vec origin, double shrink, double stretch) {
+    vec d = vmul(vsub(vmul(x, vsplat(shrink)), vmul(origin, vsplat(shrink))), vsplat(stretch));
+    d = vmax(vmin(d, vselect(vless(x, origin), vsplat(-0x1p-149), vsplat(FLT_MAX))),
+             vsplat(-FLT_MAX));
+    return vselect(vless(vabs(x), vsplat(INFINITY)), d, x);
 }
 
 void ISA(narrow_logits)(const double *x, size_t n, double origin, double unit, float *to) {
     /* Shrinking comes first and stretching last, so that neither overflows. */
     double shrink = unit < 1 ? unit : 1, stretch = unit < 1 ? 1 : unit;
-    for (size_t i = 0; i < n; i++)
-        to[i] = narrowed(x[i], origin, (x[i] * shrink - origin * shrink) * stretch);
+    for (size_t i = 0; i < n; i += LANES)
+        vstore_as(PS_F32, (char *)(to + i),
+                  narrowed(vload_up_to(x + i, n - i, vzero()), vsplat(origin), shrink, stretch));
 }
 
+/* Lanes past the last row must hold numbers too, up to a whole vector of floats. */
 void ISA(narrow_lanes)(const double *x, size_t rows, size_t n, float *to) {
-    double maxima[SHORT_BATCH], places[SHORT_BATCH];
-    short_argmax(x, LANE_PITCH, rows, n, maxima, places);
-    for (size_t row = 0; row < rows; row++)
-        maxima[row] = fabs(maxima[row]) < INFINITY ? maxima[row] : 0;
-    for (size_t i = 0; i < n; i++, x += LANE_PITCH, to += LANE_PITCH) {
-        for (size_t row = 0; row < rows; row++)
-            to[row] = narrowed(x[row], maxima[row], x[row] - maxima[row]);
-        memset(to + rows, 0, (round_up(rows, MAX_LANES) - rows) * sizeof *to);
+    for (size_t row = 0; row < round_up(rows, MAX_LANES); row += LANES) {
+        vec max = vminus_inf();
+        for (size_t i = row; row < rows && i < n * LANE_PITCH; i += LANE_PITCH)
+            max = vmax(vload(x + i), max);
+        max = vkeep_where(vless(vabs(max), vsplat(INFINITY)), max);
+        for (size_t i = row; i < n * LANE_PITCH; i += LANE_PITCH)
+            vstore_as(PS_F32, (char *)(to + i),
+                      row < rows ? narrowed(vload(x + i), max, 1, 1) : vzero());
+    }
+}
+
+void ISA(draw_lanes)(const float *weights, size_t rows, size_t n, const double *u, double *totals,
+                     double *places) {
+    enum { PAIR = 2 };
+    for (size_t row = 0; row < rows; row += PAIR * LANES) {
+        vec total[PAIR] = {vzero(), vzero()}, sum[PAIR] = {vzero(), vzero()},
+            place[PAIR] = {vzero(), vzero()};
+        for (size_t i = row; i < n * LANE_PITCH; i += LANE_PITCH)
+            EACH(j, PAIR)
+                total[j] =
+                    vadd(total[j], vload_as(PS_F32, (const char *)(weights + i + j * LANES)));
+        for (size_t i = row; u && i < (n - 1) * LANE_PITCH; i += LANE_PITCH) {
+            EACH(j, PAIR) {
+                sum[j] = vadd(sum[j], vload_as(PS_F32, (const char *)(weights + i + j * LANES)));
+                vec target = vmul(vload(u + row + j * LANES), total[j]);
+                place[j] = vadd(place[j], vkeep_where(vat_least(target, sum[j]), vsplat(1)));
+            }
+        }
+        EACH(j, PAIR) {
+            vstore(totals + row + j * LANES, total[j]);
+            vstore(places + row + j * LANES, place[j]);
+        }
     }
 }
 
 /* Top-k and top-p, for a vector of rows. A token's rank, and the weight ahead of it, come from
  * comparing it with every other. Of two that tie, the earlier is ahead. Doubles sum floats all but
  * exactly. A NaN is behind no token, so it stays and spoils its row. */
-TEMPLATE void cut_by_rank(const vec *logits, size_t n, vec count, vec mass, vec *weights) {
-    vec ahead[SHORT_ROW], ranks[SHORT_ROW], total = vzero();
+TEMPLATE void cut_by_rank(const vec *logits, size_t n, vec count, vec mass, vec *weights,
+                          vec *ahead, vec *ranks) {
+    vec total = vzero();
     for (size_t i = 0; i < n; i++)
         ahead[i] = ranks[i] = vzero();
     for (size_t i = 0; i < n; i++) {
@@ -84,10 +111,10 @@ TEMPLATE void cut_by_rank(const vec *logits, size_t n, vec count, vec mass, vec 
 }
 
 void ISA(cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
-                    const lane_cuts *cuts, float *weights) {
-    assert(n <= SHORT_ROW);
+                    const lane_cuts *cuts, float *weights, void *work) {
+    vec *logits = work, *kept = logits + n;
     for (size_t row = 0; row < rows; row += LANES) {
-        vec logits[SHORT_ROW], kept[SHORT_ROW], max = vminus_inf();
+        vec max = vminus_inf();
         for (size_t i = 0, at = row; i < n; i++, at += LANE_PITCH) {
             vec logit = vload_as(PS_F32, (const char *)(x + at));
             max = vmax(logit, max);
@@ -95,7 +122,8 @@ void ISA(cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
             kept[i] = vload_as(PS_F32, (const char *)(weights + at));
         }
         if (cuts->by_rank)
-            cut_by_rank(logits, n, vload(cuts->count + row), vload(cuts->mass + row), kept);
+            cut_by_rank(logits, n, vload(cuts->count + row), vload(cuts->mass + row), kept,
+                        kept + n, kept + 2 * n);
         vec least = vadd(max, vload(cuts->drop + row));
         for (size_t i = 0, at = row; i < n; i++, at += LANE_PITCH) {
             vmask is_cut = vless(vload_as(PS_F32, (const char *)(x + at)), least);

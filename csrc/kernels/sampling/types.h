@@ -58,16 +58,20 @@ typedef struct {
     mass_split (*split_mass)(const float *keys, const float *weights, size_t n, float pivot);
     size_t (*keep_side)(const float *keys, const float *weights, size_t n, float pivot, bool above,
                         float *kept_keys, float *kept_weights);
-    /* The next three take rows whose columns lie LANE_PITCH apart. As narrow_logits does, this
+    /* The next four take rows whose columns lie LANE_PITCH apart. As narrow_logits does, this
      * subtracts each row's maximum. */
     void (*narrow_lanes)(const double *x, size_t rows, size_t n, float *to);
     /* exp((x - max) / the row's temperature), as exp_sum finds it. */
     void (*short_weights)(const float *x, size_t rows, size_t n, const double *temperatures,
                           float *weights);
     /* Zeroes the weights of the tokens that are cut. If `exact` is given, they are ranked by that.
-     */
+     * `work` is 4 n cache lines. */
     void (*cut_lanes)(const float *x, const double *exact, size_t rows, size_t n,
-                      const lane_cuts *cuts, float *weights);
+                      const lane_cuts *cuts, float *weights, void *work);
+    /* Sums each row in order. With `u`, also counts the tokens before the last whose running sum is
+     * at most u times the total. */
+    void (*draw_lanes)(const float *weights, size_t rows, size_t n, const double *u, double *totals,
+                       double *places);
     /* The weights of one plain short row, in whole vectors, and in place if need be. */
     void (*short_row_weights)(const float *x, size_t n, const temperature *t, float *weights);
     logit_split (*split_logits)(const float *x, size_t n, float floor);

@@ -1,6 +1,7 @@
 /* The sums of a KL divergence. It is a small difference of large numbers, so they are in double. */
 #pragma once
 
+#include "kernels/log.h"
 #include "kernels/softmax/rows.h"
 
 typedef struct {
@@ -60,8 +61,28 @@ TEMPLATE vec column_of(const matrix *m, size_t rows, size_t column, size_t n) {
                       : vminus_inf();
 }
 
+TEMPLATE void add_columns(bool simple, divergence_lanes *s, const matrix *x, const matrix *y,
+                          size_t rows, size_t n) {
+    for (size_t i = 0; i < n; i += 2)
+        add_divergence(simple, s,
+                       (vec[]){column_of(x, rows, i, n), column_of(y, rows, i, n),
+                               column_of(x, rows, i + 1, n), column_of(y, rows, i + 1, n)});
+}
+
+/* gap / x_sum + log(y_sum / x_sum). A row of -inf in x leaves the gap at 0. */
+TEMPLATE vec divergence_of(const divergence_lanes *s, size_t n) {
+    vmask falls = vless(s->y_sum, s->x_sum);
+    vec ratio = vdiv(vmax(s->x_sum, s->y_sum), vmin(s->x_sum, s->y_sum)), none = vzero(), log_ratio;
+    vlog_of_sums(1, n, &ratio, &none, &log_ratio);
+    vec sum = vadd(vdiv(s->gap, s->x_sum), vselect(falls, vsub(none, log_ratio), log_ratio));
+    sum = vselect(vequal(s->gap, vsplat(INFINITY)), s->gap, vmax(none, sum));
+    sum = vselect(vequal(s->x_sum, none), s->gap, sum);
+    vec both = vadd(s->x_sum, s->y_sum);
+    return vselect(vequal(both, both), sum, both);
+}
+
 static void diverge_in_lanes(const matrix *all_x, const matrix *all_y, size_t all_rows, size_t n,
-                             const temperature *t, divergence_sums *sums) {
+                             const temperature *t, double *divergences) {
     for (size_t first = 0; first < all_rows; first += LANES) {
         matrix x = submatrix(all_x, first, 0), y = submatrix(all_y, first, 0);
         size_t rows = min_size(all_rows - first, LANES);
@@ -71,15 +92,10 @@ static void diverge_in_lanes(const matrix *all_x, const matrix *all_y, size_t al
             y_max = vmax(y_max, column_of(&y, rows, i, n));
         }
         divergence_lanes s = start_divergence(x_max, y_max, t);
-        for (size_t i = 0; i < n; i += 2)
-            add_divergence(false, &s,
-                           (vec[]){column_of(&x, rows, i, n), column_of(&y, rows, i, n),
-                                   column_of(&x, rows, i + 1, n), column_of(&y, rows, i + 1, n)});
-        const vec found[] = {x_max, y_max, s.x_sum, s.y_sum, s.gap};
-        double at[5][LANES];
-        EACH(j, 5)
-            vstore(at[j], found[j]);
-        for (size_t i = 0; i < rows; i++)
-            sums[first + i] = (divergence_sums){at[0][i], at[1][i], at[2][i], at[3][i], at[4][i]};
+        if (t->value == 1 && rows == LANES && !vany(vequal(vmax(x_max, y_max), vsplat(INFINITY))))
+            add_columns(true, &s, &x, &y, LANES, n);
+        else
+            add_columns(false, &s, &x, &y, rows, n);
+        vstore_up_to(divergences + first, divergence_of(&s, n), rows);
     }
 }

@@ -194,7 +194,7 @@ typedef struct {
     void (*weighted_logs)(const weighted_sums *sums, size_t rows, double *logs, double *signs);
     /* Only for double too. The first takes one short row, or many that lie in lanes. */
     void (*diverge_in_lanes)(const matrix *x, const matrix *y, size_t rows, size_t n,
-                             const temperature *t, divergence_sums *sums);
+                             const temperature *t, double *divergences);
     divergence_sums (*diverge_chunk)(const double *x, const double *y, size_t n,
                                      const temperature *t);
 } real_kernels;
