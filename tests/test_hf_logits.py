@@ -207,3 +207,13 @@ def test_pages_are_built_at_their_first_use():
     assert ps.nbytes(row for c in (cache, branch) for row in c.layers[0].store.rows) == ps.nbytes(
         cache.layers[0].store.rows
     )
+
+
+def test_a_short_sentence_in_a_wide_model_is_left_to_stock(logged):
+    stock = tiny("llama", "sdpa", hidden_size=256, head_dim=64, num_attention_heads=4)
+    ours = hf.accelerate(copy.deepcopy(stock))
+    output, names = profiled(lambda: ours(**batch(12)))
+    assert_equal(output.logits, stock(**batch(12)).logits)
+    assert not names
+    assert not logged
+    assert profiled(lambda: ours(**batch(100)))[1]["attention"]

@@ -23,6 +23,11 @@ from pysoftmax.torch import _kernel
 NAME, _PAGED = "pysoftmax", "paged|eager"
 MASKS = {"sdpa": sdpa_mask, "eager": eager_mask, NAME: eager_mask, _PAGED: eager_mask}
 _STOCK_FUNCTIONS = {"sdpa": sdpa_attention_forward, _PAGED: eager_paged_attention_forward}
+# Between a model's matrix products, whose data push our code out of the CPU's caches, a call costs
+# some 80 us more than stock's. It gains that back from this many products on: 75 tokens in MiniLM.
+_LEAST_PRODUCTS = 2_000_000
+# A narrower layer is a toy's, whose point is to try the code that a real model would run.
+_LEAST_WIDTH = 128
 # Each changes the result in a way that the mask does not show.
 _UNSUPPORTED = frozenset({"block_indices", "cache", "head_mask", "indices"})
 
@@ -49,6 +54,8 @@ def _attention(
     **kwargs: Any,
 ) -> Any:
     registered = ALL_ATTENTION_FUNCTIONS.get(stock) if stock != NAME else None
+    if registered is sdpa_attention_forward and _is_too_short(query, key, value):
+        return registered(module, query, key, value, attention_mask, *args, **kwargs)
     if registered is not _STOCK_FUNCTIONS.get(stock):
         reason = f'another function registered as "{stock}"'
     elif args:
@@ -67,6 +74,13 @@ def _attention(
         function = function or functools.partial(sdpa_attention_forward, is_causal=False)
         _refuse_what_is_lost(function, module, kwargs)
     return function(module, query, key, value, attention_mask, *args, **kwargs)
+
+
+def _is_too_short(q: Any, k: Any, v: Any) -> bool:
+    if type(k) is not torch.Tensor or type(v) is not torch.Tensor or torch.compiler.is_compiling():
+        return False
+    width = q.shape[1] * q.shape[-1]
+    return bool(width >= _LEAST_WIDTH and q.numel() * k.shape[-2] < _LEAST_PRODUCTS)
 
 
 def _attend(

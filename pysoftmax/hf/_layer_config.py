@@ -37,7 +37,8 @@ class LayerConfig:
 
     @property
     def _attn_implementation(self) -> Any:
-        stock = self.model_config._attn_implementation
+        # A config's own way to its attributes is slow, and each layer asks at every call.
+        stock = object.__getattribute__(self, "model_config")._attn_implementation
         return type(self)._our_names.get(stock, stock)
 
     def __setattr__(self, name: str, value: Any) -> None:

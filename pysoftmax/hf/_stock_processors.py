@@ -37,7 +37,9 @@ def _can_cut(stock: Any, scores: Array) -> bool:
 
 
 def _kept(scores: Array, keeps: Array) -> Array:
-    return np.where(keeps, scores, np.float32(-np.inf))
+    result = np.full(scores.shape, -np.inf, np.float32)
+    np.copyto(result, scores, where=keeps)  # It skips what is cut, which `np.where` does not.
+    return result
 
 
 def _top_k(stock: Any, scores: Array, counts: Any) -> Array | None:
@@ -58,7 +60,7 @@ def _top_p(stock: Any, scores: Array, mass: Any) -> Array | None:
     keeps = ps.sampling_probs(backwards, top_p=mass) > 0
     if least > 1:
         np.put_along_axis(keeps, ps.top_logprobs(backwards, least)[1], True, 1)
-    return _kept(scores, keeps[:, ::-1])
+    return _kept(scores, torch.from_numpy(keeps).flip(1).numpy())
 
 
 def _min_p(stock: Any, scores: Array) -> Array | None:
