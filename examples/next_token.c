@@ -1,8 +1,10 @@
 /* Attends, takes a softmax and draws a token, through pysoftmax's C API.
  *
  *   cc examples/next_token.c -o next_token \
- *      -I"$(python -c 'import pysoftmax.capi as c; print(c.get_include())')" \
- *      "$(python -c 'import pysoftmax.capi as c; print(c.get_library())')" */
+ *      -I"$(python -I -c 'import pysoftmax.capi as c; print(c.get_include())')" \
+ *      "$(python -I -c 'import pysoftmax.capi as c; print(c.get_library())')"
+ *
+ * With -I, Python finds the installed package, and not the source folder of a clone. */
 #include <stdio.h>
 #include <stdlib.h>
 

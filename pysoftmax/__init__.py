@@ -33,7 +33,7 @@ from pysoftmax._softmax import (
     top_logprobs,
 )
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "KVCache",
