@@ -1,20 +1,9 @@
 """What `Sampler` and `KVCache` have in common: their attributes, and how they are stored."""
 
-from collections.abc import Callable
 from types import MemberDescriptorType
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-_T = TypeVar("_T")
-
-
-class ReadOnly(Generic[_T]):
-    """Like a property, but a subclass may have an attribute of its own by the same name."""
-
-    def __init__(self, fget: Callable[[Any], _T]) -> None:
-        self.fget, self.__doc__ = fget, fget.__doc__
-
-    def __get__(self, instance: object, owner: type | None = None) -> _T:
-        return self if instance is None else self.fget(instance)  # type: ignore[return-value]
+_T = TypeVar("_T", bound="Stored")
 
 
 class Stored:
@@ -33,14 +22,21 @@ class Stored:
     def __setattr__(self, name: str, value: Any) -> None:
         """A misspelt setting would be ignored. Only a subclass may add attributes."""
         cls = type(self)
-        if Stored in cls.__bases__ and name not in self._OWN_ATTRIBUTES and name not in vars(self):
-            if not hasattr(cls, name):
-                raise AttributeError(
-                    f"a {cls.__name__} has no setting {name!r} that can be changed"
-                )
-            if isinstance(getattr(cls, name), ReadOnly):
-                raise AttributeError(f"a {cls.__name__}'s {name} is read-only")
+        member = getattr(cls, name, None)
+        if isinstance(member, property) and member.fset is None:
+            raise AttributeError(f"a {cls.__name__}'s {name} is read-only")
+        is_known = hasattr(cls, name) or name in self._OWN_ATTRIBUTES or name in vars(self)
+        if Stored in cls.__bases__ and not is_known:
+            raise AttributeError(f"a {cls.__name__} has no setting {name!r} that can be changed")
         super().__setattr__(name, value)
+
+    def _restore_attributes(self, attributes: dict[str, Any]) -> None:
+        """Each goes back into its slot or the instance's dict, whatever properties there are."""
+        for name, value in attributes.items():
+            if isinstance(getattr(type(self), name, None), MemberDescriptorType):
+                object.__setattr__(self, name, value)
+            else:
+                vars(self)[name] = value
 
     def _added_attributes(self) -> dict[str, Any]:
         slots = {
@@ -55,8 +51,7 @@ class Stored:
     def _twin(self: _T, **replaced: Any) -> _T:
         """A shallow copy, made without running __init__."""
         twin = object.__new__(type(self))
-        for name, value in (vars(self) | self._added_attributes() | replaced).items():  # type: ignore[attr-defined]
-            object.__setattr__(twin, name, value)
+        twin._restore_attributes(vars(self) | self._added_attributes() | replaced)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,8 +63,7 @@ class Stored:
         try:
             if (version := state["version"]) <= self._STATE_VERSION:
                 self._load(state)
-                for name, value in state.get("attributes", {}).items():
-                    object.__setattr__(self, name, value)
+                self._restore_attributes(state.get("attributes", {}))
                 return
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise ValueError(f"this stored {kind} is damaged: {error}") from error

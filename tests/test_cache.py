@@ -357,13 +357,19 @@ def test_a_child_uses_a_cache_that_was_busy_at_the_fork():
 class Labelled(ps.KVCache):
     def __init__(self):
         super().__init__(window=3)
-        self.window, self.label = "its own", 1
+        self.label = 1
 
 
 def test_a_subclass_keeps_its_attributes():
     for twin in (Labelled().fork(), pickle.loads(pickle.dumps(Labelled()))):
-        assert (twin.window, twin.label, twin.dtype) == ("its own", 1, "int16")
+        assert (twin.window, twin.label, twin.dtype) == (3, 1, "int16")
         assert "window=3" in repr(twin)
+
+
+def test_a_stored_attribute_is_kept_under_a_property_of_its_name():
+    cache = Labelled()
+    cache.__setstate__(cache.__getstate__() | {"attributes": {"window": "its own"}})
+    assert (cache.window, vars(cache.fork())["window"]) == (3, "its own")
 
 
 @all_types

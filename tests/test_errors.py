@@ -63,6 +63,7 @@ BAD_CALLS = [
     (lambda: ps.softmax(X, where=[True, False]), ValueError, r"where has shape \(2,\).*\(2, 3\)"),
     (lambda: ps.softmax(X, out=ones(3, 2)), ValueError, r"out has shape \(3, 2\).*\(2, 3\)"),
     (lambda: ps.softmax(X, out=np.ones((2, 3), int)), TypeError, "out has type int.*float32"),
+    (lambda: ps.sample(ones(300, 0)), ValueError, "row 0 has no candidate"),
     (lambda: ps.softmax(X, out=FROZEN), ValueError, "out is read-only"),
     (lambda: ps.softmax(X, out=X.tolist()), TypeError, "out must be .* not list"),
     (lambda: ps.token_logprobs(X, [0, 3]), ValueError, "targets holds 3; .* 0 to 2"),

@@ -239,6 +239,7 @@ def test_the_cache_follows_the_models_type(dtype, held):
     model = hf.accelerate(default("llama").to(dtype))
     for cache in (None, hf.Cache()):
         cache = model(**batch(130), **{CACHE: cache})[CACHE]
+        model(torch.tensor([[5]]), **{CACHE: cache})
         assert cache.layers[0].store.rows[0].dtype == held
 
 

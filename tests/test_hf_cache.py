@@ -151,12 +151,13 @@ def test_a_fork_goes_its_own_way(name, duplicate):
 def test_its_bytes_follow_the_precision_and_the_window():
     def bytes_after(name, precision):
         model = hf.accelerate(tiny(name, "sdpa", head_dim=64), precision)
-        return model(batch(2048)["input_ids"])[CACHE].nbytes
+        cache = model(batch(2047)["input_ids"])[CACHE]
+        return model(torch.tensor([[5]]), **{CACHE: cache})[CACHE].nbytes
 
     numbers = 2 * 2 * 2 * 2048 * 64  # layers, keys and values, heads, tokens, head size
     for precision, size in (("float32", 4), ("int16", 2), ("int8", 1)):
         assert size <= bytes_after("llama", precision) / numbers < size + 0.5
-    assert bytes_after("mistral", "float32") == 2 * 2 * 2 * 4 * 64 * 4  # all but the window is gone
+    assert bytes_after("mistral", "float32") < numbers * 4 / 7  # all but two pages are gone
 
 
 @torch.no_grad()
@@ -248,8 +249,8 @@ def test_whisper_is_right_for_one_segment_and_refuses_a_second():
 @torch.no_grad()
 def test_a_forks_tensors_are_its_own(length):
     cache = hf.accelerate(tiny("llama", "sdpa"))(**batch(length))[CACHE]
-    before = copy.deepcopy(cache)
-    cache.fork().layers[0].values.add_(1)
+    fork, before = cache.fork(), copy.deepcopy(cache)
+    fork.layers[0].values.add_(1)
     assert torch.equal(cache.layers[0].values, before.layers[0].values)
 
 
@@ -337,9 +338,10 @@ def test_a_shallow_copy_of_a_layer_goes_its_own_way():
     assert layer.get_seq_length() == 9
 
 
-def step_after_padding(model, length, mask, read_keys=False):
+def step_after_padding(model, length, mask, read_keys=False, paged=False):
     with torch.no_grad():
         cache = model(**batch(length, length - 5))[CACHE]
+        cache = cache.fork() if paged else cache
         assert not read_keys or cache.layers[0].keys is not None
         return model(torch.tensor([[5], [6]]), attention_mask=mask, **{CACHE: cache}).logits
 
@@ -351,16 +353,17 @@ def masks_that_show_all(length):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_padding_that_is_shown_later_is_attended_to_or_refused(attention):
     stock, model = twins(tiny("llama", attention))
-    for mask in masks_that_show_all(20):
-        torch.testing.assert_close(
-            *(step_after_padding(m, 20, mask) for m in (stock, model)), **CLOSE
-        )
+    for length in (20, 200):
+        for mask in masks_that_show_all(length):
+            torch.testing.assert_close(
+                *(step_after_padding(m, length, mask) for m in (stock, model)), **CLOSE
+            )
     for mask, read_keys in [
         *((m, False) for m in masks_that_show_all(200)),
         (torch.ones(2, 201), True),
     ]:
         with pytest.raises(ValueError, match=r"padding.*DynamicCache"):
-            step_after_padding(model, 200, mask, read_keys)
+            step_after_padding(model, 200, mask, read_keys, paged=True)
 
 
 @pytest.mark.parametrize("length", [20, 200])

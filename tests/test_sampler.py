@@ -182,7 +182,6 @@ class Named(ps.Sampler):
     __slots__ = ("slot",)
 
     def __init__(self, name, **settings):
-        self.temperature = settings["temperature"]
         super().__init__(**settings)
         self.name, self.slot, self.me = name, [1], self
 

@@ -29,9 +29,9 @@ size_t lane_scratch_bytes(const sample_job *job) {
 }
 
 bool can_use_lanes(const sample_job *job) {
+    size_t n = axis_size(&job->logits, -1);
     return !job->many_draws && job->draws <= MOST_DRAWS_IN_LANES &&
-           job->batch.count >= LEAST_LANES &&
-           axis_size(&job->logits, -1) <= LONGEST_SAMPLED_IN_LANES;
+           job->batch.count >= LEAST_LANES && n > 0 && n <= LONGEST_SAMPLED_IN_LANES;
 }
 
 static void read_setting(const sample_job *job, ps_setting which, size_t first, size_t rows,

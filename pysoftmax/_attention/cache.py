@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, overload
 from pysoftmax._attention.arrays import ScoreOptions
 from pysoftmax._boundary import all_or_nothing, native
 from pysoftmax._boundary.convert import dtype_name, integer
-from pysoftmax._stored import ReadOnly, Stored
+from pysoftmax._stored import Stored
 from pysoftmax._types import Array, ArrayLike, CacheType, Flag, Integer, No, Real, Tensor, Yes
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class KVCache(Stored):
         self._dtype = dtype_name(dtype, "dtype")
         self._window = None if window is None else integer(window, "window")
 
-    @ReadOnly
+    @property
     def dtype(self) -> str:
         """The name of the type in which it keeps its numbers.
 
@@ -88,7 +88,7 @@ class KVCache(Stored):
         """
         return self._dtype
 
-    @ReadOnly
+    @property
     def window(self) -> int | None:
         """How many earlier keys a query sees, or None for all.
 
@@ -99,7 +99,7 @@ class KVCache(Stored):
         """
         return self._window
 
-    @ReadOnly
+    @property
     def keep_first(self) -> int:
         """How many first tokens stay visible beyond the window.
 

@@ -19,7 +19,7 @@ from pysoftmax._sampling.settings import (
     for_c,
     named_ids,
 )
-from pysoftmax._stored import ReadOnly, Stored
+from pysoftmax._stored import Stored
 from pysoftmax._types import Allowed, Array, ArrayLike, Flag, Integer, No, Real, Seed, Yes
 
 
@@ -109,7 +109,7 @@ class Sampler(Settings, Stored):
         vars(self)["_arguments"] = arguments
 
     def __setattr__(self, name: str, value: Any) -> None:
-        before = vars(self).get("_arguments") if "_core" in vars(self) else None
+        before = vars(self).get("_arguments")
         try:
             super().__setattr__(name, value)
         except BaseException:  # A signal's handler may raise once C has the new settings.
@@ -127,7 +127,7 @@ class Sampler(Settings, Stored):
         else:
             _unseeded.pop(id(self), None)
 
-    @ReadOnly
+    @property
     def prompt(self) -> tuple[int, ...]:
         """The ids that the last `reset` gave it.
 
@@ -140,7 +140,7 @@ class Sampler(Settings, Stored):
         """
         return tuple(native.sampler_tokens(self=self, generated=False).tolist())
 
-    @ReadOnly
+    @property
     def generated(self) -> tuple[int, ...]:
         """The ids that have been drawn or accepted since then, and not rewound.
 

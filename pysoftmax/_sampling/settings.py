@@ -79,9 +79,8 @@ class Setting(Generic[_Held, _Given]):
         return MappingProxyType(value) if type(value) is dict else value  # type: ignore[return-value]
 
     def __set__(self, sampler: Any, value: _Given | None) -> None:
-        if "_core" not in vars(sampler):  # a subclass's attribute, set before our __init__
-            vars(sampler).setdefault("_arguments", {})[self.name] = value
-            return
+        if "_arguments" not in vars(sampler):
+            raise AttributeError(f"set {self.name} after Sampler.__init__, or pass it to that call")
         sampler._configure(sampler._arguments | {self.name: self.checked(value)})
 
 

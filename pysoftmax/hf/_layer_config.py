@@ -4,6 +4,8 @@ import copy
 import functools
 from typing import Any, ClassVar
 
+import torch
+
 from pysoftmax.hf import _attention, _layer_code
 
 
@@ -38,7 +40,8 @@ class LayerConfig:
     @property
     def _attn_implementation(self) -> Any:
         # A config's own way to its attributes is slow, and each layer asks at every call.
-        stock = object.__getattribute__(self, "model_config")._attn_implementation
+        read: Any = getattr if torch.compiler.is_compiling() else object.__getattribute__
+        stock = read(self, "model_config")._attn_implementation
         return type(self)._our_names.get(stock, stock)
 
     def __setattr__(self, name: str, value: Any) -> None:
