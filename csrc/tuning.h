@@ -30,19 +30,19 @@ enum {
     /* Rounding. Float keys are taken in tiles of this many, whose K and V fit the L1 or L2 cache.
      * It is a multiple of every kernel's step. */
     KEY_TILE = 96,
-    /* Rounding. Sums restart after this many tiles and are folded, which bounds their error. */
-    FOLD_TILES = 64,
-    FOLD_PAGES = 8,
+    /* Rounding. Sums restart after this many tiles and are merged, which bounds their error. */
+    SEGMENT_TILES = 64,
+    SEGMENT_PAGES = 8,
     /* A panel's queries and accumulator should stay in the L2 cache, and share each tile widely. */
     PANEL_BYTES = 256 << 10,
     LEAST_PANEL_ROWS = 64,
     MOST_PANEL_ROWS = 256,
-    /* Rounding. Up to so many rows, keys may be split among tasks, so folds are shorter: there are
-     * up to so many, each with enough tiles to repay merging it. */
+    /* Rounding. Up to so many rows, keys may be split among tasks, so segments are shorter: there
+     * are up to so many, each with enough tiles to repay merging it. */
     MOST_SPLIT_ROWS = 1024,
-    MOST_SHORT_FOLDS = 64,
-    LEAST_DECODE_FOLD_TILES = 4,
-    LEAST_PREFILL_FOLD_TILES = 10,
+    MOST_SHORT_SEGMENTS = 64,
+    LEAST_DECODE_SEGMENT_TILES = 4,
+    LEAST_PREFILL_SEGMENT_TILES = 10,
     /* With this many tasks for each thread, they end at about the same time. Smaller panels cost
      * more than splits do, so they shrink only as far as the second figure. */
     TASKS_PER_THREAD = 8,
@@ -69,8 +69,8 @@ enum {
     WEIGHTS_ROWS = 12,
 };
 
-/* Rounding. A fold should be worth a task of its own. */
-#define FOLD_NANOSECONDS 15e3
+/* Rounding. A segment should be worth a task of its own. */
+#define SEGMENT_NANOSECONDS 15e3
 /* To pack a byte of pages, or to merge one of saved states. */
 #define NANOSECONDS_PER_SHARED_BYTE 0.15
 
@@ -112,10 +112,10 @@ enum {
     AMX_PANEL_ROWS = 128,
     /* Its blocks take turns on this much of packed K and V, which stays in the L2 cache. */
     AMX_PASS_BYTES = 512 << 10,
-    LEAST_AMX_FOLD_TILES = 8,
+    LEAST_AMX_SEGMENT_TILES = 8,
 };
 
-/* Integer attention. Those of the frame are rounding too. */
+/* Integer attention. Those of the calibration are rounding too. */
 
 enum {
     /* These rows share each part of a page while it is in the L1 cache. */
@@ -198,8 +198,8 @@ enum { SPIKES_OF_PEAKED = 6 };
 enum {
     /* Beyond this, freed pages go back to the OS. Up to it, they spare the next cache faults. */
     MOST_IDLE_PAGE_BYTES = 32 << 20,
-    /* Touching a new page and learning its frames take as long as appending this many tokens. */
-    FRAME_COST = 160,
+    /* Touching a new page and calibrating it take as long as appending this many tokens. */
+    CALIBRATION_COST = 160,
     /* A smaller stored cache is copied when it is loaded, so that its bytes can be let go. */
     LEAST_BORROWED_BYTES = 1 << 20,
 };
@@ -225,13 +225,13 @@ enum {
     CACHED_CHUNKS = 512,
     /* A long chain of dependent steps fills the CPU's scheduler, so this many vectors take each
      * step together. */
-    ABREAST = 4,
+    INTERLEAVED = 4,
 
     /* A strip has about this many elements, to spread the cost of finding it and stay cached. */
     STRIP_ELEMENTS = 2048,
     /* Medium rows that need no buffer come in longer strips, whose ends have none in flight. */
-    FLIGHT_ELEMENTS = 128 << 10,
-    LEAST_BUFFERED_FLIGHT = 12,
+    PIPELINED_ELEMENTS = 128 << 10,
+    LEAST_PIPELINED_ROWS = 12,
     /* Rows that interleave in memory are taken this many at a time, to use whole cache lines. */
     INTERLEAVED_STRIP = 64,
     /* Fewer short rows than this are not worth transposing into lanes. */

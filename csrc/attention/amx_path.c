@@ -23,7 +23,7 @@ typedef union {
 
 /* A worker's scratch. */
 typedef struct {
-    amx_configuration hosts;
+    amx_configuration saved_tile_config;
     slab *queries, *weights;
     float *scores, *square;
     amx_softmax *softmaxes[PANEL_BLOCKS];
@@ -72,29 +72,29 @@ static size_t block_rows(const attention_job *job, const sequence_plan *plan) {
     return SLAB;
 }
 
-static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
-    amx_scratch measured, *s = arena_take(a, 1, sizeof *s), *own = s ? s : &measured;
+static void *allocate_scratch(const attention_job *job, const sequence_plan *largest, arena *a) {
+    amx_scratch measured, *s = arena_take(a, 1, sizeof *s), *scratch = s ? s : &measured;
     int parts = traits_of(largest->precision)->parts;
-    own->queries =
+    scratch->queries =
         arena_take(a, PANEL_BLOCKS, slabs_along(job->source->key_dim, parts) * sizeof(slab));
-    own->weights = arena_take(a, 2 * STEP_SLABS * (size_t)parts, sizeof(slab));
-    own->square = arena_take(a, SLAB * SLAB, sizeof(float));
-    own->scores = arena_take(a, SLAB * STEP_KEYS, sizeof(float));
+    scratch->weights = arena_take(a, 2 * STEP_SLABS * (size_t)parts, sizeof(slab));
+    scratch->square = arena_take(a, SLAB * SLAB, sizeof(float));
+    scratch->scores = arena_take(a, SLAB * STEP_KEYS, sizeof(float));
     for (size_t block = 0; block < PANEL_BLOCKS; block++) {
-        own->softmaxes[block] = arena_take(a, 1, sizeof(amx_softmax));
-        own->steps[block] = arena_take(a, MOST_PASS_TILES * TILE_STEPS, sizeof(amx_step));
-        own->step_counts[block] = 0;
+        scratch->softmaxes[block] = arena_take(a, 1, sizeof(amx_softmax));
+        scratch->steps[block] = arena_take(a, MOST_PASS_TILES * TILE_STEPS, sizeof(amx_step));
+        scratch->step_counts[block] = 0;
     }
-    own->rules = arena_take(a, MOST_PASS_TILES * PANEL_BLOCKS, sizeof(score_rule));
-    own->tiles = own->rule_count = 0;
+    scratch->rules = arena_take(a, MOST_PASS_TILES * PANEL_BLOCKS, sizeof(score_rule));
+    scratch->tiles = scratch->rule_count = 0;
     return s;
 }
 
-static void enter(const attention_job *job, void *own) {
-    job->table->amx->enter(&((amx_scratch *)own)->hosts);
+static void enter(const attention_job *job, void *path_scratch) {
+    job->table->amx->enter(&((amx_scratch *)path_scratch)->saved_tile_config);
 }
-static void leave(const attention_job *job, void *own) {
-    job->table->amx->leave(&((amx_scratch *)own)->hosts);
+static void leave(const attention_job *job, void *path_scratch) {
+    job->table->amx->leave(&((amx_scratch *)path_scratch)->saved_tile_config);
 }
 
 /* Packing */
@@ -149,7 +149,8 @@ static void pack_page(const panel *p, size_t page, char *memory) {
     size_t of_values = slabs_along(p->job->source->value_dim, parts.values);
     page_header *header = memset(memory, 0, sizeof *header);
     slab *keys = (slab *)(header + 1), *values = keys + TILE_SLABS * of_keys;
-    size_t first = page * PAGE_TOKENS, end = min_size(first + PAGE_TOKENS, p->plan->reach.end);
+    size_t first = page * PAGE_TOKENS,
+           end = min_size(first + PAGE_TOKENS, p->plan->window_keys.end);
     for (size_t i = 0; first < end; i++, first += SLAB) {
         ptrdiff_t offsets[SLAB];
         size_t count = min_size(end - first, SLAB);
@@ -195,7 +196,7 @@ static double scale_of_products(double scale) {
 }
 
 static void load_queries(panel *p) {
-    amx_scratch *s = p->own;
+    amx_scratch *s = p->path_scratch;
     const attention_job *job = p->job;
     double scale = scale_of_products(job->options->scale);
     amx_block block = {.key_dim = job->source->key_dim,
@@ -225,15 +226,15 @@ static void load_queries(panel *p) {
     }
 }
 
-/* The state's buffers change places from fold to fold. */
+/* The state's buffers change places from segment to segment. */
 static const amx_block *block_of(const panel *p, size_t index) {
-    amx_block *block = &((amx_scratch *)p->own)->blocks[index];
+    amx_block *block = &((amx_scratch *)p->path_scratch)->blocks[index];
     block->accumulator = p->state.accumulator + block->first_row * block->accumulator_pitch;
     return block;
 }
 
 static void run_pass(const panel *p) {
-    amx_scratch *s = p->own;
+    amx_scratch *s = p->path_scratch;
     for (size_t i = 0; i * SLAB < p->rows; i++) {
         if (s->step_counts[i])
             p->job->table->amx->attend(block_of(p, i), s->steps[i], s->step_counts[i]);
@@ -283,7 +284,7 @@ static bool list_steps(amx_scratch *s, size_t index, const page_header *page, si
 
 static void attend_tile(panel *p, size_t count, size_t origin, size_t first, size_t end) {
     (void)count;
-    amx_scratch *s = p->own;
+    amx_scratch *s = p->path_scratch;
     const page_header *page = (const page_header *)packed_page(p, origin / PAGE_TOKENS);
     for (size_t i = 0; i * SLAB < p->rows; i++) {
         size_t first_seen = first - origin, end_seen = end - origin;
@@ -296,7 +297,7 @@ static void attend_tile(panel *p, size_t count, size_t origin, size_t first, siz
         run_pass(p);
 }
 
-static void close_fold(panel *p) {
+static void close_segment(panel *p) {
     run_pass(p);
     for (size_t i = 0; i * SLAB < p->rows; i++)
         p->job->table->amx->total(block_of(p, i), p->state.max + i * SLAB, p->state.sum + i * SLAB);
@@ -312,15 +313,15 @@ const attention_path amx_path = {.name = TRACE_AMX_PATH,
                                  .most_panel_rows = AMX_PANEL_ROWS,
                                  .tile_keys = AMX_TILE_KEYS,
                                  .key_step = SLAB,
-                                 .least_fold_keys = LEAST_AMX_FOLD_TILES * AMX_TILE_KEYS,
-                                 .most_fold_keys = FOLD_TILES * AMX_TILE_KEYS,
+                                 .least_segment_keys = LEAST_AMX_SEGMENT_TILES * AMX_TILE_KEYS,
+                                 .most_segment_keys = SEGMENT_TILES * AMX_TILE_KEYS,
                                  .defers_tiles = true,
                                  .packer = &packer,
-                                 .lay_out = lay_out,
+                                 .allocate_scratch = allocate_scratch,
                                  .enter = enter,
                                  .leave = leave,
                                  .load_queries = load_queries,
                                  .attend_tile = attend_tile,
-                                 .close_fold = close_fold,
+                                 .close_segment = close_segment,
                                  .bound_keys = bound_float_keys,
                                  .rows_for_bound = ROWS_FOR_BOUND};

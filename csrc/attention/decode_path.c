@@ -69,12 +69,12 @@ static void prepare_keys(const panel *p, size_t origin) {
 }
 
 /* For a tile whose sum a hidden value may have spoilt. */
-static void fold_carefully(panel *p, size_t origin, size_t first, size_t end) {
+static void add_tile_carefully(panel *p, size_t origin, size_t first, size_t end) {
     use_packed(p, &p->v, origin);
     bool cleared = clear_non_finite(p, &p->head->tile);
     memset(p->tile_accumulator, 0, p->rows * p->job->value_pitch * sizeof(float));
     p->job->table->attention->decode_values(p->head, 1);
-    p->job->table->attention->decode_fold(p->head);
+    p->job->table->attention->decode_add_tile(p->head);
     if (cleared)
         add_non_finite(p, 0, first, end);
 }
@@ -99,9 +99,9 @@ static void decode_attend(panel *panels, size_t count, size_t origin, size_t fir
     for (panel *p = panels; p < panels + count; p++) {
         if (hides_keys(p, first, end) &&
             kernels->largest(p->tile_accumulator, p->rows, dim, pitch) == INFINITY)
-            fold_carefully(p, origin, first, end);
+            add_tile_carefully(p, origin, first, end);
         else
-            kernels->decode_fold(p->head);
+            kernels->decode_add_tile(p->head);
     }
 }
 
@@ -111,8 +111,8 @@ const attention_path decode_path = {.name = TRACE_DECODE_PATH,
                                     .block_rows = all_rows,
                                     .tile_keys = KEY_TILE,
                                     .key_step = MAX_LANES,
-                                    .least_fold_keys = LEAST_DECODE_FOLD_TILES * KEY_TILE,
-                                    .most_fold_keys = FOLD_TILES * KEY_TILE,
+                                    .least_segment_keys = LEAST_DECODE_SEGMENT_TILES * KEY_TILE,
+                                    .most_segment_keys = SEGMENT_TILES * KEY_TILE,
                                     .load_queries = decode_load,
                                     .attend_tile = decode_attend,
                                     .bound_keys = bound_float_keys,
@@ -141,7 +141,7 @@ static float *scores_of(const panel *p, size_t row) {
 static void weights_load(panel *p) {
     decode_load(p);
     for (size_t row = 0; p->mask.dtype && row < p->rows; row++) /* for the tiles that it skips */
-        for (size_t key = p->reach.first; key < p->reach.end; key++)
+        for (size_t key = p->window_keys.first; key < p->window_keys.end; key++)
             scores_of(p, row)[key] = -INFINITY;
 }
 
@@ -161,8 +161,8 @@ const attention_path weights_path = {.name = TRACE_WEIGHTS_PATH,
                                      .block_rows = weights_rows,
                                      .tile_keys = KEY_TILE,
                                      .key_step = MAX_LANES,
-                                     .least_fold_keys = SIZE_MAX,
-                                     .most_fold_keys = SIZE_MAX,
+                                     .least_segment_keys = SIZE_MAX,
+                                     .most_segment_keys = SIZE_MAX,
                                      .load_queries = weights_load,
                                      .attend_tile = weights_attend,
                                      .rows_for_bound = SIZE_MAX};

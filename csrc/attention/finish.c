@@ -28,13 +28,13 @@ void merge_saved_state(panel *p, const online_softmax *saved) {
     if (count_empty_rows(p, saved) == p->rows)
         return;
     if (p->has_earlier)
-        fold_state(p, &p->earlier, saved);
+        merge_state(p, &p->earlier, saved);
     else
         copy_state(p, &p->earlier, saved, 0);
     p->has_earlier = true;
 }
 
-void fold_state(const panel *p, const online_softmax *into, const online_softmax *part) {
+void merge_state(const panel *p, const online_softmax *into, const online_softmax *part) {
     const attention_kernels *kernels = p->job->table->attention;
     size_t dim = p->job->source->value_dim, pitch = p->job->value_pitch;
     for (size_t first = 0; first < p->rows; first += p->plan->block_rows) {
@@ -119,7 +119,7 @@ void write_weights(const panel *p) {
     size_t keys = p->job->source->most_keys, pitch = padded_pitch(keys);
     for (size_t row = 0; row < p->rows; row++) {
         float *weights = p->buffers.weights + row * pitch;
-        size_t first = reach_of_row(p, row).first, end = reach_of_row(p, row).end;
+        size_t first = window_keys_of_row(p, row).first, end = window_keys_of_row(p, row).end;
         while (first < end && weights[first] == -INFINITY)
             first++;
         float *seen = weights + first;

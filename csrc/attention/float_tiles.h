@@ -27,7 +27,7 @@ static inline query_block block_at(const panel *p, size_t row) {
 }
 
 static inline bool hides_keys(const panel *p, size_t first, size_t end) {
-    return p->span.masked || first < p->span.common_first || end > p->span.common_end;
+    return p->visible.masked || first < p->visible.common_first || end > p->visible.common_end;
 }
 
 /* tiles.c */

@@ -118,7 +118,7 @@ static void open_stack(panel *stack, const sequence_plan *plan, const sequence_p
 
 void attend_family(const attention_job *job, const sequence_plan *first, size_t kv_head,
                    panel panels[FAMILY_PANELS]) {
-    panel *stack = &panels[0], *own = &panels[1];
+    panel *stack = &panels[0], *of_fork = &panels[1];
     const sequence_plan stack_plan = plan_for_stack(first);
     open_stack(stack, &stack_plan, first, job, kv_head);
     panel_start(stack);
@@ -127,16 +127,16 @@ void attend_family(const attention_job *job, const sequence_plan *first, size_t 
 
     size_t row = 0;
     for (const sequence_plan *fork = first; fork; row += fork->rows, fork = fork->next_fork) {
-        panel_open(own, job, fork, kv_head, 0);
-        panel_start(own);
-        copy_state(own, &own->state, &stack->state, row);
-        if ((own->has_earlier = stack->has_earlier))
-            copy_state(own, &own->earlier, &stack->earlier, row);
-        own->fold = stack->fold;
-        own->values = stack->values;
-        own->values.rotated_sums += row * job->value_pitch;
-        panels_advance(own, 1, fork->shared_keys, fork->keys);
-        panel_finish(own);
-        write_output(own);
+        panel_open(of_fork, job, fork, kv_head, 0);
+        panel_start(of_fork);
+        copy_state(of_fork, &of_fork->state, &stack->state, row);
+        if ((of_fork->has_earlier = stack->has_earlier))
+            copy_state(of_fork, &of_fork->earlier, &stack->earlier, row);
+        of_fork->segment = stack->segment;
+        of_fork->values = stack->values;
+        of_fork->values.rotated_sums += row * job->value_pitch;
+        panels_advance(of_fork, 1, fork->shared_keys, fork->keys);
+        panel_finish(of_fork);
+        write_output(of_fork);
     }
 }

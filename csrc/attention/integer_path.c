@@ -1,12 +1,12 @@
 /* The paths for pages of integers: those of a KV cache, and those that are rounded from arrays.
  *
- * A tile is a page. Sums are folded at the same keys whether one task or many cover them, so a
+ * A tile is a page. Sums restart at the same keys whether one task or many cover them, so a
  * row's bits depend neither on the chunks in which a cache got its tokens, nor on the threads. */
 #include "attention/float_tiles.h"
 #include "attention/rounded_arrays.h"
 #include "attention/visibility.h"
 
-enum { FOLD_KEYS = FOLD_PAGES * PAGE_TOKENS };
+enum { SEGMENT_KEYS = SEGMENT_PAGES * PAGE_TOKENS };
 
 /* A worker's scratch. */
 typedef struct {
@@ -60,36 +60,36 @@ static size_t block_rows(const attention_job *job, const sequence_plan *plan) {
     return min_size(plan->rows, INTEGER_BLOCK_ROWS);
 }
 
-static rounded_rows lay_out_queries(const attention_job *job, size_t rows, arena *a) {
-    size_t runs = runs_in(job->source->key_dim);
-    rounded_rows queries = {.row_bytes = job->key_pitch * sizeof(int16_t), .run_pitch = rows};
+static rounded_rows allocate_queries(const attention_job *job, size_t rows, arena *a) {
+    size_t groups = scale_groups_in(job->source->key_dim);
+    rounded_rows queries = {.row_bytes = job->key_pitch * sizeof(int16_t), .scale_pitch = rows};
     queries.numbers = arena_take(a, rows, queries.row_bytes);
-    queries.scales = arena_take(a, runs, rows * sizeof(float));
-    queries.offsets = arena_take(a, runs, rows * sizeof(int32_t));
+    queries.scales = arena_take(a, groups, rows * sizeof(float));
+    queries.offsets = arena_take(a, groups, rows * sizeof(int32_t));
     return queries;
 }
 
-static void *lay_out(const attention_job *job, const sequence_plan *largest, arena *a) {
-    integer_scratch *s = arena_take(a, 1, sizeof *s), own = {0};
-    own.queries = lay_out_queries(job, largest->panel_rows, a);
-    own.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
-    own.weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
-    own.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
-    own.rounded_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(int16_t));
-    own.rotated_sums = arena_take(a, largest->panel_rows, job->value_pitch * sizeof(float));
-    own.factors = arena_take(a, job->key_pitch, sizeof(float));
-    own.ones = arena_take(a, job->value_pitch, sizeof(float));
-    for (size_t i = 0; own.ones && i < job->value_pitch; i++)
-        own.ones[i] = 1;
+static void *allocate_scratch(const attention_job *job, const sequence_plan *largest, arena *a) {
+    integer_scratch *s = arena_take(a, 1, sizeof *s), scratch = {0};
+    scratch.queries = allocate_queries(job, largest->panel_rows, a);
+    scratch.query_work = arena_take(a, job->key_pitch, 4 * sizeof(float));
+    scratch.weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
+    scratch.scaled_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(float));
+    scratch.rounded_weights = arena_take(a, largest->block_rows, PAGE_TOKENS * sizeof(int16_t));
+    scratch.rotated_sums = arena_take(a, largest->panel_rows, job->value_pitch * sizeof(float));
+    scratch.factors = arena_take(a, job->key_pitch, sizeof(float));
+    scratch.ones = arena_take(a, job->value_pitch, sizeof(float));
+    for (size_t i = 0; scratch.ones && i < job->value_pitch; i++)
+        scratch.ones[i] = 1;
     if (s)
-        *s = own;
+        *s = scratch;
     return s;
 }
 
 /* Finding pages */
 
 static page_head page_at(panel *p, size_t origin) {
-    const integer_scratch *s = p->own;
+    const integer_scratch *s = p->path_scratch;
     return p->plan->path->packer ? (page_head){&s->format, packed_page(p, origin / PAGE_TOKENS)}
                                  : cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
 }
@@ -98,19 +98,19 @@ static page_head page_at(panel *p, size_t origin) {
  * have just been written, and need no fetching. Attending to a few kept keys takes too little time
  * to fetch a page in. */
 static page_head page_after(const panel *p, size_t origin) {
-    if (p->plan->path->packer || p->stretch == KEPT_KEYS)
+    if (p->plan->path->packer || p->region == KEPT_KEYS)
         return (page_head){0};
-    if (origin + PAGE_TOKENS < p->reach.end)
+    if (origin + PAGE_TOKENS < p->window_keys.end)
         return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS + 1);
     if (p->kv_head + 1 < p->job->source->kv_heads && !p->plan->shared_keys)
-        return cached_page(&p->k, p->kv_head + 1, p->reach.first / PAGE_TOKENS);
+        return cached_page(&p->k, p->kv_head + 1, p->window_keys.first / PAGE_TOKENS);
     return cached_page(&p->k, p->kv_head, origin / PAGE_TOKENS);
 }
 
 /* Attending */
 
 static void load_queries(panel *p) {
-    integer_scratch *s = p->own;
+    integer_scratch *s = p->path_scratch;
     load_query_rows(p);
     s->queries_rounded = false;
     if (p->plan->path->packer)
@@ -120,13 +120,13 @@ static void load_queries(panel *p) {
 
 /* Queries are divided by a page's channel factors before they are rounded. Those seldom change. */
 static void round_queries_for(const panel *p, page_head page) {
-    integer_scratch *s = p->own;
+    integer_scratch *s = p->path_scratch;
     const integer_kernels *kernels = p->job->table->integer;
     const float *factors = floats_at(page, page.format->channel_factors);
     size_t bytes = page.format->key_dim * sizeof(float);
     bool fit = s->queries_rounded &&
-               (s->epoch == key_frame_of(page)->epoch || !memcmp(s->factors, factors, bytes));
-    s->epoch = key_frame_of(page)->epoch;
+               (s->epoch == key_calibration_of(page)->epoch || !memcmp(s->factors, factors, bytes));
+    s->epoch = key_calibration_of(page)->epoch;
     if (fit)
         return;
     kernels->round_queries(page, p->queries, p->rows, p->job->key_pitch, s->query_work, s->queries);
@@ -147,7 +147,7 @@ static void end_value_epoch(panel *p) {
 static void follow_value_epoch(panel *p, page_head page) {
     value_epoch *v = &p->values;
     v->state_in_use |= has_outliers(page, VALUES);
-    if (v->page.data && value_frame_of(v->page)->epoch == value_frame_of(page)->epoch)
+    if (v->page.data && value_calibration_of(v->page)->epoch == value_calibration_of(page)->epoch)
         return;
     end_value_epoch(p);
     v->page = page;
@@ -155,16 +155,17 @@ static void follow_value_epoch(panel *p, page_head page) {
         memset(v->rotated_sums, 0, p->rows * p->job->value_pitch * sizeof(float));
 }
 
-static void close_fold(panel *p) {
+static void close_segment(panel *p) {
     end_value_epoch(p);
     p->values.state_in_use = false;
 }
 
 static integer_block integer_block_at(const panel *p, size_t row) {
     const attention_job *job = p->job;
-    const integer_scratch *s = p->own;
+    const integer_scratch *s = p->path_scratch;
     page_head page = p->values.page;
-    bool rotated = page.format->rotates_values, has_units = !rotated && value_frame_of(page)->epoch;
+    bool rotated = page.format->rotates_values,
+         has_units = !rotated && value_calibration_of(page)->epoch;
     float *plain = p->state.accumulator + row * job->value_pitch;
     return (integer_block){
         .rows = rows_of_block(p, row),
@@ -200,7 +201,7 @@ static void attend_tile(panel *p, size_t count, size_t origin, size_t first, siz
     }
 }
 
-/* Bounding a cache's keys, for faint.c */
+/* Bounding a cache's keys, for finite_mask.c */
 
 /* Infinite if one of them is NaN. */
 static float largest_of(const float *x, size_t first, size_t end, size_t step) {
@@ -214,9 +215,10 @@ static float largest_of(const float *x, size_t first, size_t end, size_t step) {
 
 static float largest_scale(page_head page, bool of_keys, size_t first, size_t end) {
     float largest = 0;
-    for (size_t run = 0; run < runs_in(of_keys ? page.format->key_dim : page.format->value_dim);
-         run++) {
-        const float *scales = of_keys ? key_scales(page, run) : value_scales(page, run);
+    for (size_t group = 0;
+         group < scale_groups_in(of_keys ? page.format->key_dim : page.format->value_dim);
+         group++) {
+        const float *scales = of_keys ? key_scales(page, group) : value_scales(page, group);
         largest = fmaxf(largest, largest_of(scales, first, end, 1));
     }
     return largest;
@@ -232,27 +234,27 @@ static float bound_keys(panel *p, size_t first, size_t end) {
         return INFINITY;
     float exact = 0;
     for (; first < min_size(end, f->exact); first++)
-        exact = fmaxf(exact, largest_of(exact_key(page, first), 0, f->key_dim, GROUP));
+        exact = fmaxf(exact, largest_of(exact_key(page, first), 0, f->key_dim, WORDS_PER_LINE));
     if (first == end)
         return exact;
     for (size_t i = outliers_before(page, KEYS, first); i < outliers_before(page, KEYS, end); i++)
         exact = fmaxf(exact, largest_of(outlier_at(page, KEYS, i), 0, f->key_dim, 1));
 
     /* Times its factor, no element of the direction is above 1. */
-    float in_frame =
+    float calibrated =
         largest_scale(page, true, first, end) * (f->number_bytes == 1 ? -INT8_MIN : -INT16_MIN) +
         largest_of(floats_at(page, f->coefficients), first, end, 1);
     float least_factor = INFINITY;
     for (size_t i = 0; i < f->key_dim; i++)
         least_factor = fminf(least_factor, floats_at(page, f->channel_factors)[i]);
-    return fmaxf(exact, in_frame / least_factor);
+    return fmaxf(exact, calibrated / least_factor);
 }
 
 #define INTEGER_PATH                                                                               \
     .block_rows = block_rows, .most_panel_rows = MOST_PANEL_ROWS, .tile_keys = PAGE_TOKENS,        \
-    .key_step = MAX_LANES, .least_fold_keys = FOLD_KEYS, .most_fold_keys = FOLD_KEYS,              \
-    .lay_out = lay_out, .load_queries = load_queries, .attend_tile = attend_tile,                  \
-    .close_fold = close_fold
+    .key_step = MAX_LANES, .least_segment_keys = SEGMENT_KEYS, .most_segment_keys = SEGMENT_KEYS,  \
+    .allocate_scratch = allocate_scratch, .load_queries = load_queries,                            \
+    .attend_tile = attend_tile, .close_segment = close_segment
 
 const attention_path integer_cache_path = {.name = TRACE_INTEGER_CACHE_PATH,
                                            .supports = holds_integers,

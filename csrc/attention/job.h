@@ -2,7 +2,7 @@
  *
  * The rows of a KV head are its (query, head of the group) pairs, query by query, so a group reads
  * K and V once and neighbouring rows see nearly the same keys. A task takes a panel of rows, in
- * blocks, through some folds of keys, in tiles. Every cut that rounding can see depends on
+ * blocks, through some segments of keys, in tiles. Every cut that rounding can see depends on
  * one sequence's own sizes, so its bits are the same in any batch and on any number of threads. */
 #pragma once
 
@@ -32,8 +32,8 @@ static inline size_t length_of(range r) { return r.end - r.first; }
 
 /* The part of a sequence's work that one round does. Most sequences need a single round. */
 typedef struct {
-    range heads, panels, folds;
-    range folds_in_reach; /* of those panels, which further rounds may have to finish */
+    range heads, panels, segments;
+    range visible_segments; /* of those panels, which further rounds may have to finish */
 } round_part;
 
 typedef struct sequence_plan {
@@ -49,20 +49,20 @@ typedef struct sequence_plan {
 
     /* What plan.c decides, by the sizes alone, since rounding can see it. */
     const attention_path *path;
-    range reach; /* the keys that some query's position allows */
-    size_t rows, block_rows, fold_keys;
+    range window_keys; /* the keys that some query's position allows */
+    size_t rows, block_rows, segment_keys;
     double nanoseconds;
 
     /* What tiling.c decides, for the threads at hand. */
     size_t panels, panel_rows;
     size_t heads_together; /* KV heads to a task */
-    bool splits;           /* whether each fold is a task of its own */
+    bool splits;           /* whether each segment is a task of its own */
     bool whole_heads;      /* whether one task takes all the panels of a head */
     /* Pages that the path packs: in each worker's own memory, and for each head in the team's. */
     size_t page_bytes, own_pages, shared_pages;
     size_t saved_states;  /* for each panel, in the team's memory */
     size_t bounded_tiles; /* whose bound the team remembers, for skipping a finite mask */
-    size_t round_heads, round_panels, round_folds, head_bytes; /* the most that a round takes */
+    size_t round_heads, round_panels, round_segments, head_bytes; /* the most that a round takes */
 
     /* The first fork of a family has the tasks of all. Their rows take the shared keys together. */
     const struct sequence_plan *next_fork;

@@ -14,14 +14,15 @@ void prepare_mask(panel *p) {
     ptrdiff_t size = dtype_size(mask->dtype), stride = p->mask.column_stride;
     p->bound.stage = UNTRIED;
     p->gap = (key_gap){0};
-    p->by_columns = can_read_by_columns(p->job, p->plan) && p->reach.first < p->reach.end;
+    p->by_columns =
+        can_read_by_columns(p->job, p->plan) && p->window_keys.first < p->window_keys.end;
     if (!p->by_columns)
         return;
     trace(TRACE_MASK_BY_COLUMNS);
     const char *top = matrix_row(&p->mask, 0);
     size_t bytes = (size_t)(matrix_row(&p->mask, p->rows - 1) + size - top);
-    uint32_t change = p->column_changes[p->reach.end] = (uint32_t)p->reach.end;
-    for (size_t key = p->reach.end - 1; key > p->reach.first; key--) {
+    uint32_t change = p->column_changes[p->window_keys.end] = (uint32_t)p->window_keys.end;
+    for (size_t key = p->window_keys.end - 1; key > p->window_keys.first; key--) {
         const char *column = top + (ptrdiff_t)key * stride;
         for (size_t byte = 0; byte < bytes + CACHE_LINE - 1; byte += CACHE_LINE)
             PREFETCH((uintptr_t)column - 8 * (uintptr_t)stride + byte);
@@ -41,7 +42,7 @@ static size_t repeating_bytes(const char *start, size_t period, size_t most) {
     return count;
 }
 
-size_t end_of_run(const panel *p, const row_view *mask, double value, size_t key, size_t end) {
+size_t end_of_repeats(const panel *p, const row_view *mask, double value, size_t key, size_t end) {
     size_t size = (size_t)dtype_size(mask->dtype);
     if (mask->stride == 0)
         return end;
@@ -56,22 +57,22 @@ size_t end_of_run(const panel *p, const row_view *mask, double value, size_t key
 size_t first_above(const panel *p, size_t row, double floor, size_t first, size_t end) {
     row_view mask = mask_row(p, row);
     for (double value; first < end && (value = mask_value(&mask, first)) <= floor;)
-        first = end_of_run(p, &mask, value, first, end);
+        first = end_of_repeats(p, &mask, value, first, end);
     return first;
 }
 
-/* Where the faint keys that end at `end` begin. Runs are read forwards, so this looks at stretches
- * that double in length until one has a visible key, and then halves that one. */
+/* Where the keys with a large negative mask that end at `end` begin. Repeats are read forwards, so
+ * this looks at ranges that double in length until one has a visible key, and then halves it. */
 static size_t start_of_gap(const panel *p, size_t row, size_t end) {
     size_t first = end;
-    for (size_t length = 1; first_above(p, row, FAINT, first, end) == end; length *= 2) {
-        if ((end = first) == p->reach.first)
+    for (size_t length = 1; first_above(p, row, LARGE_NEGATIVE, first, end) == end; length *= 2) {
+        if ((end = first) == p->window_keys.first)
             return end;
-        first -= min_size(length, first - p->reach.first);
+        first -= min_size(length, first - p->window_keys.first);
     }
     while (end - first > 1) {
         size_t middle = first + (end - first) / 2;
-        *(first_above(p, row, FAINT, middle, end) < end ? &first : &end) = middle;
+        *(first_above(p, row, LARGE_NEGATIVE, middle, end) < end ? &first : &end) = middle;
     }
     return end;
 }
@@ -80,7 +81,7 @@ key_gap gap_around(panel *p, size_t row, size_t key) {
     const char *mask = matrix_row(&p->mask, row);
     /* Rows that share a row of the mask usually share the gap too. */
     if (mask != p->gap.mask_row || key < p->gap.first || key >= p->gap.end) {
-        size_t end = first_above(p, row, FAINT, key, p->reach.end);
+        size_t end = first_above(p, row, LARGE_NEGATIVE, key, p->window_keys.end);
         p->gap = (key_gap){mask, end > key ? start_of_gap(p, row, key) : key, end};
     }
     return p->gap;
@@ -96,7 +97,7 @@ bool is_likely_padding(const panel *p, size_t key) {
     for (int i = 0; i < 2; i++) {
         row_view row = {top + queries[i] * axis_stride(mask, -2), mask->dtype,
                         axis_stride(mask, -1), key + 1};
-        if (mask_value(&row, key) > FAINT)
+        if (mask_value(&row, key) > LARGE_NEGATIVE)
             return false;
     }
     return true;

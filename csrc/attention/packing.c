@@ -23,15 +23,16 @@ range pages_of(const sequence_plan *plan, range keys) {
 /* A worker holds the kept keys' pages, and right after them the window's. */
 static size_t own_place(const sequence_plan *plan, size_t page) {
     size_t kept = ceil_div(plan->kept_keys, PAGE_TOKENS);
-    return page < kept ? page : page + kept - max_size(pages_of(plan, plan->reach).first, kept);
+    return page < kept ? page
+                       : page + kept - max_size(pages_of(plan, plan->window_keys).first, kept);
 }
 
 size_t pages_of_head(const sequence_plan *plan) {
     size_t kept = ceil_div(plan->kept_keys, PAGE_TOKENS);
-    return own_place(plan, max_size(pages_of(plan, plan->reach).end, kept));
+    return own_place(plan, max_size(pages_of(plan, plan->window_keys).end, kept));
 }
 
-page_store lay_out_store(const sequence_plan *plan, size_t pages, arena *a) {
+page_store allocate_store(const sequence_plan *plan, size_t pages, arena *a) {
     page_store store = {0};
     store.surveyed = arena_take(a, pages, sizeof(atomic_int));
     store.packed = arena_take(a, pages, sizeof(atomic_int));
@@ -57,24 +58,25 @@ static const page_store *find_slot(const panel *p, size_t page, size_t *slot) {
         *slot = page - p->shared_pages.held.first;
         return &p->shared_pages;
     }
-    worker_pages *own = p->worker_pages;
+    worker_pages *worker = p->worker_pages;
     size_t place = own_place(p->plan, page), room = p->plan->own_pages;
-    if (own->plan != p->plan || own->kv_head != p->kv_head || !holds(&own->store, place)) {
-        own->plan = p->plan;
-        own->kv_head = p->kv_head;
-        own->store = lay_out_store(p->plan, room, &(arena){own->memory, 0});
-        empty_store(&own->store, place / room * room, room);
+    if (worker->plan != p->plan || worker->kv_head != p->kv_head || !holds(&worker->store, place)) {
+        worker->plan = p->plan;
+        worker->kv_head = p->kv_head;
+        worker->store = allocate_store(p->plan, room, &(arena){worker->memory, 0});
+        empty_store(&worker->store, place / room * room, room);
     }
-    *slot = place - own->store.held.first;
-    return &own->store;
+    *slot = place - worker->store.held.first;
+    return &worker->store;
 }
 
 void survey_page(const panel *p, size_t page) {
     const sequence_plan *plan = p->plan;
     const page_packer *packer = plan->path->packer;
     size_t start = page / packer->chain_pages * packer->chain_pages, slot;
-    range chain = {max_size(start, plan->reach.first / PAGE_TOKENS),
-                   min_size(start + packer->chain_pages, ceil_div(plan->reach.end, PAGE_TOKENS))};
+    range chain = {
+        max_size(start, plan->window_keys.first / PAGE_TOKENS),
+        min_size(start + packer->chain_pages, ceil_div(plan->window_keys.end, PAGE_TOKENS))};
     const page_store *store = find_slot(p, chain.first, &slot);
     if (claim(&store->surveyed[slot])) {
         packer->survey(p, chain, store->pages + slot * plan->page_bytes);

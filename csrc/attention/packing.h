@@ -26,11 +26,11 @@ range pages_of(const sequence_plan *plan, range keys);
 /* How many pages all of a head's rows read between them. */
 size_t pages_of_head(const sequence_plan *plan);
 
-page_store lay_out_store(const sequence_plan *plan, size_t pages, arena *a);
+page_store allocate_store(const sequence_plan *plan, size_t pages, arena *a);
 void empty_store(page_store *store, size_t first_page, size_t pages);
 
 /* Both may wait for another worker that is doing the same. */
 void survey_page(const panel *p, size_t page);
 char *packed_page(const panel *p, size_t page);
-/* Whether a packed page is still there after later ones of the fold have been read. */
+/* Whether a packed page is still there after later ones of the segment have been read. */
 bool page_stays(const panel *p, size_t page);

@@ -7,14 +7,14 @@
 typedef struct {
     size_t first, end;
     bool masked;
-} key_span;
+} visible_keys;
 
-/* What the spans of several rows have in common. */
+/* What several rows see of some keys. */
 typedef struct {
     size_t first, end;               /* some row sees into this range */
     size_t common_first, common_end; /* every row sees all of this one */
     bool masked;
-} joint_span;
+} joint_visibility;
 
 /* How far a row of the mask has been read: it hides the keys up to `next`, and is 0 or true from
  * there up to `clear_end`. */
@@ -29,8 +29,8 @@ typedef struct {
 
 /* What is kept for each row only if a mask or ALiBi differs from row to row. */
 typedef struct {
-    range reach;   /* what its position lets it see */
-    key_span span; /* what the mask leaves of that in the tile at hand */
+    range window_keys;    /* what its position lets it see */
+    visible_keys visible; /* what the mask leaves of that in the tile at hand */
     mask_cursor cursor;
     /* ALiBi counts only the distance beyond that of the nearest visible key, to keep scores small
      * and precise. The rest is the same for every key, and is added at the end. */
@@ -62,12 +62,12 @@ typedef enum {
     WINDOW,     /* those that its position, the window and the length allow */
     KEPT_KEYS,  /* a cache's first ones, as far as they lie before the window */
     SHARED_KEYS /* those that a family of forks have in common, all of which all rows see */
-} key_stretch;
+} key_region;
 
 /* The integer paths' hold on the units of the values at hand. Rotated values are summed apart, and
- * join the state when their units change or the fold ends. */
+ * join the state when their units change or the segment ends. */
 typedef struct {
-    page_head page; /* the first with these units, or no data at the start of a fold */
+    page_head page; /* the first with these units, or no data at the start of a segment */
     float *rotated_sums;
     bool state_in_use; /* whether the state's accumulator holds anything beside those */
 } value_epoch;
@@ -87,11 +87,11 @@ struct panel {
     matrix q, out, lse, mask;
     kv_rows k, v;
 
-    key_stretch stretch;
+    key_region region;
     key_window window;
-    joint_span reach, span;
+    joint_visibility window_keys, visible;
     bool mask_varies; /* from row to row; else `shown` is what it leaves of the tile at hand */
-    key_span shown;
+    visible_keys shown;
     size_t resume; /* no row sees a key between the tile at hand and this */
     score_bound bound;
     key_gap gap;
@@ -99,19 +99,19 @@ struct panel {
     bool offsets_regular; /* whether the offsets are those of any whole tile */
 
     query_row *row;
-    joint_span *block_spans;
+    joint_visibility *visible_to_blocks;
     uint32_t *column_changes;
     ptrdiff_t *q_offsets, *out_offsets, *lse_offsets, *mask_offsets, *key_offsets, *value_offsets;
     head_tile *head; /* Those of a task's panels are adjacent. */
     float *queries;  /* in the path's own layout */
     float *tile_accumulator;
-    /* The softmax within the fold at hand, and that of all earlier folds if there were any. */
+    /* The softmax within the segment at hand, and that of any earlier segments. */
     online_softmax state, earlier;
-    size_t fold;
+    size_t segment;
     bool has_earlier;
     value_epoch values;
     tile_buffers buffers;
-    void *own; /* what the path's lay_out gave */
+    void *path_scratch; /* what the path's allocate_scratch gave */
     worker_pages *worker_pages;
     page_store shared_pages;
     atomic_uint *tile_bounds; /* the team's, for the plan's bounded_tiles; 0 until known */

@@ -47,23 +47,24 @@ struct attention_path {
     size_t most_panel_rows; /* which may be less than a block's */
     size_t tile_keys;
     size_t key_step; /* Its kernel takes keys by this power of two. The rule hides the rest. */
-    /* Sums restart with each fold and are then merged, which bounds their rounding. */
-    size_t least_fold_keys, most_fold_keys;
+    /* Sums restart with each segment and are then merged, which bounds their rounding. */
+    size_t least_segment_keys, most_segment_keys;
     bool rows_in_lanes; /* a block's scores are [key][row], and its accumulator [dim][row] */
-    /* Whether attend_tile may put its work off until close_fold. Then the path loads a rule's bias
-     * itself, and needs no cleared state, since close_fold writes all of it. */
+    /* Whether attend_tile may put its work off until close_segment. Then the path loads a rule's
+     * bias itself, and needs no cleared state, since close_segment writes all of it. */
     bool defers_tiles;
     const page_packer *packer; /* or null */
 
     /* Takes scratch of its own, given the most that any of its sequences needs. May be null. */
-    void *(*lay_out)(const attention_job *job, const sequence_plan *largest, arena *a);
+    void *(*allocate_scratch)(const attention_job *job, const sequence_plan *largest, arena *a);
     /* Called with that scratch around each batch of a worker's tasks. May be null. */
-    void (*enter)(const attention_job *, void *own), (*leave)(const attention_job *, void *own);
+    void (*enter)(const attention_job *, void *path_scratch),
+        (*leave)(const attention_job *, void *path_scratch);
     void (*load_queries)(panel *p);
     /* Takes keys [first, end), of the tile at `origin`. Only decode gets more than one panel. */
     void (*attend_tile)(panel *panels, size_t count, size_t origin, size_t first, size_t end);
-    /* Brings the state up to date at the end of a fold, and starts the next. May be null. */
-    void (*close_fold)(panel *p);
+    /* Brings the state up to date at the end of a segment, and starts the next. May be null. */
+    void (*close_segment)(panel *p);
     /* A bound on the elements of keys [first, end) of a tile, or inf if they or their values are
      * not all finite. Worth calling for a panel of at least `rows_for_bound` rows. */
     float (*bound_keys)(panel *p, size_t first, size_t end);

@@ -17,12 +17,12 @@ unsigned ps_take_traces(void) { return atomic_exchange(&traces, 0); }
 void ps_force_path(int name) { forced_path = name; }
 
 static double keys_of_query(const attention_job *job, const sequence_plan *plan, size_t query) {
-    return (double)length_of(reach_of_queries(job, plan, query, query + 1));
+    return (double)length_of(window_keys_of_queries(job, plan, query, query + 1));
 }
 
 static workload workload_of(const attention_job *job, const sequence_plan *plan) {
     workload w = {.rows = (double)plan->rows,
-                  .keys = (double)length_of(plan->reach),
+                  .keys = (double)length_of(plan->window_keys),
                   .key_dim = job->source->key_dim,
                   .value_dim = job->source->value_dim,
                   /* AMX's twin chooses as the hardware does. */
@@ -53,19 +53,19 @@ static void choose_path(const attention_job *job, sequence_plan *plan) {
     trace(plan->path->name);
 }
 
-/* Folds are where keys may be split among threads. So with few rows they are as short as repays
+/* Segments are where keys may be split among threads. So with few rows they are as short as repays
  * merging them, however many threads there are. */
-static size_t choose_fold_keys(const attention_job *job, const sequence_plan *plan) {
+static size_t choose_segment_keys(const attention_job *job, const sequence_plan *plan) {
     const attention_path *path = plan->path;
-    if (plan->rows > MOST_SPLIT_ROWS || path->least_fold_keys == path->most_fold_keys)
-        return path->most_fold_keys;
-    double folds = plan->nanoseconds / (double)job->source->kv_heads / FOLD_NANOSECONDS;
-    size_t keys = length_of(plan->reach);
-    size_t count = min_size(folds < MOST_SHORT_FOLDS ? (size_t)folds : MOST_SHORT_FOLDS,
-                            keys / path->least_fold_keys);
-    return count < 2
-               ? path->most_fold_keys
-               : min_size(round_up(ceil_div(keys, count), path->tile_keys), path->most_fold_keys);
+    if (plan->rows > MOST_SPLIT_ROWS || path->least_segment_keys == path->most_segment_keys)
+        return path->most_segment_keys;
+    double segments = plan->nanoseconds / (double)job->source->kv_heads / SEGMENT_NANOSECONDS;
+    size_t keys = length_of(plan->window_keys);
+    size_t count = min_size(segments < MOST_SHORT_SEGMENTS ? (size_t)segments : MOST_SHORT_SEGMENTS,
+                            keys / path->least_segment_keys);
+    return count < 2 ? path->most_segment_keys
+                     : min_size(round_up(ceil_div(keys, count), path->tile_keys),
+                                path->most_segment_keys);
 }
 
 static void plan_sequence(const attention_job *job, sequence_plan *plan) {
@@ -75,10 +75,10 @@ static void plan_sequence(const attention_job *job, sequence_plan *plan) {
         return;
     plan->position = offset->dtype ? per_sequence(job, offset, plan->sequence)
                                    : (int64_t)plan->keys - (int64_t)plan->queries;
-    plan->reach = reach_of_queries(job, plan, 0, plan->queries);
+    plan->window_keys = window_keys_of_queries(job, plan, 0, plan->queries);
     choose_path(job, plan);
     plan->block_rows = plan->path->block_rows(job, plan);
-    plan->fold_keys = choose_fold_keys(job, plan);
+    plan->segment_keys = choose_segment_keys(job, plan);
 }
 
 ps_status plan_sequences(const attention_job *job, sequence_plan *plans) {

@@ -60,8 +60,9 @@ static matrix prefill_rows(const panel *p, const kv_rows *r, size_t dim, size_t 
 static prefetcher next_rows(const panel *p, const kv_rows *r, size_t dim, size_t end) {
     if (p->rows > MOST_ROWS_FETCHING || !is_dense(r, dim))
         return (prefetcher){0, 0};
-    uintptr_t start = end < p->reach.end ? (uintptr_t)matrix_row(&r->rows, end)
-                                         : (uintptr_t)r->rows.data + (uintptr_t)r->head_stride;
+    uintptr_t start = end < p->window_keys.end
+                          ? (uintptr_t)matrix_row(&r->rows, end)
+                          : (uintptr_t)r->rows.data + (uintptr_t)r->head_stride;
     return (prefetcher){start, (uintptr_t)dtype_size(r->rows.dtype)};
 }
 
@@ -102,8 +103,8 @@ const attention_path prefill_path = {.name = TRACE_PREFILL_PATH,
                                      .most_panel_rows = MOST_PANEL_ROWS,
                                      .tile_keys = KEY_TILE,
                                      .key_step = 1,
-                                     .least_fold_keys = LEAST_PREFILL_FOLD_TILES * KEY_TILE,
-                                     .most_fold_keys = FOLD_TILES * KEY_TILE,
+                                     .least_segment_keys = LEAST_PREFILL_SEGMENT_TILES * KEY_TILE,
+                                     .most_segment_keys = SEGMENT_TILES * KEY_TILE,
                                      .rows_in_lanes = true,
                                      .load_queries = prefill_load,
                                      .attend_tile = prefill_attend,

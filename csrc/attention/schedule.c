@@ -22,7 +22,7 @@ static void run_steps(const void *context, size_t first, size_t end, arena scrat
     const scratch_size *size = l->scratch;
     worker_scratch *w = (worker_scratch *)scratch.base;
     if (!w->panels)
-        lay_out_scratch(size, l->job, &scratch);
+        allocate_worker_scratch(size, l->job, &scratch);
     for (size_t i = 0; i < size->paths; i++)
         if (size->largest[i].path->enter)
             size->largest[i].path->enter(l->job, w->of_path[i]);
@@ -138,7 +138,7 @@ ps_status run_plans(const attention_job *job, sequence_plan *plans) {
         shared_bytes = max_size(together, round_bytes(plan));
     }
     arena measured = {0};
-    lay_out_scratch(&size, job, &measured);
+    allocate_worker_scratch(&size, job, &measured);
     /* Whole rows of weights can be larger than a worker's share. Then fewer of them work. */
     if (job->weights_only && measured.used > MOST_WORKER_BYTES)
         workers = min_size(workers, 1 + ROUND_BYTES / (measured.used - MOST_WORKER_BYTES));

@@ -47,14 +47,14 @@ void need_scratch_for(scratch_size *size, const attention_job *job, const sequen
     widen_panel(&size->first_panel, job, plan);
     if (panels > 1)
         widen_panel(&size->other_panels, job, plan);
-    if (plan->path->lay_out)
+    if (plan->path->allocate_scratch)
         widen_path(size, plan);
     arena measured = {0};
-    lay_out_store(plan, plan->own_pages, &measured);
+    allocate_store(plan, plan->own_pages, &measured);
     size->page_bytes = max_size(size->page_bytes, measured.used);
 }
 
-static tile_buffers lay_out_buffers(const panel_size *size, const attention_job *job, arena *a) {
+static tile_buffers allocate_buffers(const panel_size *size, const attention_job *job, arena *a) {
     size_t column = max_size(PAGE_TOKENS, KEY_TILE + TILE_OVERSHOOT) * sizeof(float);
     size_t weights = job->weights_only ? padded_pitch(job->source->most_keys) : 0;
     tile_buffers b;
@@ -68,10 +68,10 @@ static tile_buffers lay_out_buffers(const panel_size *size, const attention_job 
     return b;
 }
 
-static void lay_out_panel(const panel_size *size, const attention_job *job, panel *p, arena *a) {
+static void allocate_panel(const panel_size *size, const attention_job *job, panel *p, arena *a) {
     size_t rows = size->panel_rows;
     p->row = arena_take(a, rows, sizeof *p->row);
-    p->block_spans = arena_take(a, size->blocks, sizeof *p->block_spans);
+    p->visible_to_blocks = arena_take(a, size->blocks, sizeof *p->visible_to_blocks);
     p->column_changes = arena_take(a, size->mask_columns, sizeof *p->column_changes);
     p->q_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
     p->out_offsets = arena_take(a, rows, sizeof(ptrdiff_t));
@@ -81,27 +81,27 @@ static void lay_out_panel(const panel_size *size, const attention_job *job, pane
     p->value_offsets = arena_take(a, TILE_OFFSETS, sizeof(ptrdiff_t));
     p->queries = arena_take(a, job->key_pitch, rows * sizeof(float));
     p->tile_accumulator = arena_take(a, job->value_pitch, size->block_rows * sizeof(float));
-    p->state = lay_out_state(job, rows, a);
-    p->earlier = lay_out_state(job, rows, a);
-    p->buffers = lay_out_buffers(size, job, a);
+    p->state = allocate_state(job, rows, a);
+    p->earlier = allocate_state(job, rows, a);
+    p->buffers = allocate_buffers(size, job, a);
 }
 
-void lay_out_scratch(const scratch_size *size, const attention_job *job, arena *a) {
+void allocate_worker_scratch(const scratch_size *size, const attention_job *job, arena *a) {
     worker_scratch measured, *w = arena_take(a, 1, sizeof *w);
     w = w ? w : &measured;
     w->panels = arena_take(a, size->panels, sizeof(panel));
     head_tile *heads = arena_take(a, size->panels, sizeof *heads);
     for (size_t i = 0; i < size->paths; i++)
-        w->of_path[i] = size->largest[i].path->lay_out(job, &size->largest[i], a);
+        w->of_path[i] = size->largest[i].path->allocate_scratch(job, &size->largest[i], a);
     for (size_t i = 0; i < size->panels; i++) {
         panel measured_panel, *p = w->panels ? &w->panels[i] : &measured_panel;
-        lay_out_panel(i ? &size->other_panels : &size->first_panel, job, p, a);
+        allocate_panel(i ? &size->other_panels : &size->first_panel, job, p, a);
         p->head = heads ? &heads[i] : NULL;
         p->worker_pages = &w->pages;
     }
 }
 
 void use_path(const scratch_size *size, worker_scratch *w, const attention_path *path) {
-    for (size_t i = 0; path->lay_out && i < size->panels; i++)
-        w->panels[i].own = w->of_path[place_of_path(size, path)];
+    for (size_t i = 0; path->allocate_scratch && i < size->panels; i++)
+        w->panels[i].path_scratch = w->of_path[place_of_path(size, path)];
 }

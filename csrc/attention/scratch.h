@@ -27,6 +27,6 @@ void need_no_scratch(scratch_size *size);
 void need_scratch_for(scratch_size *size, const attention_job *job, const sequence_plan *plan);
 
 /* The arena starts with the worker_scratch. Its pages' memory lies elsewhere. */
-void lay_out_scratch(const scratch_size *size, const attention_job *job, arena *a);
+void allocate_worker_scratch(const scratch_size *size, const attention_job *job, arena *a);
 /* Points the panels at a path's scratch. */
 void use_path(const scratch_size *size, worker_scratch *w, const attention_path *path);

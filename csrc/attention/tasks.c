@@ -7,7 +7,7 @@
 #include "attention/walk.h"
 
 static size_t splits_of(const sequence_plan *plan) {
-    return plan->splits ? length_of(plan->part.folds) : 1;
+    return plan->splits ? length_of(plan->part.segments) : 1;
 }
 
 static size_t turns_of(const sequence_plan *plan) {
@@ -41,8 +41,8 @@ static void prepare_pages(void (*prepare)(const panel *, size_t), size_t step,
     size_t count = ceil_div(length_of(held), step), tasks = turns_of(plan) * splits_of(plan);
     size_t task = at.turn * splits_of(plan) + at.split;
     for (size_t i = count * task / tasks; i < count * (task + 1) / tasks; i++) {
-        size_t first = max_size((held.first + i * step) * PAGE_TOKENS, plan->reach.first);
-        size_t end = min_size((held.first + (i + 1) * step) * PAGE_TOKENS, plan->reach.end);
+        size_t first = max_size((held.first + i * step) * PAGE_TOKENS, plan->window_keys.first);
+        size_t end = min_size((held.first + (i + 1) * step) * PAGE_TOKENS, plan->window_keys.end);
         if (first < end && !(is_likely_padding(p, first) && is_likely_padding(p, end - 1)))
             prepare(p, first / PAGE_TOKENS);
     }
@@ -76,7 +76,7 @@ static void write_or_save(const panel *p, bool is_complete, size_t split) {
     const round_part *part = &p->plan->part;
     if (p->job->weights_only) {
         write_weights(p);
-    } else if (is_complete && part->folds.end == part->folds_in_reach.end) {
+    } else if (is_complete && part->segments.end == part->visible_segments.end) {
         write_output(p);
     } else {
         online_softmax saved = saved_state(p, split);
@@ -86,19 +86,19 @@ static void write_or_save(const panel *p, bool is_complete, size_t split) {
 
 static void attend_panels(panel *panels, size_t count, size_t split) {
     const sequence_plan *plan = panels->plan;
-    range folds = plan->part.folds;
+    range segments = plan->part.segments;
     if (plan->splits)
-        folds = (range){folds.first + split, folds.first + split + 1};
+        segments = (range){segments.first + split, segments.first + split + 1};
     for (panel *p = panels; p < panels + count; p++) {
         panel_start(p);
-        if (folds.first == plan->part.folds_in_reach.first) {
+        if (segments.first == plan->part.visible_segments.first) {
             attend_kept_keys(p);
         } else if (split == 0) {
             online_softmax saved = saved_state(p, 0);
             merge_saved_state(p, &saved);
         }
     }
-    range keys = keys_of_folds(plan, folds);
+    range keys = keys_of_segments(plan, segments);
     panels_advance(panels, count, keys.first, keys.end);
     for (panel *p = panels; p < panels + count; p++) {
         panel_finish(p);

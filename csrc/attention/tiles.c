@@ -6,7 +6,7 @@ static ptrdiff_t tile_start(const kv_rows *r, size_t origin) {
 }
 
 static size_t lookahead(const panel *p) {
-    return min_size(LOOKAHEAD, round_up(p->reach.end - p->reach.first, 4));
+    return min_size(LOOKAHEAD, round_up(p->window_keys.end - p->window_keys.first, 4));
 }
 
 /* Lists the rows of keys [first, end) and those that will be read next, which after the last key
@@ -14,8 +14,8 @@ static size_t lookahead(const panel *p) {
 static void list_rows(const panel *p, const kv_rows *r, size_t origin, size_t first, size_t end,
                       ptrdiff_t offsets[TILE_OFFSETS]) {
     size_t count = round_up(end - origin, 4) + lookahead(p), start = first - origin;
-    size_t i = min_size(count, p->reach.end - origin), step = p->plan->heads_together;
-    assert(p->reach.first <= first && first < end && end <= p->reach.end);
+    size_t i = min_size(count, p->window_keys.end - origin), step = p->plan->heads_together;
+    assert(p->window_keys.first <= first && first < end && end <= p->window_keys.end);
     ptrdiff_t shift = -tile_start(r, origin);
     find_offsets(r, first, origin + i, shift, offsets + start);
     for (size_t before = start / 4 * 4; before < start; before++)
@@ -23,8 +23,8 @@ static void list_rows(const panel *p, const kv_rows *r, size_t origin, size_t fi
     for (; i % 4; i++)
         offsets[i] = offsets[i - 1];
     if (i < count && (!r->pages.dtype || p->kv_head + step < p->job->source->kv_heads)) {
-        size_t more = min_size(count - i, p->reach.end - p->reach.first);
-        find_offsets(r, p->reach.first, p->reach.first + more,
+        size_t more = min_size(count - i, p->window_keys.end - p->window_keys.first);
+        find_offsets(r, p->window_keys.first, p->window_keys.first + more,
                      shift + (ptrdiff_t)step * r->head_stride, offsets + i);
         i += more;
     }
@@ -43,7 +43,8 @@ void locate_tile(panel *p, size_t origin, size_t first, size_t end, key_tile *ti
                  v->head_stride == k->head_stride;
     ptrdiff_t *of_keys = p->key_offsets, *of_values = alike ? of_keys : p->value_offsets;
     /* Without pages, whole tiles differ only in where they start. */
-    bool regular = !k->pages.dtype && end - first == KEY_TILE && end + LOOKAHEAD <= p->reach.end;
+    bool regular =
+        !k->pages.dtype && end - first == KEY_TILE && end + LOOKAHEAD <= p->window_keys.end;
     if (!(regular && p->offsets_regular)) {
         list_rows(p, k, origin, first, end, of_keys);
         if (!alike && v->rows.dtype)

@@ -1,7 +1,7 @@
 /* Cuts a sequence's work into tasks, and into rounds whose shared memory stays within a bound.
  *
- * Rows are cut between blocks, and keys between folds, which are always merged in order. So nothing
- * that is decided here changes a bit. */
+ * Rows are cut between blocks, and keys between segments, which are always merged in order. So
+ * nothing that is decided here changes a bit. */
 #pragma once
 
 #include "attention/panel.h"
@@ -23,10 +23,10 @@ bool needs_several_rounds(const attention_job *job, const sequence_plan *plan);
 /* Moves the plan on to its next round, if it has one. */
 bool next_round(const attention_job *job, sequence_plan *plan);
 
-/* The keys of these folds that the sequence reaches. */
-range keys_of_folds(const sequence_plan *plan, range folds);
+/* The keys of these segments in the sequence's windows. */
+range keys_of_segments(const sequence_plan *plan, range segments);
 /* Both are for the round at hand. */
 head_memory memory_of_head(const attention_job *job, const sequence_plan *plan, size_t kv_head);
 online_softmax saved_state(const panel *p, size_t index);
 
-online_softmax lay_out_state(const attention_job *job, size_t rows, arena *a);
+online_softmax allocate_state(const attention_job *job, size_t rows, arena *a);

@@ -2,94 +2,97 @@
 
 #include "attention/mask.h"
 
-static const joint_span NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
+static const joint_visibility NO_ROWS = {SIZE_MAX, 0, 0, SIZE_MAX, false};
 
-static joint_span join(joint_span a, joint_span b) {
-    return (joint_span){min_size(a.first, b.first), max_size(a.end, b.end),
-                        max_size(a.common_first, b.common_first),
-                        min_size(a.common_end, b.common_end), a.masked || b.masked};
+static joint_visibility join(joint_visibility a, joint_visibility b) {
+    return (joint_visibility){min_size(a.first, b.first), max_size(a.end, b.end),
+                              max_size(a.common_first, b.common_first),
+                              min_size(a.common_end, b.common_end), a.masked || b.masked};
 }
 
-static joint_span joint_of(key_span s) {
-    return s.first < s.end ? (joint_span){s.first, s.end, s.first, s.end, s.masked}
-                           : (joint_span){SIZE_MAX, 0, SIZE_MAX, 0, false};
+static joint_visibility joint_of(visible_keys s) {
+    return s.first < s.end ? (joint_visibility){s.first, s.end, s.first, s.end, s.masked}
+                           : (joint_visibility){SIZE_MAX, 0, SIZE_MAX, 0, false};
 }
 
-static key_span part_within(key_span s, range r) {
-    return (key_span){max_size(s.first, r.first), min_size(s.end, r.end), s.masked};
+static visible_keys part_within(visible_keys s, range r) {
+    return (visible_keys){max_size(s.first, r.first), min_size(s.end, r.end), s.masked};
 }
 
-static joint_span shown_part(joint_span j, key_span shown) {
-    return (joint_span){max_size(j.first, shown.first), min_size(j.end, shown.end),
-                        max_size(j.common_first, shown.first), min_size(j.common_end, shown.end),
-                        j.masked || shown.masked};
+static joint_visibility shown_part(joint_visibility j, visible_keys shown) {
+    return (joint_visibility){max_size(j.first, shown.first), min_size(j.end, shown.end),
+                              max_size(j.common_first, shown.first),
+                              min_size(j.common_end, shown.end), j.masked || shown.masked};
 }
 
 /* What positions allow */
 
 static key_window window_of(const attention_job *job, const sequence_plan *plan,
-                            key_stretch stretch) {
+                            key_region region) {
     int64_t right = job->options->right, all = 2 * FAR;
     int64_t before = plan->left < 0 ? all : clamp(plan->left, 0, all);
-    if (stretch == WINDOW)
+    if (region == WINDOW)
         return (key_window){before, right < 0 ? all : clamp(right, 0, all), (int64_t)plan->keys};
-    return stretch == KEPT_KEYS ? (key_window){all, -before - 1, (int64_t)plan->kept_keys}
-                                : (key_window){all, all, (int64_t)plan->shared_keys};
+    return region == KEPT_KEYS ? (key_window){all, -before - 1, (int64_t)plan->kept_keys}
+                               : (key_window){all, all, (int64_t)plan->shared_keys};
 }
 
-static range reach_at(key_window w, int64_t position) {
+static range window_keys_at(key_window w, int64_t position) {
     return (range){(size_t)clamp(position - w.before, 0, w.keys),
                    (size_t)clamp(position + w.after + 1, 0, w.keys)};
 }
 
-range reach_of_queries(const attention_job *job, const sequence_plan *plan, size_t first,
-                       size_t end) {
+range window_keys_of_queries(const attention_job *job, const sequence_plan *plan, size_t first,
+                             size_t end) {
     key_window w = window_of(job, plan, WINDOW);
-    return (range){reach_at(w, plan->position + (int64_t)first).first,
-                   reach_at(w, plan->position + (int64_t)end - 1).end};
+    return (range){window_keys_at(w, plan->position + (int64_t)first).first,
+                   window_keys_at(w, plan->position + (int64_t)end - 1).end};
 }
 
 static int64_t position_of(const panel *p, size_t row) {
     return p->plan->position + (int64_t)((p->first_row + row) / p->job->group);
 }
 
-range reach_of_row(const panel *p, size_t row) { return reach_at(p->window, position_of(p, row)); }
-
-/* Both ends of the reach rise with the row, so the first and the last row tell all. */
-static joint_span reach_of_rows(const panel *p, size_t first_row, size_t rows) {
-    range top = reach_of_row(p, first_row), bottom = reach_of_row(p, first_row + rows - 1);
-    return (joint_span){top.first, bottom.end, bottom.first, top.end, false};
+range window_keys_of_row(const panel *p, size_t row) {
+    return window_keys_at(p->window, position_of(p, row));
 }
 
-void start_viewing(panel *p, key_stretch stretch) {
+/* Both ends of the reach rise with the row, so the first and the last row tell all. */
+static joint_visibility window_keys_of_rows(const panel *p, size_t first_row, size_t rows) {
+    range top = window_keys_of_row(p, first_row),
+          bottom = window_keys_of_row(p, first_row + rows - 1);
+    return (joint_visibility){top.first, bottom.end, bottom.first, top.end, false};
+}
+
+void start_viewing(panel *p, key_region region) {
     const ps_array *mask = &p->job->options->mask;
-    p->stretch = stretch;
-    p->window = window_of(p->job, p->plan, stretch);
-    p->block_spans[0] = p->span = p->reach = reach_of_rows(p, 0, p->rows);
+    p->region = region;
+    p->window = window_of(p->job, p->plan, region);
+    p->visible_to_blocks[0] = p->visible = p->window_keys = window_keys_of_rows(p, 0, p->rows);
     for (size_t row = 0, block = 0; p->rows > p->plan->block_rows && row < p->rows;
          row += p->plan->block_rows)
-        p->block_spans[block++] = reach_of_rows(p, row, rows_of_block(p, row));
-    p->shown = (key_span){0, SIZE_MAX, false};
+        p->visible_to_blocks[block++] = window_keys_of_rows(p, row, rows_of_block(p, row));
+    p->shown = (visible_keys){0, SIZE_MAX, false};
     p->offsets_regular = p->mask_varies = false;
     if (!p->mask.dtype)
         return;
     p->mask_varies = (axis_stride(mask, -2) && p->plan->queries > 1) ||
                      (axis_stride(mask, -3) && p->job->group > 1);
     for (size_t row = 0; row < (p->mask_varies ? p->rows : 1); row++) {
-        p->row[row].reach = reach_of_row(p, row);
+        p->row[row].window_keys = window_keys_of_row(p, row);
         p->row[row].cursor = (mask_cursor){0, 0};
     }
     prepare_mask(p);
 }
 
 static int64_t distance_to_nearest_key(panel *p, size_t row, int64_t position) {
-    range reach = reach_at(p->window, position);
-    int64_t closest = clamp(position, (int64_t)reach.first, (int64_t)reach.end - 1);
+    range window_keys = window_keys_at(p->window, position);
+    int64_t closest = clamp(position, (int64_t)window_keys.first, (int64_t)window_keys.end - 1);
     int64_t nearest = closest;
-    if (p->mask.dtype && reach.first < reach.end) {
+    if (p->mask.dtype && window_keys.first < window_keys.end) {
         key_gap gap = gap_around(p, row, (size_t)closest);
         int64_t left = (int64_t)gap.first - 1, right = (int64_t)gap.end;
-        bool has_left = gap.first > reach.first, has_right = gap.end < reach.end;
+        bool has_left = gap.first > window_keys.first, has_right = gap.end < window_keys.end;
         nearest = has_left && (!has_right || closest - left < right - closest) ? left
                   : has_right                                                  ? right
                                                                                : closest;
@@ -113,42 +116,44 @@ void find_alibi(panel *p) {
 static void seek(panel *p, size_t row, size_t key) {
     row_view mask = mask_row(p, row);
     double value = 1;
-    for (size_t end; key < mask.length && (value = mask_value(&mask, key)) <= FAINT; key = end) {
+    for (size_t end; key < mask.length && (value = mask_value(&mask, key)) <= LARGE_NEGATIVE;
+         key = end) {
         if (value != -INFINITY && p->bound.stage == IMPOSSIBLE)
             break;
-        end = end_of_run(p, &mask, value, key, mask.length);
+        end = end_of_repeats(p, &mask, value, key, mask.length);
         if (value != -INFINITY && !provably_weightless(p, value, key, end))
             break;
     }
-    size_t clear_end = value == 0 ? end_of_run(p, &mask, 0, key, mask.length) : key;
+    size_t clear_end = value == 0 ? end_of_repeats(p, &mask, 0, key, mask.length) : key;
     p->row[row].cursor = (mask_cursor){key, clear_end};
 }
 
 /* Tiles must come in order. */
-static key_span mask_in_tile(panel *p, size_t row, size_t first, size_t end) {
+static visible_keys mask_in_tile(panel *p, size_t row, size_t first, size_t end) {
     const mask_cursor *cursor = &p->row[row].cursor;
     if (cursor->clear_end <= first)
         seek(p, row, first);
     first = max_size(first, cursor->next);
     if (cursor->clear_end >= end)
-        return (key_span){first, end, false};
+        return (visible_keys){first, end, false};
     size_t clear_end = cursor->clear_end;
     seek(p, row, clear_end);
-    return cursor->next >= end ? (key_span){first, clear_end, false} : (key_span){first, end, true};
+    return cursor->next >= end ? (visible_keys){first, clear_end, false}
+                               : (visible_keys){first, end, true};
 }
 
 static void view_row_by_row(panel *p, size_t first, size_t end) {
     size_t row = 0, resume = SIZE_MAX, next = 0;
     const char *last_read = NULL;
-    key_span seen = {0};
-    p->span = NO_ROWS;
-    for (joint_span *block = p->block_spans; row < p->rows; block++) {
-        joint_span joint = NO_ROWS;
+    visible_keys seen = {0};
+    p->visible = NO_ROWS;
+    for (joint_visibility *block = p->visible_to_blocks; row < p->rows; block++) {
+        joint_visibility joint = NO_ROWS;
         for (size_t block_end = row + rows_of_block(p, row); row < block_end; row++) {
             query_row *r = &p->row[row];
             if (joint.masked && joint.first == first && joint.end == end) {
                 /* The block will apply the mask to the whole tile, whatever this row holds. */
-                seen = (key_span){first, end, true};
+                seen = (visible_keys){first, end, true};
                 next = end;
                 last_read = NULL;
             } else if (matrix_row(&p->mask, row) != last_read) {
@@ -156,12 +161,12 @@ static void view_row_by_row(panel *p, size_t first, size_t end) {
                 seen = mask_in_tile(p, row, first, end);
                 next = r->cursor.next;
             }
-            r->span = part_within(seen, r->reach);
-            joint = join(joint, joint_of(r->span));
+            r->visible = part_within(seen, r->window_keys);
+            joint = join(joint, joint_of(r->visible));
             resume = min_size(resume, next);
         }
         *block = joint;
-        p->span = join(p->span, joint);
+        p->visible = join(p->visible, joint);
     }
     p->resume = max_size(resume, end);
 }
@@ -172,16 +177,17 @@ void view_tile(panel *p, size_t first, size_t end) {
         view_row_by_row(p, first, end);
     } else if (p->mask.dtype) {
         p->shown = mask_in_tile(p, 0, first, end);
-        p->span = shown_part(p->reach, p->shown);
+        p->visible = shown_part(p->window_keys, p->shown);
         p->resume = max_size(p->row->cursor.next, end);
     }
 }
 
 bool row_sees(const panel *p, size_t row, size_t key) {
-    key_span span = p->mask_varies ? p->row[row].span : part_within(p->shown, reach_of_row(p, row));
-    if (key < span.first || key >= span.end)
+    visible_keys visible =
+        p->mask_varies ? p->row[row].visible : part_within(p->shown, window_keys_of_row(p, row));
+    if (key < visible.first || key >= visible.end)
         return false;
-    if (!span.masked)
+    if (!visible.masked)
         return true;
     row_view mask = mask_row(p, row);
     return mask_value(&mask, key) != -INFINITY;
@@ -196,8 +202,8 @@ static size_t within(size_t key, size_t origin, size_t first, size_t end) {
 static float between(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
 /* Each query's span is one key further on than the last one's. Compilers vectorise this. */
-static void slide_spans(const panel *p, size_t first_row, size_t origin, float from, float to,
-                        score_rule *rule) {
+static void slide_visible_keys(const panel *p, size_t first_row, size_t origin, float from,
+                               float to, score_rule *rule) {
     enum { LONG = 1024 }; /* beside a block and a tile */
     int64_t position = position_of(p, first_row) - (int64_t)origin;
     float first = (float)clamp(position - p->window.before, -LONG, LONG);
@@ -220,7 +226,7 @@ static const query_row *row_of_block(const panel *p, size_t first_row, size_t ro
 bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, size_t *end,
                score_rule *rule) {
     size_t rows = p->plan->block_rows;
-    joint_span joint = shown_part(p->block_spans[first_row / rows], p->shown);
+    joint_visibility joint = shown_part(p->visible_to_blocks[first_row / rows], p->shown);
     size_t from = within(joint.first, origin, *first, *end);
     size_t to = within(joint.end, origin, *first, *end);
     if (from >= to)
@@ -233,26 +239,26 @@ bool make_rule(const panel *p, size_t first_row, size_t origin, size_t *first, s
     rule->bias = joint.masked ? p->buffers.bias : NULL;
     rule->common_first = within(joint.common_first, origin, from, to);
     rule->common_end = max_size(within(joint.common_end, origin, from, to), rule->common_first);
-    bool same_spans = rule->common_first == from && rule->common_end == to;
-    rule->hides = joint.masked || !same_spans;
+    bool see_the_same_keys = rule->common_first == from && rule->common_end == to;
+    rule->hides = joint.masked || !see_the_same_keys;
     if (changes_scores(rule) || rule->common_first == rule->common_end)
         rule->common_first = rule->common_end = from;
-    else if (same_spans && ((from | to) & (p->plan->path->key_step - 1)) == 0)
+    else if (see_the_same_keys && ((from | to) & (p->plan->path->key_step - 1)) == 0)
         return true;
 
-    if (same_spans) {
+    if (see_the_same_keys) {
         for (size_t row = 0; row < rows; row++) {
             rule->first[row] = (float)(int)from;
             rule->end[row] = (float)(int)to;
         }
     } else if (p->mask_varies) {
         for (size_t row = 0; row < rows; row++) {
-            key_span span = row_of_block(p, first_row, row)->span;
-            rule->first[row] = (float)(int)within(span.first, origin, from, to);
-            rule->end[row] = (float)(int)within(span.end, origin, from, to);
+            visible_keys visible = row_of_block(p, first_row, row)->visible;
+            rule->first[row] = (float)(int)within(visible.first, origin, from, to);
+            rule->end[row] = (float)(int)within(visible.end, origin, from, to);
         }
     } else {
-        slide_spans(p, first_row, origin, (float)(int)from, (float)(int)to, rule);
+        slide_visible_keys(p, first_row, origin, (float)(int)from, (float)(int)to, rule);
     }
     for (size_t row = 0; rule->alibi && row < rows; row++) {
         const query_row *r = row_of_block(p, first_row, row);

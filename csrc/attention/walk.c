@@ -61,16 +61,16 @@ static void clear_state(panel *p) {
     memset(p->state.accumulator, 0, rows * p->job->value_pitch * sizeof(float));
 }
 
-static key_span seen_of(const panel *p, size_t first, size_t end) {
-    return (key_span){max_size(first, p->span.first), min_size(end, p->span.end), false};
+static visible_keys seen_of(const panel *p, size_t first, size_t end) {
+    return (visible_keys){max_size(first, p->visible.first), min_size(end, p->visible.end), false};
 }
 
 /* Neighbours that see the same keys take them together. */
 static void attend_tile(panel *panels, size_t count, size_t origin, size_t first, size_t end) {
     for (size_t i = 0, alike; i < count; i += alike) {
-        key_span seen = seen_of(&panels[i], first, end);
+        visible_keys seen = seen_of(&panels[i], first, end);
         for (alike = 1; i + alike < count; alike++) {
-            key_span next = seen_of(&panels[i + alike], first, end);
+            visible_keys next = seen_of(&panels[i + alike], first, end);
             if (next.first != seen.first || next.end != seen.end)
                 break;
         }
@@ -101,12 +101,12 @@ static void swap_states(panel *p) {
     p->earlier = state;
 }
 
-#define NO_FOLD SIZE_MAX
+#define NO_SEGMENT SIZE_MAX
 
-static void start_fold(panel *p) {
+static void start_segment(panel *p) {
     if (!p->plan->path->defers_tiles)
         clear_state(p);
-    p->fold = NO_FOLD;
+    p->segment = NO_SEGMENT;
 }
 
 void take_earlier_state(panel *p) {
@@ -118,52 +118,52 @@ void take_earlier_state(panel *p) {
 
 void panel_start(panel *p) {
     p->plan->path->load_queries(p);
-    start_fold(p);
+    start_segment(p);
     p->has_earlier = false;
 }
 
-static void close_fold(panel *p) {
-    if (p->fold == NO_FOLD)
+static void close_segment(panel *p) {
+    if (p->segment == NO_SEGMENT)
         return;
-    if (p->plan->path->close_fold)
-        p->plan->path->close_fold(p);
+    if (p->plan->path->close_segment)
+        p->plan->path->close_segment(p);
     if (p->has_earlier)
-        fold_state(p, &p->earlier, &p->state);
+        merge_state(p, &p->earlier, &p->state);
     else
         swap_states(p);
-    start_fold(p);
+    start_segment(p);
     p->has_earlier = true;
 }
 
 void panels_advance(panel *panels, size_t count, size_t first, size_t end) {
-    size_t fold_keys = panels->plan->fold_keys;
-    end = min_size(end, panels->reach.end);
-    for (size_t stop, key = max_size(first, panels->reach.first); key < end; key = stop) {
-        stop = key + min_size(fold_keys - key % fold_keys, end - key);
+    size_t segment_keys = panels->plan->segment_keys;
+    end = min_size(end, panels->window_keys.end);
+    for (size_t stop, key = max_size(first, panels->window_keys.first); key < end; key = stop) {
+        stop = key + min_size(segment_keys - key % segment_keys, end - key);
         for (panel *p = panels; p < panels + count; p++) {
-            if (p->fold != key / fold_keys)
-                close_fold(p);
-            p->fold = key / fold_keys;
+            if (p->segment != key / segment_keys)
+                close_segment(p);
+            p->segment = key / segment_keys;
         }
         attend_tiles(panels, count, key, stop);
     }
 }
 
 void panel_finish(panel *p) {
-    if (p->plan->path->close_fold)
-        p->plan->path->close_fold(p);
+    if (p->plan->path->close_segment)
+        p->plan->path->close_segment(p);
     if (!p->has_earlier)
         return;
-    fold_state(p, &p->earlier, &p->state);
+    merge_state(p, &p->earlier, &p->state);
     swap_states(p);
 }
 
-/* They are a fold of their own, so that a row's bits don't depend on which others see them. */
+/* They are a segment of their own, so that a row's bits don't depend on which others see them. */
 void attend_kept_keys(panel *p) {
     if (!p->plan->kept_keys)
         return;
     start_viewing(p, KEPT_KEYS);
     panels_advance(p, 1, 0, p->plan->kept_keys);
-    close_fold(p);
+    close_segment(p);
     start_viewing(p, WINDOW);
 }

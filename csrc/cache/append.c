@@ -28,14 +28,14 @@ static void write_item(const append_job *job, size_t item, float *scratch) {
                     .kv_head = kv_head,
                     .side = side,
                     .rows = scratch,
-                    .spare = scratch + GROUP * job->pitch,
+                    .spare = scratch + WORDS_PER_LINE * job->pitch,
                     .pitch = job->pitch};
     size_t parts = c->codec->needs_order ? 1 : job->parts;
     size_t end = c->length + c->arriving * min_size(part + 1, parts) / parts;
     for (next.first = c->length + c->arriving * part / parts; next.first < end;
          next.first += next.count) {
         size_t page = next.first / PAGE_TOKENS;
-        next.count = min_size(GROUP - next.first % GROUP, end - next.first);
+        next.count = min_size(WORDS_PER_LINE - next.first % WORDS_PER_LINE, end - next.first);
         next.page = c->pages[entry_of(c->gap, page)];
         next.head = head_of(c, page, kv_head);
         next.page_before =
@@ -66,14 +66,14 @@ ps_status write_arrivals(ps_cache *const *caches, size_t count, const ps_array *
         const ps_cache *c = caches[i];
         size_t new_pages =
             ceil_div(c->length + c->arriving, PAGE_TOKENS) - ceil_div(c->length, PAGE_TOKENS);
-        tokens += c->arriving + (c->codec->needs_order ? new_pages * FRAME_COST : 0);
+        tokens += c->arriving + (c->codec->needs_order ? new_pages * CALIBRATION_COST : 0);
         if (!c->codec->needs_order)
             job.parts =
                 max_size(job.parts, min_size(new_pages, ceil_div(threads_allowed(), count)));
     }
     double nanoseconds = 0.8 * (double)tokens * (double)heads * (double)(key_dim + value_dim + 32);
-    ps_status status =
-        parallel_for(write_items, &job, SIDES * heads * count * job.parts, nanoseconds,
-                     size_product(job.pitch, (GROUP + FRAME_SAMPLES) * sizeof(float)), FP_FLUSH);
+    ps_status status = parallel_for(
+        write_items, &job, SIDES * heads * count * job.parts, nanoseconds,
+        size_product(job.pitch, (WORDS_PER_LINE + CALIBRATION_SAMPLES) * sizeof(float)), FP_FLUSH);
     return out_of_memory ? PS_NO_MEMORY : status;
 }

@@ -132,7 +132,7 @@ ps_status cache_shape(ps_cache *c, size_t kv_heads, size_t key_dim, size_t value
         c->kv_heads = kv_heads;
         for (size_t page = 0; page < 2; page++)
             c->formats[page] =
-                c->codec->lay_out(c->precision, key_dim, value_dim, PAGE_TOKENS, page == 0);
+                c->codec->page_layout(c->precision, key_dim, value_dim, PAGE_TOKENS, page == 0);
     }
     bool same = c->kv_heads == kv_heads && c->formats->key_dim == key_dim &&
                 c->formats->value_dim == value_dim;
@@ -143,18 +143,19 @@ page_format first_page_format(const ps_cache *c, size_t least_tokens) {
     size_t room = c->codec->least_room;
     while (room < min_size(least_tokens, PAGE_TOKENS))
         room *= 2;
-    return c->codec->lay_out(c->precision, c->formats->key_dim, c->formats->value_dim, room, true);
+    return c->codec->page_layout(c->precision, c->formats->key_dim, c->formats->value_dim, room,
+                                 true);
 }
 
 bool copy_head(const ps_cache *c, char *page, const page_format *format, size_t kv_head,
                page_head from, size_t tokens) {
-    char *annexes[SIDES];
+    char *outlier_buffers[SIDES];
     for (kv_side side = KEYS; side < SIDES; side++) {
-        size_t bytes = annex_bytes_of(c, from, side, tokens);
-        if (!(annexes[side] = page_annex(page, kv_head, side, bytes)) && bytes)
+        size_t bytes = outlier_buffer_bytes_of(c, from, side, tokens);
+        if (!(outlier_buffers[side] = page_outlier_buffer(page, kv_head, side, bytes)) && bytes)
             return false;
     }
-    c->codec->copy(head_in(page, format, kv_head), annexes, from, tokens);
+    c->codec->copy(head_in(page, format, kv_head), outlier_buffers, from, tokens);
     return true;
 }
 
@@ -212,7 +213,7 @@ ps_status cache_reserve(ps_cache *c) {
 }
 
 /* The first page that a window needs at this length: the last token must be able to attend again,
- * and the next page's frame is learnt from that token's page. */
+ * and the next page's calibration is learnt from that token's page. */
 static size_t first_needed(const ps_cache *c, size_t length) {
     return length ? window_first(c, length - 1) / PAGE_TOKENS : 0;
 }
@@ -240,7 +241,7 @@ void cache_abandon(ps_cache *c) {
 
 static ps_status rewind_to(ps_cache *c, size_t length, ps_cache_change *change) {
     bool closes_gap = length <= c->gap.first * PAGE_TOKENS;
-    /* The next page's frame would be learnt from the last token's page. */
+    /* The next page's calibration would be learnt from the last token's page. */
     bool loses_last_page = length == first_token(c) && length < c->length;
     if (!closes_gap && (window_first(c, length) < first_token(c) || loses_last_page))
         return PS_FREED;

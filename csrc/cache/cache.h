@@ -54,7 +54,7 @@ static inline size_t entries_for(const ps_cache *c, size_t length) {
     return ceil_div(length, PAGE_TOKENS) - c->gap.count;
 }
 
-/* Without their annexes. */
+/* Without their outlier buffers. */
 static inline size_t bytes_of_entries(const ps_cache *c, size_t entries) {
     return entries
                ? page_bytes(c, page_at_entry(c, 0)) + size_product(entries - 1, page_bytes(c, 1))
@@ -65,9 +65,9 @@ static inline size_t tokens_in(size_t page, size_t length) {
     return min_size(length - page * PAGE_TOKENS, PAGE_TOKENS);
 }
 
-static inline size_t annex_bytes_of(const ps_cache *c, page_head head, kv_side side,
-                                    size_t tokens) {
-    return c->codec->annex_bytes ? c->codec->annex_bytes(head, side, tokens) : 0;
+static inline size_t outlier_buffer_bytes_of(const ps_cache *c, page_head head, kv_side side,
+                                             size_t tokens) {
+    return c->codec->outlier_buffer_bytes ? c->codec->outlier_buffer_bytes(head, side, tokens) : 0;
 }
 
 /* It holds every token from this one on. */

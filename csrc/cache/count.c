@@ -24,7 +24,7 @@ static int by_address(const void *a, const void *b) {
 }
 
 static size_t bytes_at_entry(const ps_cache *c, size_t entry) {
-    return page_bytes(c, page_at_entry(c, entry)) + page_annex_bytes(c->pages[entry]);
+    return page_bytes(c, page_at_entry(c, entry)) + page_outlier_buffer_bytes(c->pages[entry]);
 }
 
 /* Borrowed bytes are held as a whole, whichever of their pages are still in use. */

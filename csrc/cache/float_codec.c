@@ -1,8 +1,8 @@
 /* Pages of float32, bfloat16 or float16: K [token][dim], and then V [token][dim]. */
 #include "cache/codec.h"
 
-static page_format lay_out(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
-                           bool is_first_page) {
+static page_format page_layout(ps_precision precision, size_t key_dim, size_t value_dim,
+                               size_t room, bool is_first_page) {
     (void)is_first_page;
     page_format f = {.element = traits_of(precision)->element,
                      .key_dim = key_dim,
@@ -48,12 +48,12 @@ static void read_token(const kernel_table *table, page_head head, size_t slot, f
     table->f32->read(&v, 1, f->value_dim, value, 0);
 }
 
-static void copy(page_head to, char *const annexes[SIDES], page_head from, size_t tokens) {
-    (void)annexes;
+static void copy(page_head to, char *const outlier_buffers[SIDES], page_head from, size_t tokens) {
+    (void)outlier_buffers;
     const page_format *t = to.format, *f = from.format;
     memcpy(to.data + t->keys, from.data + f->keys, tokens * f->key_dim * f->number_bytes);
     memcpy(to.data + t->values, from.data + f->values, tokens * f->value_dim * f->number_bytes);
 }
 
 const page_codec float_codec = {
-    .least_room = 4, .lay_out = lay_out, .store = store, .read = read_token, .copy = copy};
+    .least_room = 4, .page_layout = page_layout, .store = store, .read = read_token, .copy = copy};

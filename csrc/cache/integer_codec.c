@@ -2,8 +2,8 @@
 #include "cache/codec.h"
 #include "cache/page.h"
 
-static page_format lay_out(ps_precision precision, size_t key_dim, size_t value_dim, size_t room,
-                           bool is_first_page) {
+static page_format page_layout(ps_precision precision, size_t key_dim, size_t value_dim,
+                               size_t room, bool is_first_page) {
     return integer_format(traits_of(precision)->integer_bytes, key_dim, value_dim, room,
                           is_first_page ? FIRST_PAGE : LATER_PAGE);
 }
@@ -11,64 +11,66 @@ static page_format lay_out(ps_precision precision, size_t key_dim, size_t value_
 /* If the outliers begin only in the last third of the samples, those would pass for odd ones. Then
  * the latest tokens alone tell of the change, and save a page of outliers. */
 static size_t sample_spacing(page_head from, kv_side side, size_t end) {
-    if (end < SAMPLE_SPACING * FRAME_SAMPLES)
+    if (end < SAMPLE_SPACING * CALIBRATION_SAMPLES)
         return 1;
-    size_t earlier = outliers_before(from, side, end - FRAME_SAMPLES - SAMPLE_SPACING);
+    size_t earlier = outliers_before(from, side, end - CALIBRATION_SAMPLES - SAMPLE_SPACING);
     size_t latest = outliers_before(from, side, end) - earlier;
-    return latest > 2 * FRAME_SAMPLES / 3 && earlier < SAMPLE_SPACING ? 1 : SAMPLE_SPACING;
+    return latest > 2 * CALIBRATION_SAMPLES / 3 && earlier < SAMPLE_SPACING ? 1 : SAMPLE_SPACING;
 }
 
-/* A frame is learnt from the tokens just before it, as the cache holds them. So it is the same
- * however those were appended, and after any rewind. */
-static void learn_frame(const arrival *a, page_head from, size_t end, page_head earlier) {
+/* A calibration is learnt from the tokens just before it, as the cache holds them. So it is the
+ * same however those were appended, and after any rewind. */
+static void learn_calibration(const arrival *a, page_head from, size_t end, page_head earlier) {
     const side_kernels *kernels = &a->table->integer->of[a->side];
     size_t spacing = from.data ? sample_spacing(from, a->side, end) : 0, rounded = 0;
-    for (size_t i = 0; from.data && i < FRAME_SAMPLES; i++) {
+    for (size_t i = 0; from.data && i < CALIBRATION_SAMPLES; i++) {
         size_t slot = end - 1 - i * spacing;
         kernels->read(from, slot, a->spare + i * a->pitch);
         rounded += slot >= from.format->exact && !is_outlier(from, a->side, slot);
     }
-    kernels->fit_frame(a->head, earlier, (uint32_t)(a->first / PAGE_TOKENS + 1),
-                       from.data ? a->spare : NULL, a->pitch, rounded > FRAME_SAMPLES / 2);
+    kernels->fit_calibration(a->head, earlier, (uint32_t)(a->first / PAGE_TOKENS + 1),
+                             from.data ? a->spare : NULL, a->pitch,
+                             rounded > CALIBRATION_SAMPLES / 2);
     if (!from.data || a->side == VALUES)
         return;
-    /* The latest keys may already show a channel fading in the new frame. */
+    /* The latest keys may already show a channel fading under the new calibration. */
     size_t first = a->head.format->exact;
     for (size_t i = 0; i < KEYS_RETRIED; i++)
         kernels->read(from, end - KEYS_RETRIED + i, a->spare + i * a->pitch);
     kernels->find_outliers(a->head, first, KEYS_RETRIED, a->spare, a->pitch, NULL);
-    key_frame_of(a->head)->fading_before = fadings_of(a->head)[first + KEYS_RETRIED - 1];
+    key_calibration_of(a->head)->fading_before = fadings_of(a->head)[first + KEYS_RETRIED - 1];
 }
 
-static size_t annex_bytes(page_head head, kv_side side, size_t tokens) {
+static size_t outlier_buffer_bytes(page_head head, kv_side side, size_t tokens) {
     return outliers_before(head, side, tokens) * outlier_bytes(head.format, side);
 }
 
 bool hold_as_outlier(char *page, size_t kv_head, page_head head, kv_side side, size_t slot,
                      const float *row) {
-    char *annex = page_annex(page, kv_head, side,
-                             annex_bytes(head, side, slot) + outlier_bytes(head.format, side));
-    if (annex) {
-        set_annex(head, side, annex);
+    char *outlier_buffer = page_outlier_buffer(page, kv_head, side,
+                                               outlier_buffer_bytes(head, side, slot) +
+                                                   outlier_bytes(head.format, side));
+    if (outlier_buffer) {
+        set_outlier_buffer(head, side, outlier_buffer);
         add_outlier(head, side, slot, row);
     }
-    return annex;
+    return outlier_buffer;
 }
 
 static bool store(const arrival *a) {
     const side_kernels *kernels = &a->table->integer->of[a->side];
     size_t slot = a->first % PAGE_TOKENS, exact = a->side == KEYS ? a->head.format->exact : 0;
     if (slot < exact) {
-        *key_frame_of(a->head) = (key_frame){0};
+        *key_calibration_of(a->head) = (key_calibration){0};
         for (size_t i = 0; i < a->count; i++)
-            copy_key(exact_key(a->head, slot + i), GROUP, a->rows + i * a->pitch,
+            copy_key(exact_key(a->head, slot + i), WORDS_PER_LINE, a->rows + i * a->pitch,
                      a->head.format->key_dim);
         return true;
     }
     if (slot == 0)
-        learn_frame(a, a->page_before, PAGE_TOKENS, a->page_before);
+        learn_calibration(a, a->page_before, PAGE_TOKENS, a->page_before);
     else if (slot == exact)
-        learn_frame(a, a->head, EXACT_KEYS, (page_head){0});
+        learn_calibration(a, a->head, EXACT_KEYS, (page_head){0});
     for (uint32_t bits =
              kernels->find_outliers(a->head, slot, a->count, a->rows, a->pitch, a->spare);
          bits; bits &= bits - 1)
@@ -93,67 +95,69 @@ static void copy_floats(page_head to, size_t to_part, page_head from, size_t fro
            (end - first) * sizeof(float));
 }
 
-/* For groups of 16 tokens, each of so many lines. The last group may be partly used. */
-static void copy_groups(void *to, const void *from, size_t lines, size_t tokens) {
-    size_t whole = tokens / GROUP * lines * CACHE_LINE;
+/* For bands of 16 tokens, each of so many lines. The last band may be partly used. */
+static void copy_bands(void *to, const void *from, size_t lines, size_t tokens) {
+    size_t whole = tokens / WORDS_PER_LINE * lines * CACHE_LINE;
     memcpy(to, from, whole);
-    for (size_t at = whole; tokens % GROUP && at < whole + lines * CACHE_LINE; at += CACHE_LINE)
-        memcpy((char *)to + at, (const char *)from + at, tokens % GROUP * WORD_BYTES);
+    for (size_t at = whole; tokens % WORDS_PER_LINE && at < whole + lines * CACHE_LINE;
+         at += CACHE_LINE)
+        memcpy((char *)to + at, (const char *)from + at, tokens % WORDS_PER_LINE * WORD_BYTES);
 }
 
 static void copy_rounded_keys(page_head to, page_head from, size_t tokens) {
     const page_format *t = to.format, *f = from.format;
-    size_t first = f->exact, channels = round_up(f->key_dim, GROUP);
+    size_t first = f->exact, channels = round_up(f->key_dim, WORDS_PER_LINE);
     copy_floats(to, t->channel_factors, from, f->channel_factors, 0, channels);
     copy_floats(to, t->direction, from, f->direction, 0, channels);
     copy_floats(to, t->coefficients, from, f->coefficients, first, tokens);
     memcpy(fadings_of(to) + first, fadings_of(from) + first, (tokens - first) * sizeof(fading));
-    for (size_t run = 0; run < runs_in(f->key_dim); run++)
-        memcpy(key_scales(to, run) + first, key_scales(from, run) + first,
+    for (size_t group = 0; group < scale_groups_in(f->key_dim); group++)
+        memcpy(key_scales(to, group) + first, key_scales(from, group) + first,
                (tokens - first) * sizeof(float));
-    copy_groups(key_words(to, first), key_words(from, first), key_group_bytes(f) / CACHE_LINE,
-                tokens - first);
+    copy_bands(key_words(to, first), key_words(from, first), key_band_bytes(f) / CACHE_LINE,
+               tokens - first);
 }
 
 static void copy_values(page_head to, page_head from, size_t tokens) {
     const page_format *f = from.format;
     size_t in_word = WORD_BYTES / f->number_bytes, lines = tokens / in_word;
-    for (size_t run = 0; run < runs_in(f->value_dim); run++)
-        memcpy(value_scales(to, run), value_scales(from, run), tokens * sizeof(float));
-    if (value_frame_of(from)->epoch)
+    for (size_t group = 0; group < scale_groups_in(f->value_dim); group++)
+        memcpy(value_scales(to, group), value_scales(from, group), tokens * sizeof(float));
+    if (value_calibration_of(from)->epoch)
         copy_floats(to, to.format->value_units, from, f->value_units, 0,
-                    round_up(f->value_dim, GROUP));
-    for (size_t dim = 0; dim < f->value_dim; dim += GROUP) {
+                    round_up(f->value_dim, WORDS_PER_LINE));
+    for (size_t dim = 0; dim < f->value_dim; dim += WORDS_PER_LINE) {
         memcpy(value_number(to, 0, dim), value_number(from, 0, dim), lines * CACHE_LINE);
-        for (size_t i = dim; tokens % in_word && i < dim + GROUP; i++)
+        for (size_t i = dim; tokens % in_word && i < dim + WORDS_PER_LINE; i++)
             memcpy(value_number(to, lines * in_word, i), value_number(from, lines * in_word, i),
                    tokens % in_word * f->number_bytes);
     }
 }
 
-static void copy(page_head to, char *const annexes[SIDES], page_head from, size_t tokens) {
-    /* What rewound tokens have left in the frames stays behind. */
+static void copy(page_head to, char *const outlier_buffers[SIDES], page_head from, size_t tokens) {
+    /* What rewound tokens have left in the calibrations stays behind. */
     size_t exact = from.format->exact;
-    *key_frame_of(to) = tokens > exact ? *key_frame_of(from) : (key_frame){0};
-    *value_frame_of(to) = *value_frame_of(from);
+    *key_calibration_of(to) = tokens > exact ? *key_calibration_of(from) : (key_calibration){0};
+    *value_calibration_of(to) = *value_calibration_of(from);
     for (kv_side side = KEYS; side < SIDES; side++) {
         forget_from(outliers_of(to, side), tokens);
-        outliers_of(to, side)->annex = 0;
-        if (!annex_bytes(to, side, tokens))
+        outliers_of(to, side)->outlier_buffer = 0;
+        if (!outlier_buffer_bytes(to, side, tokens))
             continue;
-        set_annex(to, side, annexes[side]);
-        memcpy(annexes[side], outlier_at(from, side, 0), annex_bytes(to, side, tokens));
+        set_outlier_buffer(to, side, outlier_buffers[side]);
+        memcpy(outlier_buffers[side], outlier_at(from, side, 0),
+               outlier_buffer_bytes(to, side, tokens));
     }
-    copy_groups(exact_key(to, 0), exact_key(from, 0), to.format->key_dim, min_size(tokens, exact));
+    copy_bands(exact_key(to, 0), exact_key(from, 0), to.format->key_dim, min_size(tokens, exact));
     if (tokens > exact)
         copy_rounded_keys(to, from, tokens);
     copy_values(to, from, tokens);
 }
 
-const page_codec integer_codec = {.least_room = GROUP,
+const page_codec integer_codec = {.least_room = WORDS_PER_LINE,
                                   .needs_order = true,
-                                  .lay_out = lay_out,
+                                  .page_layout = page_layout,
                                   .store = store,
                                   .read = read_token,
-                                  .annex_bytes = annex_bytes,
+                                  .outlier_buffer_bytes = outlier_buffer_bytes,
                                   .copy = copy};

@@ -2,20 +2,21 @@
  *
  * Formats 2 and 3 were the pages as they lay in memory. Those of floats have not changed, and
  * old_layout has those of integers, whose values had no units and no outliers. Format 3 had the
- * annexes of the keys after all pages. Format 2 had no annexes, another frame, and these instead:
+ * outlier buffers of the keys after all pages. Format 2 had no outlier buffers, another
+ * calibration, and these instead:
  *
- *     a second direction, with its coefficients    added to the keys from the frame's `second` on
- *     a negative scale                             for a key that the channel factors don't divide
+ *     a second direction and its coefficients   added to the keys from the slot `second` on
+ *     a negative scale                          for a key that the channel factors don't divide
  *
  * Format 1 had the tokens in order, and within each the heads. A head was its key and then its
- * value. With integers, each was a float32 scale for every run and then signed numbers. */
+ * value. With integers, each was a float32 scale for every group and then signed numbers. */
 #include "cache/cache.h"
 #include "runtime/fp_mode.h"
 
 typedef struct {
     uint32_t exact, second, unused, epoch;
     float longest_residual;
-} frame_of_format_2;
+} calibration_of_format_2;
 
 /* A stored head, which is read into a workspace. The parts that it lacks follow it there. */
 typedef struct {
@@ -25,7 +26,7 @@ typedef struct {
 } old_layout;
 
 /* Format 1 is read into the layout of format 2. */
-static old_layout lay_out(int format, const page_format *now, bool is_first_page) {
+static old_layout page_layout(int format, const page_format *now, bool is_first_page) {
     size_t key_dim = now->key_dim, value_dim = now->value_dim, room = now->room;
     old_layout l = {.parts = {.number_bytes = now->number_bytes,
                               .key_dim = key_dim,
@@ -36,23 +37,23 @@ static old_layout lay_out(int format, const page_format *now, bool is_first_page
     size_t exact = min_size(room, f->exact);
     size_t channels = room > exact ? key_dim : 0, slots = room > exact ? room : 0;
     arena a = {0};
-    take_part(&a, 1, CACHE_LINE); /* the frame */
+    take_part(&a, 1, CACHE_LINE); /* the calibration */
     f->direction = take_part(&a, channels, sizeof(float));
     f->coefficients = take_part(&a, slots, sizeof(float));
-    f->key_scales = take_part(&a, runs_in(key_dim), slots * sizeof(float));
-    f->value_scales = take_part(&a, runs_in(value_dim), room * sizeof(float));
+    f->key_scales = take_part(&a, scale_groups_in(key_dim), slots * sizeof(float));
+    f->value_scales = take_part(&a, scale_groups_in(value_dim), room * sizeof(float));
     f->exact_keys = take_part(&a, key_dim, exact * sizeof(float));
-    f->keys = take_part(&a, (room - exact) / GROUP, key_group_bytes(f)) -
-              exact / GROUP * key_group_bytes(f);
-    f->values = take_part(&a, ceil_div(value_dim, GROUP), value_group_bytes(f));
+    f->keys = take_part(&a, (room - exact) / WORDS_PER_LINE, key_band_bytes(f)) -
+              exact / WORDS_PER_LINE * key_band_bytes(f);
+    f->values = take_part(&a, ceil_div(value_dim, WORDS_PER_LINE), value_band_bytes(f));
     l.second_direction = take_part(&a, format < 3 ? channels : 0, sizeof(float));
     l.second_coefficients = take_part(&a, format < 3 ? slots : 0, sizeof(float));
     f->channel_factors = take_part(&a, channels, sizeof(float));
     f->fadings = take_part(&a, slots, sizeof(fading));
     l.stored_bytes = format < 3 ? f->fadings : a.used;
-    f->value_frame = take_part(&a, 1, sizeof(value_frame));
+    f->value_calibration = take_part(&a, 1, sizeof(value_calibration));
     l.ones = take_part(&a, key_dim, sizeof(float));
-    l.one_key = take_part(&a, key_dim + GROUP, sizeof(float));
+    l.one_key = take_part(&a, key_dim + WORDS_PER_LINE, sizeof(float));
     f->head_bytes = a.used;
     return l;
 }
@@ -61,20 +62,21 @@ typedef struct {
     ps_cache *cache;
     int format;
     old_layout layouts[2]; /* of the first page, and of the others */
-    const char *records, *next_annex, *end;
+    const char *records, *next_outlier_buffer, *end;
     char *workspace;
 } old_reader;
 
 static void lay_out_pages(old_reader *r) {
     for (int page = 0; page < 2; page++)
-        r->layouts[page] = lay_out(r->format, &r->cache->formats[page], page == 0);
+        r->layouts[page] = page_layout(r->format, &r->cache->formats[page], page == 0);
 }
 
 /* Format 1 */
 
 static size_t token_bytes(const page_format *f) {
-    size_t scales =
-        f->number_bytes < sizeof(float) ? runs_in(f->key_dim) + runs_in(f->value_dim) : 0;
+    size_t scales = f->number_bytes < sizeof(float)
+                        ? scale_groups_in(f->key_dim) + scale_groups_in(f->value_dim)
+                        : 0;
     return scales * sizeof(float) + (f->key_dim + f->value_dim) * f->number_bytes;
 }
 
@@ -85,24 +87,24 @@ static void read_floats(page_head head, size_t slot, const char *bytes) {
     memcpy(head.data + f->values + slot * value_bytes, bytes + key_bytes, value_bytes);
 }
 
-/* They keep their worth in a frame that changes nothing. */
+/* They keep their worth under a calibration that changes nothing. */
 static void read_integers(page_head head, size_t slot, const char *bytes) {
     const page_format *f = head.format;
     size_t size = f->number_bytes;
     if (slot == 0) {
-        *(frame_of_format_2 *)head.data = (frame_of_format_2){.second = PAGE_TOKENS};
+        *(calibration_of_format_2 *)head.data = (calibration_of_format_2){.second = PAGE_TOKENS};
         for (size_t i = 0; i < outlier_pitch(f, KEYS); i++)
             floats_at(head, f->channel_factors)[i] = 1;
     }
-    for (size_t run = 0; run < runs_in(f->key_dim); run++, bytes += sizeof(float))
-        memcpy(key_scales(head, run) + slot, bytes, sizeof(float));
+    for (size_t group = 0; group < scale_groups_in(f->key_dim); group++, bytes += sizeof(float))
+        memcpy(key_scales(head, group) + slot, bytes, sizeof(float));
     for (size_t i = 0; i < words_in(f->key_dim, size) * WORD_BYTES; i++) {
         int byte = i < f->key_dim * size ? *bytes++ : 0;
         key_words(head, slot)[i / WORD_BYTES * CACHE_LINE + i % WORD_BYTES] =
             (char)(size == 1 ? byte ^ KEY_ZERO_POINT : byte);
     }
-    for (size_t run = 0; run < runs_in(f->value_dim); run++, bytes += sizeof(float))
-        memcpy(value_scales(head, run) + slot, bytes, sizeof(float));
+    for (size_t group = 0; group < scale_groups_in(f->value_dim); group++, bytes += sizeof(float))
+        memcpy(value_scales(head, group) + slot, bytes, sizeof(float));
     for (size_t dim = 0; dim < f->value_dim; dim++, bytes += size)
         memcpy(value_number(head, slot, dim), bytes, size);
 }
@@ -124,8 +126,8 @@ static float *read_key_of_format_2(const old_layout *l, char *workspace, size_t 
     page_head old = {&f, workspace};
     f.exact = 0;
     f.channel_factors = key_scales(old, 0)[slot] < 0 ? l->ones : f.channel_factors;
-    for (size_t run = 0; run < runs_in(f.key_dim); run++)
-        key_scales(old, run)[slot] = fabsf(key_scales(old, run)[slot]);
+    for (size_t group = 0; group < scale_groups_in(f.key_dim); group++)
+        key_scales(old, group)[slot] = fabsf(key_scales(old, group)[slot]);
     float *key = floats_at(old, l->one_key);
     current_kernels()->integer->of[KEYS].read(old, slot, key);
     for (size_t i = 0; has_second && i < f.key_dim; i++)
@@ -134,43 +136,43 @@ static float *read_key_of_format_2(const old_layout *l, char *workspace, size_t 
     return key;
 }
 
-/* The keys that today's frame can't express become outliers. */
+/* The keys that today's calibration can't express become outliers. */
 static ps_status upgrade_format_2(const old_reader *r, size_t page, size_t kv_head, size_t tokens) {
     const ps_cache *c = r->cache;
     const old_layout *l = &r->layouts[page > 0];
     page_head head = head_of(c, page, kv_head), old = {&l->parts, r->workspace};
     const page_format *f = head.format;
     char *memory = c->pages[entry_of(c->gap, page)];
-    frame_of_format_2 frame = *(frame_of_format_2 *)old.data;
-    if (frame.exact != f->exact && (frame.exact || f->room < PAGE_TOKENS))
+    calibration_of_format_2 calibration = *(calibration_of_format_2 *)old.data;
+    if (calibration.exact != f->exact && (calibration.exact || f->room < PAGE_TOKENS))
         return PS_BAD_COUNT;
-    *key_frame_of(old) =
-        (key_frame){.epoch = frame.epoch, .longest_residual = frame.longest_residual};
-    copy_head(c, memory, f, kv_head, old, tokens); /* It has no annexes that could fail. */
+    *key_calibration_of(old) = (key_calibration){.epoch = calibration.epoch,
+                                                 .longest_residual = calibration.longest_residual};
+    copy_head(c, memory, f, kv_head, old, tokens); /* It has no outlier buffers that could fail. */
 
     for (size_t i = 0; i < outlier_pitch(f, KEYS); i++)
         floats_at(old, l->ones)[i] = 1;
-    for (size_t slot = frame.exact; slot < tokens; slot++) {
-        if (slot >= f->exact && slot < frame.second && !(key_scales(old, 0)[slot] < 0))
+    for (size_t slot = calibration.exact; slot < tokens; slot++) {
+        if (slot >= f->exact && slot < calibration.second && !(key_scales(old, 0)[slot] < 0))
             continue;
-        const float *key = read_key_of_format_2(l, old.data, slot, slot >= frame.second);
+        const float *key = read_key_of_format_2(l, old.data, slot, slot >= calibration.second);
         if (slot < f->exact)
-            copy_key(exact_key(head, slot), GROUP, key, f->key_dim);
+            copy_key(exact_key(head, slot), WORDS_PER_LINE, key, f->key_dim);
         else if (f->key_dim && !hold_as_outlier(memory, kv_head, head, KEYS, slot, key))
             return PS_NO_MEMORY;
     }
     return PS_OK;
 }
 
-/* Its frame of keys is today's. */
+/* Its calibration of keys is today's. */
 static ps_status upgrade_format_3(old_reader *r, size_t page, size_t kv_head, size_t tokens) {
     const ps_cache *c = r->cache;
     page_head old = {&r->layouts[page > 0].parts, r->workspace};
-    size_t annex = annex_bytes_of(c, old, KEYS, tokens);
-    if (annex > (size_t)(r->end - r->next_annex))
+    size_t outlier_buffer = outlier_buffer_bytes_of(c, old, KEYS, tokens);
+    if (outlier_buffer > (size_t)(r->end - r->next_outlier_buffer))
         return PS_BAD_COUNT;
-    set_annex(old, KEYS, r->next_annex);
-    r->next_annex += annex;
+    set_outlier_buffer(old, KEYS, r->next_outlier_buffer);
+    r->next_outlier_buffer += outlier_buffer;
     return copy_head(c, c->pages[entry_of(c->gap, page)], &c->formats[page > 0], kv_head, old,
                      tokens)
                ? PS_OK
@@ -197,7 +199,7 @@ static ps_status load_head(old_reader *r, size_t page, size_t kv_head) {
                           : upgrade_format_2(r, page, kv_head, tokens);
 }
 
-/* Without the annexes. */
+/* Without the outlier buffers. */
 static size_t stored_bytes(const old_reader *r) {
     const ps_cache *c = r->cache;
     size_t entries = entries_for(c, c->length), first = entries && page_at_entry(c, 0) == 0;
@@ -218,7 +220,7 @@ ps_status load_old_format(ps_cache *c, int format, const char *records, size_t b
     }
     if (format < 1 || stored_bytes(&r) > bytes || (format == 1 && c->keep_first))
         return PS_BAD_COUNT;
-    r.next_annex = records + stored_bytes(&r);
+    r.next_outlier_buffer = records + stored_bytes(&r);
     r.workspace = malloc(max_size(r.layouts[0].parts.head_bytes, r.layouts[1].parts.head_bytes));
     ps_status status =
         r.workspace && grow_table(c, entries_for(c, c->length)) ? PS_OK : PS_NO_MEMORY;
@@ -231,5 +233,5 @@ ps_status load_old_format(ps_cache *c, int format, const char *records, size_t b
     }
     fp_mode_restore(callers_mode);
     free(r.workspace);
-    return !status && r.next_annex != r.end ? PS_BAD_COUNT : status;
+    return !status && r.next_outlier_buffer != r.end ? PS_BAD_COUNT : status;
 }

@@ -9,13 +9,13 @@
 typedef struct {
     char *data;
     size_t bytes;
-} annex;
+} outlier_buffer;
 
-/* It lies just before the page. The allocation starts with its annexes. */
+/* It lies just before the page. The allocation starts with its outlier buffers. */
 typedef struct {
-    atomic_size_t holders, annex_bytes;
-    size_t annex_count, bytes;
-    annex *annexes;
+    atomic_size_t holders, outlier_buffer_bytes;
+    size_t outlier_buffer_count, bytes;
+    outlier_buffer *outlier_buffers;
 } page_header;
 
 static page_header *header_of(char *page) { return (page_header *)page - 1; }
@@ -26,25 +26,26 @@ static atomic_size_t idle_bytes;
 
 char *page_new(size_t heads, size_t head_bytes) {
     size_t bytes = size_product(heads, head_bytes),
-           before = SIDES * heads * sizeof(annex) + sizeof(page_header);
-    annex *annexes = bytes < TOO_LARGE ? malloc(before + CACHE_LINE + bytes) : NULL;
-    if (!annexes)
+           before = SIDES * heads * sizeof(outlier_buffer) + sizeof(page_header);
+    outlier_buffer *outlier_buffers =
+        bytes < TOO_LARGE ? malloc(before + CACHE_LINE + bytes) : NULL;
+    if (!outlier_buffers)
         return NULL;
     size_t idle = idle_bytes;
     while (!atomic_compare_exchange_weak(&idle_bytes, &idle, idle - min_size(idle, bytes)))
         continue;
-    char *page = align_to_line((char *)annexes + before);
+    char *page = align_to_line((char *)outlier_buffers + before);
     page_header *header = header_of(page);
     atomic_init(&header->holders, 1);
-    atomic_init(&header->annex_bytes, 0);
-    header->annex_count = SIDES * heads;
+    atomic_init(&header->outlier_buffer_bytes, 0);
+    header->outlier_buffer_count = SIDES * heads;
     header->bytes = bytes;
-    header->annexes = memset(annexes, 0, SIDES * heads * sizeof(annex));
+    header->outlier_buffers = memset(outlier_buffers, 0, SIDES * heads * sizeof(outlier_buffer));
     return page;
 }
 
-char *page_annex(char *page, size_t head, kv_side side, size_t bytes) {
-    annex *old = &header_of(page)->annexes[SIDES * head + side];
+char *page_outlier_buffer(char *page, size_t head, kv_side side, size_t bytes) {
+    outlier_buffer *old = &header_of(page)->outlier_buffers[SIDES * head + side];
     if (bytes <= old->bytes)
         return old->data;
     bytes = max_size(bytes, old->bytes + old->bytes / 4);
@@ -54,12 +55,12 @@ char *page_annex(char *page, size_t head, kv_side side, size_t bytes) {
     if (old->data)
         memcpy(data, old->data, old->bytes);
     free(old->data);
-    header_of(page)->annex_bytes += bytes - old->bytes;
-    *old = (annex){data, bytes};
+    header_of(page)->outlier_buffer_bytes += bytes - old->bytes;
+    *old = (outlier_buffer){data, bytes};
     return data;
 }
 
-size_t page_annex_bytes(char *page) { return header_of(page)->annex_bytes; }
+size_t page_outlier_buffer_bytes(char *page) { return header_of(page)->outlier_buffer_bytes; }
 
 void page_hold(char *page) { header_of(page)->holders++; }
 
@@ -71,9 +72,9 @@ void page_release(char *page) {
         idle_bytes += header->bytes;
     else
         os_discard(page, header->bytes);
-    for (size_t i = 0; header->annex_bytes && i < header->annex_count; i++)
-        free(header->annexes[i].data);
-    free(header->annexes);
+    for (size_t i = 0; header->outlier_buffer_bytes && i < header->outlier_buffer_count; i++)
+        free(header->outlier_buffers[i].data);
+    free(header->outlier_buffers);
 }
 
 bool page_is_shared(char *page) { return header_of(page)->holders > 1; }

@@ -1,8 +1,8 @@
 /* Saves and loads a cache's tokens. All is little-endian, as every supported CPU is.
  *
  * Format 4 is the pages that the cache holds, in order and as they lie in memory, with zeros where
- * no token is, and then their annexes. So a loaded cache can read them in place. The first page has
- * the least room that will do. */
+ * no token is, and then their outlier buffers. So a loaded cache can read them in place. The first
+ * page has the least room that will do. */
 #include "cache/cache.h"
 
 size_t ps_cache_save(const ps_cache *c, char *records) {
@@ -16,17 +16,17 @@ size_t ps_cache_save(const ps_cache *c, char *records) {
         const page_format *format = &formats[page > 0];
         for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++, used += format->head_bytes) {
             page_head head = head_of(c, page, kv_head);
-            size_t of_keys = annex_bytes_of(c, head, KEYS, tokens);
+            size_t of_keys = outlier_buffer_bytes_of(c, head, KEYS, tokens);
             if (records)
                 c->codec->copy((page_head){format, memset(records + used, 0, format->head_bytes)},
                                (char *[]){records + end, records + end + of_keys}, head, tokens);
-            end += of_keys + annex_bytes_of(c, head, VALUES, tokens);
+            end += of_keys + outlier_buffer_bytes_of(c, head, VALUES, tokens);
         }
     }
     return end;
 }
 
-/* Whether the records are the pages and then their annexes, each where its head says. */
+/* Whether the records are the pages and then their outlier buffers, each where its head says. */
 static bool is_whole(const ps_cache *c, char *records, size_t bytes) {
     size_t entries = entries_for(c, c->length), end = bytes_of_entries(c, entries);
     for (size_t entry = 0; end <= bytes && entry < entries; entry++) {
@@ -34,13 +34,15 @@ static bool is_whole(const ps_cache *c, char *records, size_t bytes) {
         for (size_t kv_head = 0; kv_head < c->kv_heads; kv_head++) {
             page_head head =
                 head_in(records + bytes_of_entries(c, entry), &c->formats[page > 0], kv_head);
-            if (!page && !c->formats->element && value_frame_of(head)->epoch)
+            if (!page && !c->formats->element && value_calibration_of(head)->epoch)
                 return false; /* It has no room for units. */
             for (kv_side side = KEYS; side < SIDES; side++) {
-                size_t annex = annex_bytes_of(c, head, side, tokens_in(page, c->length));
-                if (annex && (uintptr_t)outlier_at(head, side, 0) != (uintptr_t)records + end)
+                size_t outlier_buffer =
+                    outlier_buffer_bytes_of(c, head, side, tokens_in(page, c->length));
+                if (outlier_buffer &&
+                    (uintptr_t)outlier_at(head, side, 0) != (uintptr_t)records + end)
                     return false;
-                end += annex;
+                end += outlier_buffer;
             }
         }
     }

@@ -30,7 +30,7 @@ static const real rough_coefficients[] = {1.000196f, 0.50413126f, 0.16517946f};
 #endif
 
 TEMPLATE void vexp_by(int degree, const real *coefficients, int count, vec x[]) {
-    vec rounded[ABREAST], n[ABREAST], r[ABREAST], exp_r[ABREAST];
+    vec rounded[INTERLEAVED], n[INTERLEAVED], r[INTERLEAVED], exp_r[INTERLEAVED];
     EACH(j, count) {
 #ifndef HAS_LDEXP
         /* At the floor the exponent field of 2^n is zero, and so is the result. */

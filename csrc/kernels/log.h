@@ -8,7 +8,8 @@
 TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec low[], vec logs[]) {
     static const int halvings[] = {8, 4, 2, 1};
     const real root_half = (real)0.7071067811865476;
-    vec sum[ABREAST], m[ABREAST], n[ABREAST], f[ABREAST], z[ABREAST], square[ABREAST];
+    vec sum[INTERLEAVED], m[INTERLEAVED], n[INTERLEAVED], f[INTERLEAVED], z[INTERLEAVED],
+        square[INTERLEAVED];
     EACH(j, count) {
         m[j] = sum[j] = vadd(high[j], low[j]);
         n[j] = vzero();
@@ -25,7 +26,7 @@ TEMPLATE void vlog_of_sums(int count, size_t terms, const vec high[], const vec 
     }
     /* log(1 + f) = 2 atanh(z), and |z| < 0.172. */
     enum { TERMS = sizeof(real) == 4 ? 4 : 10 };
-    vec series[ABREAST];
+    vec series[INTERLEAVED];
     EACH(j, count) {
         f[j] = vselect(vequal(n[j], vzero()), vadd(vsub(high[j], vsplat(1)), low[j]),
                        vsub(m[j], vsplat(1)));

@@ -46,11 +46,11 @@ typedef struct {
 static void work_for_openmp(void *data) {
     openmp_job *j = data;
     size_t worker = j->next_worker++;
-    uint64_t hosts_mode = fp_mode_get();
+    uint64_t saved_mode = fp_mode_get();
     fp_mode_set(j->fp_mode);
     for (size_t task; worker < j->workers && (task = j->next_task++) < j->tasks;)
         j->function(j->job, task, worker);
-    fp_mode_set(hosts_mode);
+    fp_mode_set(saved_mode);
 }
 
 void run_tasks(task_function *function, const void *job, size_t tasks, size_t workers,

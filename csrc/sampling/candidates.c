@@ -2,8 +2,8 @@
 
 static size_t count_buckets(size_t count) { return ceil_div(count, BUCKET); }
 
-void candidates_lay_out(candidates *c, const kernel_table *table, const ps_array *logits,
-                        arena *a) {
+void candidates_allocate(candidates *c, const kernel_table *table, const ps_array *logits,
+                         arena *a) {
     c->table = table;
     c->vocabulary = axis_size(logits, -1);
     size_t room = c->vocabulary + MAX_LANES;
@@ -297,7 +297,7 @@ static void rank_ties_exactly(candidates *c, float pivot) {
 static void keep_mass(candidates *c, const float *keys, const float *weights, double mass,
                       double target) {
     target = target > DBL_MIN ? target : DBL_MIN;
-    cut at = find_cut(&c->cache.selector, keys, weights, c->count, mass, target);
+    cutoff at = find_cutoff(&c->cache.selector, keys, weights, c->count, mass, target);
     size_t ties_end = c->count;
     if (at.needed < at.tie_mass && c->cache.exact && keys != c->spare) {
         rank_ties_exactly(c, at.pivot);
@@ -330,7 +330,7 @@ static float bound_on_best(candidates *c, double k) {
         if (!c->cache.pending || tries == MOST_BOUND_TRIES)
             find_maxima(c);
         float bound =
-            find_cut(&c->cache.selector, c->cache.bucket_max, NULL, buckets, (double)buckets, k)
+            find_cutoff(&c->cache.selector, c->cache.bucket_max, NULL, buckets, (double)buckets, k)
                 .pivot;
         if (!c->cache.pending || tighten_maxima(c, bound))
             return bound;
@@ -361,7 +361,8 @@ void candidates_keep_weight_by_spare(candidates *c, double weight) {
 
 void candidates_keep_within(candidates *c, double sum, double limit) {
     const float *logits = c->cache.logits;
-    cut at = find_cut(&c->cache.selector, logits, c->spare, c->count, sum, fmax(limit, DBL_MIN));
+    cutoff at =
+        find_cutoff(&c->cache.selector, logits, c->spare, c->count, sum, fmax(limit, DBL_MIN));
     mass_split counts = c->table->sampling->split_mass(logits, NULL, c->count, at.pivot);
     double ties =
         at.needed < at.tie_mass ? floor(counts.equal * at.needed / at.tie_mass) : counts.equal;

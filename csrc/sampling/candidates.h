@@ -51,7 +51,8 @@ static inline bool is_extreme_temperature(double value) {
 }
 
 /* For rows like those of `logits`. */
-void candidates_lay_out(candidates *c, const kernel_table *table, const ps_array *logits, arena *a);
+void candidates_allocate(candidates *c, const kernel_table *table, const ps_array *logits,
+                         arena *a);
 /* `first_temperature` is that at which the row will first be weighed. */
 ps_status candidates_load(candidates *c, const logits_source *source, double first_temperature);
 

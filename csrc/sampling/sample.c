@@ -12,8 +12,8 @@ typedef struct {
     finisher *heap;
 } sample_workspace;
 
-static void lay_out(const sample_job *job, sample_workspace *w, arena *a) {
-    candidates_lay_out(&w->candidates, job->table, &job->logits, a);
+static void allocate_scratch(const sample_job *job, sample_workspace *w, arena *a) {
+    candidates_allocate(&w->candidates, job->table, &job->logits, a);
     size_t n = job->many_draws ? w->candidates.vocabulary : 0;
     w->cdf = arena_take(a, n, sizeof *w->cdf);
     w->guide = arena_take(a, 2 * min_size(n, job->draws) + 1, sizeof *w->guide);
@@ -67,7 +67,7 @@ static void draw_in_turn_or_race(const sample_job *job, const distribution *d, s
 void sample_rows(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
     sample_workspace w;
-    lay_out(job, &w, &scratch);
+    allocate_scratch(job, &w, &scratch);
     recipe r = default_recipe;
     for (; r.order_length < PS_ROW_STAGES; r.order_length++)
         r.order[r.order_length] = (int)r.order_length;
@@ -117,7 +117,7 @@ int ps_sample(ps_array logits, const ps_sampling_options *options, ps_array u, p
         return ps_greedy(logits, options->allowed, ids);
     sample_workspace w;
     arena measured = {0};
-    lay_out(&job, &w, &measured);
+    allocate_scratch(&job, &w, &measured);
     double time = sampling_nanoseconds(rows, n) + NANOSECONDS_PER_DRAW * (double)results;
     ps_status status = can_use_lanes(&job)
                            ? parallel_for(sample_in_lanes, &job, rows, (double)(results * (n + 4)),

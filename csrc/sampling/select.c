@@ -21,18 +21,18 @@ static float choose_pivot(const float *keys, const float *weights, size_t n, dou
     tail *= (double)count / (double)n;
     while (rank + 1 < count && (tail -= sorted[rank].weight) >= 0)
         rank++;
-    /* Erring toward the middle leaves the cut on the smaller side. */
+    /* Erring toward the middle leaves the cutoff on the smaller side. */
     if (n > 4 * PIVOT_SAMPLES)
         rank = rank < PIVOT_SAMPLES / 2 ? rank + 1 : rank - 1;
     return sorted[rank].key;
 }
 
-cut find_cut(const selector *s, const float *keys, const float *weights, size_t n, double mass,
-             double target) {
+cutoff find_cutoff(const selector *s, const float *keys, const float *weights, size_t n,
+                   double mass, double target) {
     for (uint64_t random = n;;) {
         float pivot = choose_pivot(keys, weights, n, mass - target, &random);
         mass_split split = s->kernels->split_mass(keys, weights, n, pivot);
-        cut here = {pivot, split.equal, target - split.above};
+        cutoff here = {pivot, split.equal, target - split.above};
         bool above = here.needed <= 0;
         if (!above && here.needed <= split.equal)
             return here;

@@ -12,9 +12,9 @@ typedef struct {
 typedef struct {
     float pivot;
     double tie_mass, needed; /* of the keys equal to the pivot, and how much of that to take */
-} cut;
+} cutoff;
 
 /* The key at which the weights, taken by falling key, add up to the target. Null weights are all 1,
  * and `mass` is their sum. */
-cut find_cut(const selector *s, const float *keys, const float *weights, size_t n, double mass,
-             double target);
+cutoff find_cutoff(const selector *s, const float *keys, const float *weights, size_t n,
+                   double mass, double target);

@@ -10,7 +10,7 @@ typedef struct {
     float *logits, *weights;
 } lane_scratch;
 
-static lane_scratch lay_out(const sample_job *job, arena *a) {
+static lane_scratch allocate_scratch(const sample_job *job, arena *a) {
     size_t numbers = axis_size(&job->logits, -1) * LANE_PITCH;
     lane_scratch s;
     s.cuts = arena_take(a, 1, sizeof *s.cuts);
@@ -24,7 +24,7 @@ static lane_scratch lay_out(const sample_job *job, arena *a) {
 
 size_t lane_scratch_bytes(const sample_job *job) {
     arena measured = {0};
-    lay_out(job, &measured);
+    allocate_scratch(job, &measured);
     return measured.used;
 }
 
@@ -153,7 +153,7 @@ static void weigh_lanes(const sample_job *job, const lane_scratch *s, size_t fir
 
 void sample_in_lanes(const void *context, size_t first_row, size_t end, arena scratch) {
     const sample_job *job = context;
-    lane_scratch s = lay_out(job, &scratch);
+    lane_scratch s = allocate_scratch(job, &scratch);
     size_t n = axis_size(&job->logits, -1);
     bool differ_by_row = false, has_cuts = false, any_extreme = false,
          distinct = job->options->distinct;

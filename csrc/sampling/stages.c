@@ -111,8 +111,7 @@ static void top_n_sigma(candidates *c, double n, const double *settings) {
     candidates_keep_at_least(c, fmax(c->max - fabs(n) * sigma, unbanned.least));
 }
 
-/* Keeps the best tokens for as long as their terms of the entropy add up to at most a share of it.
- */
+/* Keeps the best tokens while their terms of the entropy add up to at most a share of it. */
 static void top_h(candidates *c, double share, const double *settings) {
     enum { MOST_CANDIDATES = 100 };
     (void)settings;

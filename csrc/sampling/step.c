@@ -22,8 +22,8 @@ typedef struct {
     uint32_t *matches;
 } step_workspace;
 
-static void lay_out(const step_job *job, step_workspace *w, arena *a) {
-    candidates_lay_out(&w->candidates, job->table, &job->logits, a);
+static void allocate_scratch(const step_job *job, step_workspace *w, arena *a) {
+    candidates_allocate(&w->candidates, job->table, &job->logits, a);
     w->matches = arena_take(a, job->longest_history, sizeof(uint32_t));
 }
 
@@ -98,7 +98,7 @@ static int64_t choose(const step_job *job, size_t row, step_workspace *w) {
 static void choose_rows(const void *context, size_t first, size_t end, arena scratch) {
     const step_job *job = context;
     step_workspace w;
-    lay_out(job, &w, &scratch);
+    allocate_scratch(job, &w, &scratch);
     for (size_t row = first; row < end; row++)
         job->ids[row] = choose(job, row, &w);
 }
@@ -110,7 +110,7 @@ static ps_status run(step_job *job) {
     job->longest_history = round_up(job->longest_history, 4096); /* so that scratch seldom grows */
     step_workspace w;
     arena measured = {0};
-    lay_out(job, &w, &measured);
+    allocate_scratch(job, &w, &measured);
     ps_status status =
         parallel_for(choose_rows, job, rows, sampling_nanoseconds(rows, w.candidates.vocabulary),
                      measured.used, FP_IEEE);

@@ -41,7 +41,7 @@ size_t accumulate(const double *weights, size_t n, double *sums) {
     return last;
 }
 
-static weights_workspace lay_out(const weights_job *job, arena *a) {
+static weights_workspace allocate_scratch(const weights_job *job, arena *a) {
     weights_workspace w;
     w.weights = arena_take(a, job->n + MAX_LANES, sizeof(double));
     w.spare = arena_take(a, job->spare_size + MAX_LANES, sizeof(double));
@@ -51,7 +51,7 @@ static weights_workspace lay_out(const weights_job *job, arena *a) {
 
 static void run_rows(const void *context, size_t first, size_t end, arena scratch) {
     const weights_job *job = context;
-    weights_workspace w = lay_out(job, &scratch);
+    weights_workspace w = allocate_scratch(job, &scratch);
     for (size_t index = first; index < end; index++) {
         ps_status status = job->run_row(job, index, &w);
         if (status != PS_OK)
@@ -71,7 +71,7 @@ int run_weights_job(weights_job job, const ps_array *ids) {
 
     double row_time = 2 * (double)job.n + NANOSECONDS_PER_DRAW * (double)job.ids_per_row + 30;
     arena measured = {0};
-    lay_out(&job, &measured);
+    allocate_scratch(&job, &measured);
     ps_status status = parallel_for(run_rows, &job, job.batch.count,
                                     job.shares_draws ? 0 : row_time * (double)job.batch.count,
                                     measured.used, FP_IEEE);

@@ -137,7 +137,7 @@ typedef struct {
     char *columns;
 } segment_scratch;
 
-static segment_scratch lay_out_scratch(const softmax_job *job, arena *a) {
+static segment_scratch allocate_worker_scratch(const softmax_job *job, arena *a) {
     segment_scratch s;
     s.own = arena_take(a, 1, sizeof *s.own);
     s.one = arena_take(a, 1, sizeof *s.one);
@@ -151,8 +151,8 @@ static segment_scratch lay_out_scratch(const softmax_job *job, arena *a) {
 static void run_items(const void *context, size_t first, size_t end, arena scratch) {
     const segment_job *s = context;
     const softmax_job *job = s->job;
-    softmax_workspace w = lay_out_workspace(job, &scratch);
-    segment_scratch held = lay_out_scratch(job, &scratch);
+    softmax_workspace w = allocate_workspace(job, &scratch);
+    segment_scratch held = allocate_worker_scratch(job, &scratch);
     *held.own = *job;
     held.one->rows = held.one->runs = 1;
     for (operand i = 0; i < OPERANDS; i++)
@@ -170,7 +170,8 @@ static void run_items(const void *context, size_t first, size_t end, arena scrat
         size_t length = s->starts[segment + 1] - s->starts[segment];
         if (length <= SHORT_ROW && !alone)
             add_segment(s, row, segment, short_ones);
-        else if (length <= longest_medium_row(job->kernels->dtype) && !alone && flies_in_place(job))
+        else if (length <= longest_medium_row(job->kernels->dtype) && !alone &&
+                 pipelines_in_place(job))
             add_segment(s, row, segment, medium_ones);
         else
             run_alone(s, held.own, held.one, row, segment, &w);
@@ -208,8 +209,8 @@ ps_status run_segments(softmax_job *job, uint64_t axes, const ps_array *lengths)
     double time = NANOSECONDS_PER_SEGMENT * (double)items +
                   2 * NANOSECONDS_PER_ELEMENT * (double)(job->rows.count * job->elements.count);
     arena own = {0}, shared = {0};
-    lay_out_workspace(job, &own);
-    lay_out_scratch(job, &own);
+    allocate_workspace(job, &own);
+    allocate_worker_scratch(job, &own);
     arena_take(&shared, row.length + 1, sizeof(size_t));
     team t = {.workers = workers_for(items, time),
               .bytes_each = own.used,

@@ -7,12 +7,12 @@
 
 static softmax_workspace workspace_of(const softmax_job *job, const team *t, size_t worker) {
     arena scratch = team_scratch(t, worker);
-    return lay_out_workspace(job, &scratch);
+    return allocate_workspace(job, &scratch);
 }
 
 static void run_strips(const void *context, size_t first, size_t end, arena scratch) {
     const softmax_job *job = context;
-    softmax_workspace w = lay_out_workspace(job, &scratch);
+    softmax_workspace w = allocate_workspace(job, &scratch);
     for (size_t index = first; index < end; index++) {
         strip s;
         find_strip(job, index, &s);
@@ -45,8 +45,8 @@ typedef struct {
 
 static softmax_workspace open_strip(const shared_pass *pass, size_t index, arena scratch,
                                     strip *s) {
-    softmax_workspace w = lay_out_workspace(pass->job, &scratch);
-    lay_out_sums(pass->job, &w, &(arena){pass->sums.base, index * pass->bytes_of_strip});
+    softmax_workspace w = allocate_workspace(pass->job, &scratch);
+    allocate_sums(pass->job, &w, &(arena){pass->sums.base, index * pass->bytes_of_strip});
     find_strip(pass->job, index, s);
     return w;
 }
@@ -101,9 +101,9 @@ static ps_status run_plan(softmax_job *job) {
     size_t sharers = can_share ? workers_for(job->strips * job->chunks, time / 2) : 1;
     bool share = sharers > 1 && job->strips < 2 * sharers && job->strips != sharers;
     arena own = {0}, sums = {0};
-    softmax_workspace measured = lay_out_workspace(job, &own);
+    softmax_workspace measured = allocate_workspace(job, &own);
     if (share)
-        lay_out_sums(job, &measured, &sums);
+        allocate_sums(job, &measured, &sums);
     team t = {.workers = share ? sharers : workers_for(job->strips, time),
               .bytes_each = own.used,
               .shared_bytes = sums.used * job->strips,

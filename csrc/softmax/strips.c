@@ -104,7 +104,7 @@ static bool interleaves(const softmax_job *job, operand which) {
     return llabs(job->rows.run_strides[which]) < llabs(job->elements.run_strides[which]);
 }
 
-bool flies_in_place(const softmax_job *job) {
+bool pipelines_in_place(const softmax_job *job) {
     return !job->in_lanes && !has_second(job) && job->direct_in &&
            (job->direct_out || job->result == PER_ROW);
 }
@@ -119,12 +119,12 @@ static size_t rows_wanted(const softmax_job *job) {
     size_t wanted;
     if (has_short_rows(job))
         wanted = n <= SHORT_ROW / 2 ? MAX_STRIP : MAX_STRIP / 2;
-    else if (!has_long_rows(job) && flies_in_place(job))
-        wanted = min_size(FLIGHT_ELEMENTS / n, MAX_STRIP);
+    else if (!has_long_rows(job) && pipelines_in_place(job))
+        wanted = min_size(PIPELINED_ELEMENTS / n, MAX_STRIP);
     else if (n <= LONGEST_IN_LANES)
         wanted = round_up(ceil_div(STRIP_ELEMENTS, n), MAX_LANES);
     else if (!has_long_rows(job))
-        wanted = LEAST_BUFFERED_FLIGHT;
+        wanted = LEAST_PIPELINED_ROWS;
     else
         wanted = ceil_div(STRIP_ELEMENTS, n);
     if (!interleaves(job, X) && !interleaves(job, OUT))

@@ -12,7 +12,7 @@ void plan_single_rows(softmax_job *job);
 /* Decides anew which operands need no buffer, after a change of kernels. */
 void find_direct_operands(softmax_job *job);
 /* Whether medium rows go to their kernel with no buffer. */
-bool flies_in_place(const softmax_job *job);
+bool pipelines_in_place(const softmax_job *job);
 void find_strip(const softmax_job *job, size_t index, strip *s);
 
 /* These take elements [first, first + count) of each row. Where kernels can use the caller's memory

@@ -15,7 +15,7 @@ static void *take_numbers(const softmax_job *job, size_t count, arena *a) {
     return numbers ? numbers + MAX_LANES * element_size(job) : NULL;
 }
 
-static top_workspace lay_out(const softmax_job *job, arena *a) {
+static top_workspace allocate_scratch(const softmax_job *job, arena *a) {
     size_t k = axis_size(&job->arrays[OUT], -1);
     size_t room = k <= MOST_INSERTED ? k : max_size(TOP_ROOM_FACTOR * k, LEAST_TOP_ROOM);
     /* A row not much longer than a list is taken whole and sorted once. One best needs no sort. */
@@ -32,7 +32,7 @@ static top_workspace lay_out(const softmax_job *job, arena *a) {
     return w;
 }
 
-void measure_top(const softmax_job *job, arena *a) { lay_out(job, a); }
+void measure_top(const softmax_job *job, arena *a) { allocate_scratch(job, a); }
 
 TEMPLATE double number_at(ps_dtype dtype, const char *numbers, size_t i) {
     return read_real(dtype, numbers + i * (size_t)dtype_size(dtype));
@@ -192,7 +192,7 @@ TEMPLATE void write_top_as(ps_dtype dtype, const softmax_job *job, const strip *
     size_t k = axis_size(&job->arrays[OUT], -1);
     ptrdiff_t id_stride = axis_stride(&job->arrays[EXTRA], -1);
     arena scratch = w->top;
-    top_workspace top = lay_out(job, &scratch);
+    top_workspace top = allocate_scratch(job, &scratch);
     for (size_t row = 0; row < s->rows; row++) {
         find_best(dtype, job, s, row, k, w, &top);
         write_logprobs(dtype, job, top.list.logits, k, normaliser_of(job, row, w),

@@ -5,7 +5,7 @@
 #include "softmax/stream.h"
 #include "softmax/strips.h"
 
-static inline void lay_out_sums(const softmax_job *job, softmax_workspace *w, arena *a) {
+static inline void allocate_sums(const softmax_job *job, softmax_workspace *w, arena *a) {
     size_t chunks = size_product(job->strip_rows, job->chunks);
     w->chunk_sums = arena_take(a, chunks, sizeof(exp_sums));
     w->chunk_weights = arena_take(a, chunks, sizeof(double));
@@ -14,11 +14,11 @@ static inline void lay_out_sums(const softmax_job *job, softmax_workspace *w, ar
     w->row_sums = arena_take(a, job->strip_rows, sizeof(exp_sums));
 }
 
-static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena *a) {
+static inline softmax_workspace allocate_workspace(const softmax_job *job, arena *a) {
     size_t size = element_size(job);
-    size_t lines = job->in_lanes         ? job->elements.count
-                   : flies_in_place(job) ? deferred_chunks(job) + 1
-                                         : job->strip_rows;
+    size_t lines = job->in_lanes             ? job->elements.count
+                   : pipelines_in_place(job) ? deferred_chunks(job) + 1
+                                             : job->strip_rows;
     size_t buffer = max_size(lines * job->pitch, SHORT_ROW);
     softmax_workspace w;
     w.values = arena_take(a, buffer, size);
@@ -29,7 +29,7 @@ static inline softmax_workspace lay_out_workspace(const softmax_job *job, arena 
     w.temperatures = arena_take(a, has_temperatures(job) ? SHORT_BATCH : 0, sizeof(double));
     w.row_results = arena_take(a, ROW_RESULTS, size);
     w.deferred = arena_take(a, deferred_chunks(job) + 1, sizeof(deferred_write));
-    lay_out_sums(job, &w, a);
+    allocate_sums(job, &w, a);
     w.top = *a;
     if (job->result == AT_TOP)
         measure_top(job, a);

@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from pysoftmax.hf import _arrays, _layer_code, _padding, _weights
 from pysoftmax.hf._log import left_to_stock
-from pysoftmax.hf._stand_in import StandIn
+from pysoftmax.hf._tensor_proxy import TensorProxy
 from pysoftmax.torch import _kernel
 
 NAME, _PAGED = "pysoftmax", "paged|eager"
@@ -68,7 +68,7 @@ def _attention(
             return result, None
         reason = result
     left_to_stock(f"attention with {reason}")
-    key, value = (x.tensor(None) if type(x) is StandIn else x for x in (key, value))
+    key, value = (x.tensor(None) if type(x) is TensorProxy else x for x in (key, value))
     function: Any = registered or _layer_code.eager_function(type(module))
     if stock == NAME:
         function = function or functools.partial(sdpa_attention_forward, is_causal=False)
@@ -99,18 +99,18 @@ def _attend(
         mask = _with_bias(mask, bias)
 
     store = None
-    if type(k) is StandIn or type(v) is StandIn:
+    if type(k) is TensorProxy or type(v) is TensorProxy:
         # SDPA lines the first query up with the first key, and our cache the last with the last.
         if _are_one_store(k, v) and (not causal or q.shape[2] == k.tokens):
             store = k.store
         else:
-            k, v = (x.tensor() if type(x) is StandIn else x for x in (k, v))
+            k, v = (x.tensor() if type(x) is TensorProxy else x for x in (k, v))
     if stock != "sdpa" and mask is not None:
         mask = mask[..., : k.shape[-2]]
     options = sinks, kwargs.get("scaling"), softcap, causal
     if stock == NAME and not store and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         return torch.ops.pysoftmax.attention(q, k, v, mask, *options, 0, precision)
-    if reason := _kernel.obstacle(q, mask, sinks, *(() if store else (k, v))):
+    if reason := _kernel.why_unsupported(q, mask, sinks, *(() if store else (k, v))):
         return reason
 
     if torch.is_autocast_enabled("cpu"):
@@ -148,7 +148,7 @@ def _unsupported_option(stock: str, sinks: Any, softcap: Any, kwargs: Any) -> st
 
 def _are_one_store(k: Any, v: Any) -> bool:
     both = type(k) is type(v) and k.store is v.store and (k.side, v.side) == (0, 1)
-    return both and "store" in vars(k.layer)  # It has not been handed back.
+    return both and "store" in vars(k.layer)  # It has not reverted to stock.
 
 
 def _is_causal(module: Any, kwargs: Any) -> bool:

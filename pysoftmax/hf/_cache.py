@@ -53,7 +53,7 @@ class Cache(transformers.DynamicCache):  # type: ignore[misc]
         super().__init__(**options)
         self._dtype = dtype
         for layer in self.layers:
-            _cache_layers.take_over(layer, dtype)
+            _cache_layers.convert_to_paged(layer, dtype)
         if self.layer_class_to_replicate:
             self.layer_class_to_replicate = functools.partial(_cache_layers.new_layer, dtype)
 

@@ -12,9 +12,9 @@ import torch
 from transformers import cache_utils
 
 from pysoftmax.hf._log import left_to_stock
-from pysoftmax.hf._stand_in import StandIn
 from pysoftmax.hf._store import REWINDABLE, Store, last_tokens
-from pysoftmax.torch._kernel import obstacle
+from pysoftmax.hf._tensor_proxy import TensorProxy
+from pysoftmax.torch._kernel import why_unsupported
 
 
 def _tensor_attribute(name: str) -> Any:
@@ -23,12 +23,12 @@ def _tensor_attribute(name: str) -> Any:
     def read(layer: Any) -> Any:
         if torch.compiler.is_compiling():  # A graph can't change the layer's class.
             return layer.held_tensors()[name == "values"]
-        layer.hand_back()
+        layer.revert_to_stock()
         layer.was_read = True  # It is logged only if the cache is used again.
         return getattr(layer, name)
 
     def write(layer: Any, tensor: Any) -> None:
-        layer.hand_back()
+        layer.revert_to_stock()
         setattr(layer, name, tensor)
 
     return property(read, write)
@@ -48,7 +48,7 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self.store.move_to_tensors() or (None, None)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def hand_back(self, reason: str | None = None) -> None:
+    def revert_to_stock(self, reason: str | None = None) -> None:
         if reason:
             left_to_stock(reason)
         held, self.has_zeros_for_padding = self.held_tensors(), self.store.has_dropped_padding
@@ -58,7 +58,7 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and not self._can_take(key_states, value_states):
-            self.hand_back()
+            self.revert_to_stock()
             return self.update(key_states, value_states, *args, **kwargs)
         if not self.is_initialized:
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
@@ -73,17 +73,19 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         if store.waiting or not store.rows:
             return self.update(keys, values)
         store.waiting, store.length = (keys, values), store.length + 1
-        return StandIn.of(self, 0, store.length), StandIn.of(self, 1, store.length)
+        return TensorProxy.of(self, 0, store.length), TensorProxy.of(self, 1, store.length)
 
     def _can_take(self, keys: Any, values: Any) -> bool:
-        return not obstacle(keys, values) and keys.ndim == values.ndim == 4
+        return not why_unsupported(keys, values) and keys.ndim == values.ndim == 4
 
     def _seen_by(self, new_tokens: int) -> Any:
         if torch.compiler.is_compiling():
             return self.store.move_to_tensors()
-        return StandIn.of(self, 0, self.store.length), StandIn.of(self, 1, self.store.length)
+        return TensorProxy.of(self, 0, self.store.length), TensorProxy.of(
+            self, 1, self.store.length
+        )
 
-    def settle(self) -> None:
+    def compact(self) -> None:
         """Called when no step is under way."""
         self.store.page_if_long()
 
@@ -103,10 +105,10 @@ class FullLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
 
     def _keep_rows(self, indices: list[int]) -> None:
         if indices:
-            self.settle()  # so that rows which are kept twice share their pages
+            self.compact()  # so that rows which are kept twice share their pages
             self.store.keep_rows(indices)
         else:  # Only tensors can be a batch of no rows.
-            self.hand_back()
+            self.revert_to_stock()
             self.batch_select_indices(indices)
 
     def batch_select_indices(self, indices: Any) -> None:
@@ -126,14 +128,14 @@ class CrossLayer(FullLayer):
 
     def _side(self, side: int) -> Any:
         if self.is_initialized and not torch.compiler.is_compiling():
-            return StandIn.of(self, side, self.store.length)
+            return TensorProxy.of(self, side, self.store.length)
         return self.held_tensors()[side]
 
     keys = FullLayer.keys.getter(lambda self: self._side(0))
     values = FullLayer.values.getter(lambda self: self._side(1))
 
-    def hand_back(self, reason: str | None = None) -> None:
-        super().hand_back()  # No log line: Whisper reads these once it has finished decoding.
+    def revert_to_stock(self, reason: str | None = None) -> None:
+        super().revert_to_stock()  # No log line: Whisper reads these once it has finished decoding.
 
 
 class SlidingLayer(FullLayer, cache_utils.DynamicSlidingWindowLayer):  # type: ignore[misc]
@@ -159,16 +161,16 @@ class SlidingLayer(FullLayer, cache_utils.DynamicSlidingWindowLayer):  # type: i
         if torch.compiler.is_compiling():
             store.move_to_tensors()
         elif fits_pages and self.recorded <= REWINDABLE:
-            return StandIn.of(self, 0, tokens), StandIn.of(self, 1, tokens)
+            return TensorProxy.of(self, 0, tokens), TensorProxy.of(self, 1, tokens)
         seen = last_tokens(store.tensors(), tokens)
-        self.settle()
+        self.compact()
         return seen
 
-    def settle(self) -> None:
+    def compact(self) -> None:
         if not self.record_past:
             self.store.trim_to_window()
             if not torch.compiler.is_compiling():
-                super().settle()
+                super().compact()
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
@@ -181,7 +183,7 @@ class SlidingLayer(FullLayer, cache_utils.DynamicSlidingWindowLayer):  # type: i
         store, length = self.store, self.store.length
         was_recorded = self.record_past and 0 <= -tokens_to_remove <= self.recorded
         if self.cumulative_length >= self.sliding_window and not was_recorded:
-            self.hand_back()
+            self.revert_to_stock()
             self.crop(tokens_to_remove)
             return
         super().crop(tokens_to_remove)
@@ -205,7 +207,7 @@ class HybridLayer(cache_utils.LinearAttentionAndFullAttentionLayer, FullLayer): 
 _OURS = {kind.stock: kind for kind in (FullLayer, SlidingLayer, HybridLayer)}
 
 
-def take_over(layer: Any, dtype: str | None, is_cross: bool = False) -> Any:
+def convert_to_paged(layer: Any, dtype: str | None, is_cross: bool = False) -> Any:
     """Make a layer one of ours, if it is of a kind that we know. Return it."""
     kind = _OURS.get(type(layer))
     if kind is None or (kind is SlidingLayer and layer.sliding_window < 2):
@@ -213,7 +215,7 @@ def take_over(layer: Any, dtype: str | None, is_cross: bool = False) -> Any:
     store = Store(dtype, layer.sliding_window if kind is SlidingLayer else None)
     if layer.is_initialized:
         keys, values = layer.keys, layer.values
-        if keys is None or obstacle(keys, values) or keys.ndim != 4 or keys.requires_grad:
+        if keys is None or why_unsupported(keys, values) or keys.ndim != 4 or keys.requires_grad:
             return layer
         store.waiting, store.length = (keys, values), keys.shape[-2]
         if getattr(layer, "record_past", False):
@@ -233,12 +235,12 @@ def held_positions(layer: Any) -> Any:
 
 
 def new_layer(dtype: str | None) -> Any:
-    return take_over(cache_utils.DynamicLayer(), dtype)
+    return convert_to_paged(cache_utils.DynamicLayer(), dtype)
 
 
 def fork(layer: Any) -> Any:
     """Return a copy that shares the layer's pages. All other state is copied."""
     if not isinstance(layer, FullLayer):
         return copy.deepcopy(layer)
-    layer.settle()
+    layer.compact()
     return copy.deepcopy(layer, {id(layer.store): layer.store.fork()})

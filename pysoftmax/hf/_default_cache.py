@@ -103,15 +103,17 @@ def _after_forward(module: Any, args: Any, kwargs: Any, output: Any) -> None:
         return
     real = _real_tokens(kwargs)
     if type(cache) is transformers.EncoderDecoderCache:
-        _take_over(cache.cross_attention_cache, module._pysoftmax_precision, None, is_cross=True)
+        _convert_to_paged(
+            cache.cross_attention_cache, module._pysoftmax_precision, None, is_cross=True
+        )
         cache, real = cache.self_attention_cache, None  # The mask may be the encoder's.
-    _take_over(cache, module._pysoftmax_precision, real)
+    _convert_to_paged(cache, module._pysoftmax_precision, real)
 
 
-def _take_over(cache: Any, precision: Any, real: Any, is_cross: bool = False) -> None:
+def _convert_to_paged(cache: Any, precision: Any, real: Any, is_cross: bool = False) -> None:
     if type(cache) is not transformers.DynamicCache:
         return
-    layers = [_cache_layers.take_over(layer, precision, is_cross) for layer in cache.layers]
+    layers = [_cache_layers.convert_to_paged(layer, precision, is_cross) for layer in cache.layers]
     for layer in layers:
         if isinstance(layer, _cache_layers.FullLayer):
             cache.__class__, cache._dtype = _cache.Cache, precision

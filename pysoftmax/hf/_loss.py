@@ -55,7 +55,7 @@ def _is_plain_call(logits: Any, targets: Any, vocab_size: int) -> bool:
     return not (
         _kernel.needs_operator()
         or targets is None
-        or _kernel.obstacle(logits, targets)
+        or _kernel.why_unsupported(logits, targets)
         or getattr(_stock_loss(), "__globals__", None)
         is not vars(loss_utils)  # Someone has put their own there.
         or not targets.is_cpu

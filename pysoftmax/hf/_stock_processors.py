@@ -110,7 +110,7 @@ def _processed(stock: Any, scores: Any, argument: Any) -> Any:
     """Return the processed scores, or None if they are for the processor itself to find."""
     if type(stock) not in _OURS or not _is_unpatched(type(stock)):
         return None
-    if _kernel.obstacle(scores) or _kernel.needs_operator() or scores.requires_grad:
+    if _kernel.why_unsupported(scores) or _kernel.needs_operator() or scores.requires_grad:
         return None
     if scores.dtype != torch.float32 or scores.ndim != 2 or not scores.numel():
         return None

@@ -147,7 +147,7 @@ class Store:
         return output
 
     def _type(self) -> Any:
-        return self.dtype or _DEFAULT_TYPE[self.sample(0).dtype]
+        return self.dtype or _DEFAULT_TYPE[self.example_tensor(0).dtype]
 
     def _new_rows(self) -> list[ps.KVCache]:
         self._no_tokens = tuple(x.new_empty(0, x.shape[1], 0, x.shape[3]) for x in self.waiting)
@@ -208,12 +208,12 @@ class Store:
             self._padded = self._padded[:, self.length - latest[0].shape[-2] :]
         self.rows, self.waiting, self.length = [], latest, latest[0].shape[-2]
 
-    def sample(self, side: int) -> Any:
+    def example_tensor(self, side: int) -> Any:
         """A tensor with the type and device of the keys (side 0) or the values (side 1)."""
         return (self.waiting or self._no_tokens)[side]
 
     def shape(self, side: int, tokens: int) -> Any:
-        batch, heads, _, size = self.sample(side).shape
+        batch, heads, _, size = self.example_tensor(side).shape
         return torch.Size((len(self.rows) or batch, heads, tokens, size))
 
     def drop_last(self, count: int) -> None:

@@ -49,7 +49,7 @@ def is_plain_inference() -> bool:
     return not (torch.is_grad_enabled() or _has_mode())
 
 
-def obstacle(q: Any, *others: Any) -> str | None:
+def why_unsupported(q: Any, *others: Any) -> str | None:
     """What keeps these tensors from our kernels, if anything. Any but `q` may be None."""
     if torch.compiler.is_compiling():
         if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():

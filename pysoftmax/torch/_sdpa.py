@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     if not (
         dropout_p
         or torch.is_autocast_enabled("cpu")
-        or _kernel.obstacle(query, key, value, attn_mask)
+        or _kernel.why_unsupported(query, key, value, attn_mask)
     ):
         arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, precision
         if not _kernel.needs_operator():

@@ -1,5 +1,4 @@
-/* Splits numbers into bfloat16 parts, and lays those out as slabs. Each is read and checked once.
- */
+/* Splits numbers into bfloat16 parts, and lays those out as slabs, in a single pass. */
 #pragma once
 
 #include "kernels/vector.h"

@@ -14,15 +14,17 @@
 #include "kernels/amx/weights.h"
 
 /* The host may use AMX too, and expects its own configuration back. */
-static void enter(amx_configuration *hosts) {
+static void enter(amx_configuration *saved_tile_config) {
     static const amx_configuration ours = {.palette = 1,
                                            .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
                                            .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
-    save_configuration(hosts);
+    save_configuration(saved_tile_config);
     load_configuration(&ours);
 }
 
-static void leave(const amx_configuration *hosts) { load_configuration(hosts); }
+static void leave(const amx_configuration *saved_tile_config) {
+    load_configuration(saved_tile_config);
+}
 
 TEMPLATE void zero_square(void) {
     MATRIX_ZERO(0);
@@ -120,7 +122,7 @@ TEMPLATE void add_square(amx_block b, bool wide, float *sums) {
 }
 
 /* Beside a long sum, products of third parts would be rounded away. So with three parts a step is
- * summed apart. A fold's first step overwrites the accumulator. */
+ * summed apart. A segment's first step overwrites the accumulator. */
 TEMPLATE void sum_step(int parts, int filled, weighing *w, amx_block b, const amx_step *step,
                        const slab *weights) {
     size_t along = slabs_along(b.value_dim, b.parts.values), pitch = b.accumulator_pitch;
@@ -153,10 +155,10 @@ TEMPLATE void sum_step(int parts, int filled, weighing *w, amx_block b, const am
 }
 
 static double amx_peak_flops(int64_t steps) {
-    amx_configuration hosts;
-    enter(&hosts);
+    amx_configuration saved_tile_config;
+    enter(&saved_tile_config);
     for (int64_t step = 0; step < steps; step++)
         multiply_slabs(1, 0, NULL, true, NULL, false, NULL, false);
-    leave(&hosts);
+    leave(&saved_tile_config);
     return 2.0 * SLAB * SLAB * SLAB * (double)steps;
 }

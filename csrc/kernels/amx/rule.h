@@ -17,7 +17,7 @@ static void hide_products(const amx_block *b, const amx_step *step, float *produ
         float *at = products + i;
         if (!rule->hides) { /* All rows see the same keys. */
             row_rule all = {.first = vsplat(rule->first[0]), .end = vsplat(rule->end[0])};
-            vmask seen = vequal(within_span(vzero(), &all, keys), vzero());
+            vmask seen = vequal(hide_outside_range(vzero(), &all, keys), vzero());
             UNROLL_BY(4)
             for (size_t row = 0; row < rows; row++, at += AMX_TILE_KEYS)
                 vstore(at, vselect(seen, vload(at), vminus_inf()));
@@ -26,7 +26,7 @@ static void hide_products(const amx_block *b, const amx_step *step, float *produ
         UNROLL_BY(4)
         for (size_t row = 0; row < rows; row++, at += AMX_TILE_KEYS) {
             row_rule own = {.first = vsplat(rule->first[row]), .end = vsplat(rule->end[row])};
-            vstore(at, within_span(vload(at), &own, keys));
+            vstore(at, hide_outside_range(vload(at), &own, keys));
         }
     }
 }
@@ -102,8 +102,7 @@ TEMPLATE bool is_plain(const amx_block *b, const amx_step *step) {
     return !(step->rule || step->outlying_keys || step->outlying_values || b->outlying_queries);
 }
 
-/* Gives the scores if it has made them. With outlying values, the accumulator must be up to date.
- */
+/* Gives the scores if it has made them. With outlying values, the accumulator must be current. */
 static NOINLINE const float *finish_scores(const amx_block *b, const amx_step *step,
                                            step_scores s) {
     if (step->rule && step->rule->bias)

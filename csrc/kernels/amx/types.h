@@ -105,7 +105,8 @@ typedef struct amx_block {
 typedef struct {
     bool (*is_allowed)(void);
     /* A thread calls these around all that follows, and starts no thread meanwhile. */
-    void (*enter)(amx_configuration *hosts), (*leave)(const amx_configuration *hosts);
+    void (*enter)(amx_configuration *saved_tile_config),
+        (*leave)(const amx_configuration *saved_tile_config);
     /* Packs up to SLAB rows of adjacent float32, or of an even number of bfloat16. False if one of
      * them may be an outlier. */
     bool (*pack)(slab_role role, int parts, const matrix *rows, size_t count, size_t dim, slab *to);

@@ -115,7 +115,7 @@ TEMPLATE void find_offsets(int parts, const amx_block *b, step_scores step, floa
 
 /* Weights */
 
-/* The power of two that a score weighs. Folding the shift into an FMA saves a step, but its
+/* The power of two that a score weighs. Putting the shift into an FMA saves a step, but its
  * rounding would show with three parts. */
 TEMPLATE vec exponent_of(int parts, const float *product, vec scale, vec offset) {
     return parts == MOST_PARTS ? vmul(vfma(vload(product), scale, offset), vsplat(LOG2_E))

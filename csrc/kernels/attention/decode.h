@@ -1,6 +1,9 @@
 /* Attention for few queries. Lanes run along the head dimension, and K and V are read where they
  * lie, once for all rows. Memory is the limit, so each cache line that is read is paired with a
- * prefetch of one that will be read later. Prefetching in bursts would stall the arithmetic. */
+ * prefetch of one that will be read later. Prefetching in bursts would stall the arithmetic.
+ *
+ * A tile takes three calls. decode_weights scores its keys and turns the scores into weights,
+ * decode_values sums the weighted values apart, and decode_add_tile adds that to the rows' sums. */
 #pragma once
 
 #include "kernels/attention/dots.h"
@@ -94,7 +97,7 @@ TEMPLATE void add_all_columns(ps_dtype dtype, const head_tile *h, size_t first, 
     }
 }
 
-static NOINLINE void add_run(const head_tile *h, size_t first, size_t end) {
+static NOINLINE void add_values_of_step(const head_tile *h, size_t first, size_t end) {
     WITH_KV_DTYPE(h->tile.values.dtype, add_all_columns, h, first, end);
 }
 
@@ -103,15 +106,15 @@ static void decode_values(const head_tile *heads, size_t count) {
     assert(last->values.row_offsets && last->values.dtype != PS_F64);
     assert(heads->block.accumulator_pitch >= round_up(heads->block.value_dim, LANES));
     for (size_t key = last->first, end; key < last->end; key = end) {
-        end = end_of_run(key, last->end);
+        end = end_of_step(key, last->end);
         fetch_row_ends(&last->values, last->values_ahead, key, end, heads->block.value_dim);
         for (size_t i = 0; i < count; i++)
-            add_run(&heads[i], key, end);
+            add_values_of_step(&heads[i], key, end);
     }
 }
 
 /* A tile is summed apart, because repeated keys would round a long sum the same way each time. */
-static void decode_fold(const head_tile *h) {
+static void decode_add_tile(const head_tile *h) {
     size_t rows = h->block.rows, dim = h->block.value_dim, pitch = h->block.accumulator_pitch;
     float *total = h->block.accumulator, *of_tile = h->block.tile_accumulator;
     for (size_t row = 0; row < rows; row++, total += pitch, of_tile += pitch) {

@@ -23,10 +23,10 @@ TEMPLATE size_t next_rows(size_t left) {
 
 /* Keys are taken this many at a time. They stay in the L1 cache between passes, and heads that lie
  * side by side are read in nearly their own order. */
-enum { KEY_RUN = 16 };
+enum { KEY_STEP = 16 };
 
-TEMPLATE size_t end_of_run(size_t key, size_t end) {
-    return min_size(key / KEY_RUN * KEY_RUN + KEY_RUN, end);
+TEMPLATE size_t end_of_step(size_t key, size_t end) {
+    return min_size(key / KEY_STEP * KEY_STEP + KEY_STEP, end);
 }
 
 /* NumPy doesn't align to cache lines, so wherever the rows break off, as at the end of a page, one
@@ -115,7 +115,7 @@ TEMPLATE void dot_all_rows(ps_dtype dtype, const head_tile *h, size_t first, siz
 }
 
 /* Apart from its caller's loops, so that its pointers stay in registers. */
-static NOINLINE void dot_run(const head_tile *h, size_t first, size_t end) {
+static NOINLINE void dots_of_step(const head_tile *h, size_t first, size_t end) {
     WITH_KV_DTYPE(h->tile.keys.dtype, dot_all_rows, h, first, end);
 }
 
@@ -124,10 +124,10 @@ static void dots_by_rows(const head_tile *heads, size_t count) {
     assert(last->keys.row_offsets);
     bool one_pass = count == 1 && heads->block.rows <= DECODE_ROWS;
     for (size_t key = last->first / 4 * 4, end; key < last->end; key = end) {
-        end = one_pass ? last->end : end_of_run(key, last->end);
+        end = one_pass ? last->end : end_of_step(key, last->end);
         fetch_row_ends(&last->keys, last->keys_ahead, key, end, heads->block.key_dim);
         for (size_t i = 0; i < count; i++)
-            dot_run(&heads[i], key, end);
+            dots_of_step(&heads[i], key, end);
     }
 }
 

@@ -24,7 +24,7 @@ static void merge_lanes(float *to, const float *keep, const float *from, const f
             merge_vector(to + lane, vload(keep + lane), from + lane, vload(add + lane));
 }
 
-/* Adding 0 drops the sign of a zero, which depends on how many empty folds were merged. */
+/* Adding 0 drops the sign of a zero, which depends on how many empty segments were merged. */
 TEMPLATE vec normalised(const float *sums, vec factor) {
     return vfma(vload(sums), factor, vzero());
 }

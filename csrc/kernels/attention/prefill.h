@@ -1,5 +1,10 @@
 /* Attention for many queries. Each lane holds one query row, so K and V are only ever broadcast
- * and the softmax has no step across lanes. */
+ * and the softmax has no step across lanes. For each tile, prefill_tile
+ *
+ *     1. multiplies the keys by the block's queries, which gives the scores
+ *     2. applies the score rule, except to the keys that every row sees as they are
+ *     3. raises each row's maximum, and turns its scores into weights
+ *     4. shrinks the accumulator to the new maximum, and adds the weighted values */
 #pragma once
 
 #include "kernels/attention/score.h"
@@ -82,23 +87,23 @@ TEMPLATE void multiply(size_t rows, const float *a, size_t a_row, size_t a_step,
 
 TEMPLATE bool is_half_empty(const query_block *block) { return block->rows <= PREFILL_BLOCK / 2; }
 
-/* Long dot products are summed in runs, because rounding errors grow with the length of a sum. */
+/* Long dot products are summed in parts, because rounding errors grow with the length of a sum. */
 static NOINLINE void prefill_dots(const query_block *block, const key_tile *tile, size_t first,
                                   size_t end, bool shared) {
-    size_t dim = block->key_dim, run = dim <= 128 ? dim : 64, done = 0;
+    size_t dim = block->key_dim, part = dim <= 128 ? dim : 64, done = 0;
     prefetcher ahead = tile->next_keys;
     ahead.address += (first - tile->first) * dim * ahead.step;
     vec ones[PREFILL_VECTORS];
     for (int j = 0; j < PREFILL_VECTORS; j++)
         ones[j] = vsplat(1);
     do {
-        size_t n = min_size(run, dim - done);
+        size_t n = min_size(part, dim - done);
         multiply(end - first, (const float *)matrix_row(&tile->keys, first) + done,
                  (size_t)tile->keys.row_stride / sizeof(float), 1,
                  block->queries + done * PREFILL_BLOCK,
                  (term_count){shared ? n : 0, n, is_half_empty(block)}, done ? ones : NULL,
                  block->scores + first * PREFILL_BLOCK, &ahead);
-    } while ((done += run) < dim);
+    } while ((done += part) < dim);
 }
 
 TEMPLATE void apply_rule_as(bool only_bias, const query_block *block, size_t first, size_t end,
@@ -113,9 +118,9 @@ TEMPLATE void apply_rule_as(bool only_bias, const query_block *block, size_t fir
         for (size_t j = first; j < end; j++, key = vadd(key, vsplat(1))) {
             size_t index = j * PREFILL_BLOCK + lane;
             vec score = vload(scores + index);
-            vstore(scores + index, only_bias
-                                       ? within_span(with_bias(score, bias + index), &rows, key)
-                                       : apply_rule(score, rule, &rows, key, index));
+            vstore(scores + index,
+                   only_bias ? hide_outside_range(with_bias(score, bias + index), &rows, key)
+                             : apply_rule(score, rule, &rows, key, index));
         }
     }
 }

@@ -37,7 +37,7 @@ TEMPLATE vec with_bias(vec score, const float *bias) {
     return vselect(vequal(vload(bias), vminus_inf()), vminus_inf(), vadd(score, vload(bias)));
 }
 
-TEMPLATE vec within_span(vec score, const row_rule *row, vec key) {
+TEMPLATE vec hide_outside_range(vec score, const row_rule *row, vec key) {
     score = vselect(vless(key, row->first), vminus_inf(), score);
     return vselect(vless(key, row->end), score, vminus_inf());
 }
@@ -49,7 +49,7 @@ TEMPLATE vec apply_rule(vec score, const score_rule *rule, const row_rule *row, 
         score = soft_capped(score, rule);
     if (rule->alibi)
         score = vsub(score, vmul(row->slope, vmax(vsub(row->left, key), vsub(key, row->right))));
-    return within_span(rule->bias ? with_bias(score, rule->bias + index) : score, row, key);
+    return hide_outside_range(rule->bias ? with_bias(score, rule->bias + index) : score, row, key);
 }
 
 /* For scores that lie row by row. The keys that fill up the first and last vectors get -inf. */

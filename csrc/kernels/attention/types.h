@@ -66,14 +66,13 @@ typedef struct {
 
 typedef struct {
     size_t lanes, prefill_rows;
-    /* Fold a tile into a block's running softmax. */
+    /* Add a tile to a block's running softmax. */
     void (*prefill_tile)(const query_block *block, const key_tile *tile, const score_rule *rule);
-    /* Decode does that in steps: weights, their sum of values in the tile's accumulator, and the
-     * fold. It takes several KV heads through the same keys, a run at a time. They must be alike in
-     * their sizes, types and layout. */
+    /* Decode does that in the three steps of decode.h. It takes several KV heads through the same
+     * keys, KEY_STEP at a time. They must be alike in their sizes, types and layout. */
     void (*decode_weights)(head_tile *heads, size_t count);
     void (*decode_values)(const head_tile *heads, size_t count);
-    void (*decode_fold)(const head_tile *head);
+    void (*decode_add_tile)(const head_tile *head);
     /* Only the scores, with -inf for the keys of the last vector that are not in the tile. */
     void (*decode_scores)(const head_tile *heads, size_t count);
     /* The largest magnitude, or inf if there is a NaN. Reads whole vectors. */

@@ -1,5 +1,11 @@
 /* Attention on a page of integers, for any number of rows. Integer sums are exact and each row's
- * float steps are its own, so a row has the same bits in any block. */
+ * float steps are its own, so a row has the same bits in any block. integer_attend_tile
+ *
+ *     1. scores the rounded keys in integers, and the first keys and the outliers in floats
+ *     2. applies the score rule, if it hides or changes any score
+ *     3. raises each row's maximum, and turns its scores into weights
+ *     4. multiplies the weights by the values' scales, and rounds them to integers
+ *     5. adds their products with the rounded values to the accumulator, and then the outliers' */
 #pragma once
 
 #include "kernels/attention/score.h"
@@ -29,7 +35,7 @@ TEMPLATE void exact_microkernel(int rows, int vectors, const integer_block *b, p
     const float *queries = b->queries + row * b->query_pitch;
     for (size_t dim = 0; dim < head.format->key_dim; dim++)
         EACH(j, vectors) {
-            vec keys = vload(exact_key(head, key + j * LANES) + dim * GROUP);
+            vec keys = vload(exact_key(head, key + j * LANES) + dim * WORDS_PER_LINE);
             EACH(i, rows)
                 sums[i][j] = vfma(vsplat(queries[i * b->query_pitch + dim]), keys, sums[i][j]);
         }
@@ -50,8 +56,8 @@ TEMPLATE void score_first_keys(int keys, const integer_block *b, page_head head)
 }
 
 static NOINLINE void score_exact_keys(const integer_block *b, page_head head, size_t end) {
-    if (end <= GROUP)
-        score_first_keys(GROUP, b, head);
+    if (end <= WORDS_PER_LINE)
+        score_first_keys(WORDS_PER_LINE, b, head);
     else
         score_first_keys(EXACT_KEYS, b, head);
 }
@@ -86,20 +92,20 @@ static void score_rounded_keys(const integer_block *block, const integer_tile *t
     dot_each_query(block, tile->head, floats_at(tile->head, f->direction), &factors);
     product p = {.rows = block->rounded_queries,
                  .columns = tile->head.data + f->keys,
-                 .group_bytes = key_group_bytes(f),
+                 .band_bytes = key_band_bytes(f),
                  .base = floats_at(tile->head, f->coefficients),
                  .base_factors = factors.of,
                  .out = block->scores,
                  .out_pitch = PAGE_TOKENS,
                  .ahead = (uintptr_t)tile->head.data + f->values,
                  .ahead_step = prefetch_step(block, tile)};
-    for (size_t run = 0; run < runs_in(f->key_dim); run++) {
-        p.words = words_in(run_length(f->key_dim, run), bytes);
-        p.column_scales = key_scales(tile->head, run);
+    for (size_t group = 0; group < scale_groups_in(f->key_dim); group++) {
+        p.words = words_in(scale_group_length(f->key_dim, group), bytes);
+        p.column_scales = key_scales(tile->head, group);
         multiply_keys(bytes, &p, block->rows, first, tile->end);
         p.rows.numbers += p.words * row_bytes_per_word(bytes);
-        p.rows.scales += p.rows.run_pitch;
-        p.rows.offsets += p.rows.run_pitch;
+        p.rows.scales += p.rows.scale_pitch;
+        p.rows.offsets += p.rows.scale_pitch;
         p.columns += p.words * CACHE_LINE;
         p.base = p.out;
         p.base_pitch = p.out_pitch;
@@ -144,21 +150,21 @@ typedef struct {
     vec shift, sum, largest, scaled_sum;
 } row_weighing;
 
-/* The first run of V finds the weights, and leaves them in `weights` if that is given. Later runs
- * read them there. */
-TEMPLATE void weigh_keys(size_t bytes, bool hides, bool first_run, int count, row_weighing *r,
+/* The first group of V finds the weights, and leaves them in `weights` if that is given. Later
+ * groups read them there. */
+TEMPLATE void weigh_keys(size_t bytes, bool hides, bool is_first_group, int count, row_weighing *r,
                          size_t key) {
-    vec weights[ABREAST];
+    vec weights[INTERLEAVED];
     EACH(j, count)
-        weights[j] = first_run ? vsub(vload(r->scores + key + j * LANES), r->shift)
-                               : vload(r->weights + key + j * LANES);
-    if (first_run && bytes == 1)
+        weights[j] = is_first_group ? vsub(vload(r->scores + key + j * LANES), r->shift)
+                                    : vload(r->weights + key + j * LANES);
+    if (is_first_group && bytes == 1)
         vexp_roughly(count, weights);
-    else if (first_run)
+    else if (is_first_group)
         vexp_each(count, weights);
     EACH(j, count) {
         size_t i = key + (size_t)j * LANES;
-        if (first_run && r->weights)
+        if (is_first_group && r->weights)
             vstore(r->weights + i, weights[j]);
         vec scaled = vmul(weights[j], vload(r->scales_of_values + i));
         /* A value that is not finite has a scale of NaN, which must reach only the rows that see
@@ -172,8 +178,8 @@ TEMPLATE void weigh_keys(size_t bytes, bool hides, bool first_run, int count, ro
     }
 }
 
-/* Folds the values' scales into the weights, so that the integers can be summed as they are. */
-TEMPLATE void weigh(size_t bytes, bool hides, bool first_run, integer_block b,
+/* Multiplies the weights by the values' scales, so that the integers can be summed as they are. */
+TEMPLATE void weigh(size_t bytes, bool hides, bool is_first_group, integer_block b,
                     const float *scales_of_values, bool keeps_weights, weighing *w) {
     vec sums[4] = FOUR_OF(vzero()), maxima[4] = FOUR_OF(vzero()), scaled_sums[4] = FOUR_OF(vzero());
     size_t first = hides ? w->first : 0, end = hides ? w->end : PAGE_TOKENS;
@@ -187,10 +193,10 @@ TEMPLATE void weigh(size_t bytes, bool hides, bool first_run, integer_block b,
                           vsplat(LEAST_SCALED),
                           vzero()};
         size_t key = first;
-        for (; key + (ABREAST - 1) * LANES < end; key += ABREAST * LANES)
-            weigh_keys(bytes, hides, first_run, ABREAST, &r, key);
+        for (; key + (INTERLEAVED - 1) * LANES < end; key += INTERLEAVED * LANES)
+            weigh_keys(bytes, hides, is_first_group, INTERLEAVED, &r, key);
         for (; key < end; key += LANES)
-            weigh_keys(bytes, hides, first_run, 1, &r, key);
+            weigh_keys(bytes, hides, is_first_group, 1, &r, key);
         sums[row % 4] = r.sum;
         maxima[row % 4] = r.largest;
         scaled_sums[row % 4] = r.scaled_sum;
@@ -271,7 +277,7 @@ static NOINLINE void add_outlier_values(const integer_block *b, const integer_ti
 TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *block,
                               const integer_tile *tile, size_t first) {
     const page_format *f = tile->head.format;
-    size_t runs = runs_in(f->value_dim), first_word = first * bytes / WORD_BYTES;
+    size_t groups = scale_groups_in(f->value_dim), first_word = first * bytes / WORD_BYTES;
     bool outlying = has_outliers(tile->head, VALUES);
     weighing w; /* Clearing it would cost a decode 2%. Lanes past the last row are never used. */
     w.first = hides ? first : 0;
@@ -285,7 +291,7 @@ TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *blo
     page_head next = tile->next.data ? tile->next : tile->head;
     product p = {.rows = weights,
                  .columns = tile->head.data + f->values + first_word * CACHE_LINE,
-                 .group_bytes = value_group_bytes(f),
+                 .band_bytes = value_band_bytes(f),
                  .words = words_in(tile->end, bytes) - first_word,
                  .column_scales = block->value_units,
                  .base = block->accumulator,
@@ -296,15 +302,15 @@ TEMPLATE void sum_page_values(size_t bytes, bool hides, const integer_block *blo
                  .ahead = (uintptr_t)next.data + next.format->keys,
                  .ahead_step = prefetch_step(block, tile)};
     p.rows.numbers += first_word * row_bytes_per_word(bytes);
-    for (size_t run = 0; run < runs; run++) {
-        const float *scales_of_values = value_scales(tile->head, run);
-        if (run == 0)
-            weigh(bytes, hides, true, *block, scales_of_values, runs > 1 || outlying, &w);
+    for (size_t group = 0; group < groups; group++) {
+        const float *scales_of_values = value_scales(tile->head, group);
+        if (group == 0)
+            weigh(bytes, hides, true, *block, scales_of_values, groups > 1 || outlying, &w);
         else
             weigh(bytes, hides, false, *block, scales_of_values, true, &w);
         round_weights(bytes, hides, *block, &w, weights);
-        multiply_values(bytes, &p, block->rows, run * SCALE_RUN,
-                        run * SCALE_RUN + run_length(f->value_dim, run));
+        multiply_values(bytes, &p, block->rows, group * SCALE_GROUP,
+                        group * SCALE_GROUP + scale_group_length(f->value_dim, group));
     }
     if (f->rotates_values && block->plain_accumulator)
         scale_rows(block->plain_accumulator, block->rows, f->value_dim, block->accumulator_pitch,
@@ -331,12 +337,12 @@ TEMPLATE void fetch_bytes(const void *part, size_t bytes) {
         PREFETCH_TO_L2((uintptr_t)part + i);
 }
 
-/* By now the next page's frames have arrived, and say which of these are needed. */
+/* By now the next page's calibrations have arrived, and say which of these are needed. */
 TEMPLATE void fetch_rare_parts(page_head head, page_head next) {
     const page_format *f = next.format;
-    if (key_frame_of(next)->epoch != key_frame_of(head)->epoch)
+    if (key_calibration_of(next)->epoch != key_calibration_of(head)->epoch)
         fetch_bytes(next.data + f->channel_factors, f->key_dim * sizeof(float));
-    if (value_frame_of(next)->epoch != value_frame_of(head)->epoch)
+    if (value_calibration_of(next)->epoch != value_calibration_of(head)->epoch)
         fetch_bytes(next.data + f->value_units, f->value_dim * sizeof(float));
     for (kv_side side = KEYS; side < SIDES; side++)
         if (has_outliers(next, side))
@@ -374,8 +380,8 @@ static void integer_attend_tile(const integer_block *block, const integer_tile *
 
 const integer_kernels ISA(integer) = {
     .has_dot_products = BYTE_PRODUCTS,
-    .of = {[KEYS] = {fit_key_frame, find_outlier_keys, store_keys, read_key},
-           [VALUES] = {fit_value_frame, find_outlier_values, store_values, read_value}},
+    .of = {[KEYS] = {fit_key_calibration, find_outlier_keys, store_keys, read_key},
+           [VALUES] = {fit_value_calibration, find_outlier_values, store_values, read_value}},
     .round_queries = round_queries,
     .attend_tile = integer_attend_tile,
     .add_rotated_sums = add_rotated_sums};

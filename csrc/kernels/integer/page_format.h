@@ -2,11 +2,11 @@
  *
  * A page of floats is K [token][dim] and then V [token][dim]. A page of integers has these parts:
  *
- *     the frames           a key_frame and a value_frame, a line each
+ *     calibrations         a key_calibration and a value_calibration, a line each
  *     direction            float [dim]
  *     its coefficients     float [token]
- *     key scales           float [run][token]
- *     value scales         float [run][token]
+ *     key scales           float [group][token]
+ *     value scales         float [group][token]
  *     exact keys           float [EXACT_KEYS / 16][dim][16 tokens], only in a cache's first page.
  *                          K then starts further back, so that their slots in it take no space.
  *     K and V              words, which quantise.h draws
@@ -23,22 +23,25 @@
  * Likewise a value is scale * integers * unit, so that a loud channel does not drown the others.
  *
  * A key or a value that is unlike the recent ones, as after padding, is an outlier. It stays in
- * float32, in an annex outside the page, and the next page learns its frame from it. All of this
- * follows from earlier tokens, so appending never changes a token that is already there. */
+ * float32, in an outlier buffer outside the page, and the next page learns its calibration from it.
+ * All of this follows from earlier tokens, so appending never changes a token that is already
+ * there. */
 #pragma once
 
 #include "runtime/arena.h"
 
 enum {
     PAGE_TOKENS = 128,
-    /* Each run of a head's dimensions has its own scale, so a wide head is as precise as any. */
-    SCALE_RUN = 128,
+    /* A head's dimensions come in groups. Each has its own scale, so a wide head is as precise as
+       any. */
+    SCALE_GROUP = 128,
     /* A word is the numbers that one lane multiplies at once, and this many words fill a line. */
-    GROUP = 16,
+    WORDS_PER_LINE = 16,
     WORD_BYTES = 4,
-    /* A cache keeps its first keys as floats, since there is nothing yet to learn a frame from. */
+    /* A cache keeps its first keys as floats, since there is nothing yet to learn a calibration
+       from. */
     EXACT_KEYS = 32,
-    FRAME_SAMPLES = 27,
+    CALIBRATION_SAMPLES = 27,
     KEY_ZERO_POINT = 128 /* what is added to an int8 key, to make it unsigned */
 };
 
@@ -49,19 +52,20 @@ typedef enum { KEYS, VALUES, SIDES } kv_side;
 
 typedef struct {
     uint64_t slots[PAGE_TOKENS / 64]; /* a bit for each */
-    int64_t annex; /* from this list to the outliers, which are float [outlier][outlier_pitch] */
+    /* From this list to the outliers, which are float [outlier][outlier_pitch]. */
+    int64_t outlier_buffer;
 } outlier_list;
 
 typedef struct {
     outlier_list outliers;
     uint32_t epoch;       /* Pages of one head with the same epoch have the same channel factors. */
     fading fading_before; /* as of the key before the page's first rounded one */
-    /* Squared lengths within which a key fits: in the frame, of what the direction leaves of it;
+    /* Squared lengths within which a key fits: when calibrated, of what the direction leaves of it;
      * and of the key as it came. */
     float longest_residual, shortest_key;
-    float deviation; /* of a typical channel, in the frame; 0 if no channel can be seen to fade */
+    float deviation; /* of a typical calibrated channel; 0 if none can be seen to fade */
     uint32_t unused;
-} key_frame;
+} key_calibration;
 
 typedef struct {
     outlier_list outliers;
@@ -69,7 +73,7 @@ typedef struct {
     float longest;  /* the squared length, in units, up to which any value fits */
     float shortest; /* the least ratio of its squared length as it came to that in units */
     uint32_t unused;
-} value_frame;
+} value_calibration;
 
 typedef struct {
     ps_dtype element; /* of a page of floats */
@@ -77,13 +81,16 @@ typedef struct {
     size_t room;  /* for tokens: PAGE_TOKENS, or less in the first page of a short cache */
     size_t exact; /* how many of its first keys are floats: EXACT_KEYS or 0 */
     bool rotates_values;
-    /* Offsets in bytes. The key frame comes first. */
-    size_t value_frame, exact_keys, direction, coefficients, key_scales, value_scales, keys, values;
+    /* Offsets in bytes. The key calibration comes first. */
+    size_t value_calibration, exact_keys, direction, coefficients, key_scales, value_scales, keys,
+        values;
     size_t channel_factors, value_units, fadings, head_bytes;
 } page_format;
 
-static_assert(sizeof(key_frame) == 48 && sizeof(value_frame) == 40, "they are stored as they are");
-static_assert(GROUP * WORD_BYTES == CACHE_LINE && EXACT_KEYS % GROUP == 0, "a group fills lines");
+static_assert(sizeof(key_calibration) == 48 && sizeof(value_calibration) == 40,
+              "they are stored as they are");
+static_assert(WORDS_PER_LINE * WORD_BYTES == CACHE_LINE && EXACT_KEYS % WORDS_PER_LINE == 0,
+              "a band fills lines");
 
 /* One head's part of a page. */
 typedef struct {
@@ -91,19 +98,19 @@ typedef struct {
     char *data;
 } page_head;
 
-static inline size_t runs_in(size_t dim) { return dim ? ceil_div(dim, SCALE_RUN) : 1; }
-static inline size_t run_length(size_t dim, size_t run) {
-    return min_size(dim - run * SCALE_RUN, SCALE_RUN);
+static inline size_t scale_groups_in(size_t dim) { return dim ? ceil_div(dim, SCALE_GROUP) : 1; }
+static inline size_t scale_group_length(size_t dim, size_t group) {
+    return min_size(dim - group * SCALE_GROUP, SCALE_GROUP);
 }
 
 static inline size_t words_in(size_t numbers, size_t number_bytes) {
     return (numbers * number_bytes + WORD_BYTES - 1) / WORD_BYTES;
 }
-/* From one group of 16 tokens to the next in K, and from one of 16 dimensions to the next in V. */
-static inline size_t key_group_bytes(const page_format *f) {
+/* From one band of 16 tokens to the next in K, and from one of 16 dimensions to the next in V. */
+static inline size_t key_band_bytes(const page_format *f) {
     return words_in(f->key_dim, f->number_bytes) * CACHE_LINE;
 }
-static inline size_t value_group_bytes(const page_format *f) {
+static inline size_t value_band_bytes(const page_format *f) {
     return words_in(f->room, f->number_bytes) * CACHE_LINE;
 }
 
@@ -111,16 +118,19 @@ static inline size_t dim_of(const page_format *f, kv_side side) {
     return side == KEYS ? f->key_dim : f->value_dim;
 }
 
-static inline key_frame *key_frame_of(page_head head) { return (key_frame *)head.data; }
-static inline value_frame *value_frame_of(page_head head) {
-    return (value_frame *)(head.data + head.format->value_frame);
+static inline key_calibration *key_calibration_of(page_head head) {
+    return (key_calibration *)head.data;
+}
+static inline value_calibration *value_calibration_of(page_head head) {
+    return (value_calibration *)(head.data + head.format->value_calibration);
 }
 static inline fading *fadings_of(page_head head) {
     return (fading *)(head.data + head.format->fadings);
 }
 
 static inline outlier_list *outliers_of(page_head head, kv_side side) {
-    return side == KEYS ? &key_frame_of(head)->outliers : &value_frame_of(head)->outliers;
+    return side == KEYS ? &key_calibration_of(head)->outliers
+                        : &value_calibration_of(head)->outliers;
 }
 static inline bool has_outliers(page_head head, kv_side side) {
     return outliers_of(head, side)->slots[0] | outliers_of(head, side)->slots[1];
@@ -149,18 +159,18 @@ static inline size_t next_outlier(page_head head, kv_side side, size_t slot) {
 }
 
 static inline size_t outlier_pitch(const page_format *f, kv_side side) {
-    return round_up(dim_of(f, side), GROUP);
+    return round_up(dim_of(f, side), WORDS_PER_LINE);
 }
 static inline size_t outlier_bytes(const page_format *f, kv_side side) {
     return outlier_pitch(f, side) * sizeof(float);
 }
-static inline void set_annex(page_head head, kv_side side, const char *annex) {
+static inline void set_outlier_buffer(page_head head, kv_side side, const char *outlier_buffer) {
     outlier_list *list = outliers_of(head, side);
-    list->annex = (int64_t)((uintptr_t)annex - (uintptr_t)list);
+    list->outlier_buffer = (int64_t)((uintptr_t)outlier_buffer - (uintptr_t)list);
 }
 static inline float *outlier_at(page_head head, kv_side side, size_t index) {
     const outlier_list *list = outliers_of(head, side);
-    return (float *)((uintptr_t)list + (uintptr_t)list->annex) +
+    return (float *)((uintptr_t)list + (uintptr_t)list->outlier_buffer) +
            index * outlier_pitch(head.format, side);
 }
 
@@ -170,7 +180,7 @@ static inline void copy_key(float *to, size_t step, const float *key, size_t dim
         to[i * step] = fabsf(key[i]) < INFINITY ? key[i] : NAN;
 }
 
-/* Outliers must come in order, and the annex must have room. */
+/* Outliers must come in order, and the outlier buffer must have room. */
 static inline void add_outlier(page_head head, kv_side side, size_t slot, const float *row) {
     float *to = outlier_at(head, side, outliers_before(head, side, slot));
     copy_key(memset(to, 0, outlier_bytes(head.format, side)), 1, row, dim_of(head.format, side));
@@ -181,27 +191,27 @@ static inline float *floats_at(page_head head, size_t offset) {
     return (float *)(head.data + offset);
 }
 
-static inline float *key_scales(page_head head, size_t run) {
-    return floats_at(head, head.format->key_scales) + run * head.format->room;
+static inline float *key_scales(page_head head, size_t group) {
+    return floats_at(head, head.format->key_scales) + group * head.format->room;
 }
-static inline float *value_scales(page_head head, size_t run) {
-    return floats_at(head, head.format->value_scales) + run * head.format->room;
+static inline float *value_scales(page_head head, size_t group) {
+    return floats_at(head, head.format->value_scales) + group * head.format->room;
 }
 
 /* A token's first word of K, or first exact number. The others follow a line apart. */
 static inline char *key_words(page_head head, size_t slot) {
-    return head.data + head.format->keys + slot / GROUP * key_group_bytes(head.format) +
-           slot % GROUP * WORD_BYTES;
+    return head.data + head.format->keys + slot / WORDS_PER_LINE * key_band_bytes(head.format) +
+           slot % WORDS_PER_LINE * WORD_BYTES;
 }
 static inline float *exact_key(page_head head, size_t slot) {
-    return floats_at(head, head.format->exact_keys) + slot / GROUP * GROUP * head.format->key_dim +
-           slot % GROUP;
+    return floats_at(head, head.format->exact_keys) +
+           slot / WORDS_PER_LINE * WORDS_PER_LINE * head.format->key_dim + slot % WORDS_PER_LINE;
 }
 
 static inline char *value_number(page_head head, size_t slot, size_t dim) {
     size_t byte = slot * head.format->number_bytes;
-    return head.data + head.format->values + dim / GROUP * value_group_bytes(head.format) +
-           byte / WORD_BYTES * CACHE_LINE + dim % GROUP * WORD_BYTES + byte % WORD_BYTES;
+    return head.data + head.format->values + dim / WORDS_PER_LINE * value_band_bytes(head.format) +
+           byte / WORD_BYTES * CACHE_LINE + dim % WORDS_PER_LINE * WORD_BYTES + byte % WORD_BYTES;
 }
 
 static inline size_t take_part(arena *a, size_t count, size_t item_size) {
@@ -225,16 +235,16 @@ static inline page_format integer_format(size_t number_bytes, size_t key_dim, si
     size_t exact = min_size(room, f.exact);
     size_t channels = room > exact ? key_dim : 0, slots = room > exact ? room : 0;
     arena a = {0};
-    take_part(&a, 1, sizeof(key_frame));
-    f.value_frame = take_part(&a, 1, sizeof(value_frame));
+    take_part(&a, 1, sizeof(key_calibration));
+    f.value_calibration = take_part(&a, 1, sizeof(value_calibration));
     f.direction = take_part(&a, channels, sizeof(float));
     f.coefficients = take_part(&a, slots, sizeof(float));
-    f.key_scales = take_part(&a, runs_in(key_dim), slots * sizeof(float));
-    f.value_scales = take_part(&a, runs_in(value_dim), room * sizeof(float));
+    f.key_scales = take_part(&a, scale_groups_in(key_dim), slots * sizeof(float));
+    f.value_scales = take_part(&a, scale_groups_in(value_dim), room * sizeof(float));
     f.exact_keys = take_part(&a, key_dim, exact * sizeof(float));
-    f.keys = take_part(&a, (room - exact) / GROUP, key_group_bytes(&f)) -
-             exact / GROUP * key_group_bytes(&f);
-    f.values = take_part(&a, ceil_div(value_dim, GROUP), value_group_bytes(&f));
+    f.keys = take_part(&a, (room - exact) / WORDS_PER_LINE, key_band_bytes(&f)) -
+             exact / WORDS_PER_LINE * key_band_bytes(&f);
+    f.values = take_part(&a, ceil_div(value_dim, WORDS_PER_LINE), value_band_bytes(&f));
     f.channel_factors = take_part(&a, channels, sizeof(float));
     f.value_units = take_part(&a, role == FIRST_PAGE ? 0 : value_dim, sizeof(float));
     f.fadings = take_part(&a, slots, sizeof(fading));

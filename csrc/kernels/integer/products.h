@@ -10,8 +10,8 @@ enum { INTEGER_ROWS = 4, MOST_VECTORS = 4 };
  * where the scale is the row's times the column's. */
 typedef struct {
     rounded_rows rows;
-    const char *columns; /* in groups of 16, as K and V are */
-    size_t group_bytes, words;
+    const char *columns; /* in bands of 16, as K and V are */
+    size_t band_bytes, words;
     const float *column_scales, *base, *base_factors;
     float *out;
     size_t base_pitch, out_pitch;
@@ -45,11 +45,12 @@ TEMPLATE isum multiply_add(size_t bytes, bool of_keys, isum sum, iwords row, iwo
 }
 
 TEMPLATE void multiply_word(size_t bytes, bool of_keys, int rows, int vectors, size_t row_bytes,
-                            size_t group_bytes, const char *a, const char *b, int half,
+                            size_t band_bytes, const char *a, const char *b, int half,
                             isum sums[INTEGER_ROWS][MOST_VECTORS]) {
     iwords columns[MOST_VECTORS];
     EACH(j, vectors) {
-        const char *words = b + j * LANES / GROUP * group_bytes + j * LANES % GROUP * WORD_BYTES;
+        const char *words =
+            b + j * LANES / WORDS_PER_LINE * band_bytes + j * LANES % WORDS_PER_LINE * WORD_BYTES;
         columns[j] = operand(bytes, of_keys, iload(words), half);
     }
     EACH(i, rows) {
@@ -61,13 +62,14 @@ TEMPLATE void multiply_word(size_t bytes, bool of_keys, int rows, int vectors, s
 
 TEMPLATE void integer_microkernel(size_t bytes, bool of_keys, bool fetches, int rows, int vectors,
                                   product *p, size_t row, size_t column) {
-    size_t row_bytes = p->rows.row_bytes, group_bytes = p->group_bytes,
+    size_t row_bytes = p->rows.row_bytes, band_bytes = p->band_bytes,
            step = row_bytes_per_word(bytes);
     const char *a = p->rows.numbers + row * row_bytes, *end = a + p->words * step;
-    const char *b = p->columns + column / GROUP * group_bytes + column % GROUP * WORD_BYTES;
+    const char *b =
+        p->columns + column / WORDS_PER_LINE * band_bytes + column % WORDS_PER_LINE * WORD_BYTES;
     uintptr_t ahead = p->ahead, ahead_step = p->ahead_step * (size_t)vectors;
     bool has_offsets = bytes == 1 && of_keys != FLIPS_BYTES;
-    int lines_fetched = fetches ? (vectors * LANES + GROUP - 1) / GROUP : 0;
+    int lines_fetched = fetches ? (vectors * LANES + WORDS_PER_LINE - 1) / WORDS_PER_LINE : 0;
     isum sums[INTEGER_ROWS][MOST_VECTORS];
     EACH(i, rows)
         EACH(j, vectors)
@@ -81,13 +83,13 @@ TEMPLATE void integer_microkernel(size_t bytes, bool of_keys, bool fetches, int 
                     PREFETCH_TO_L2(ahead + (size_t)line * CACHE_LINE);
                 ahead += ahead_step;
             }
-            multiply_word(bytes, of_keys, rows, vectors, row_bytes, group_bytes,
+            multiply_word(bytes, of_keys, rows, vectors, row_bytes, band_bytes,
                           a + half * WORD_BYTES, b, half, sums);
             b += half == 1 || !widens(bytes) ? CACHE_LINE : 0;
         }
     }
     if (!widens(bytes) && a < end)
-        multiply_word(bytes, of_keys, rows, vectors, row_bytes, group_bytes, a, b, 0, sums);
+        multiply_word(bytes, of_keys, rows, vectors, row_bytes, band_bytes, a, b, 0, sums);
     p->ahead = ahead;
 
     /* Copies, which the stores can't change. */
@@ -127,7 +129,7 @@ TEMPLATE void multiply_as(size_t bytes, bool of_keys, product *p, size_t rows, s
                           size_t end) {
     size_t width = INTEGER_VECTORS(bytes) * LANES;
     while (column < end) {
-        bool wide = column % min_size(width, GROUP) == 0 && column + width - LANES < end;
+        bool wide = column % min_size(width, WORDS_PER_LINE) == 0 && column + width - LANES < end;
         if (wide)
             multiply_columns(bytes, of_keys, INTEGER_VECTORS(bytes), p, rows, column);
         else

@@ -16,12 +16,12 @@
  * signed query, and a value stays signed and meets an unsigned weight. */
 #pragma once
 
-#include "kernels/integer/key_frame.h"
+#include "kernels/integer/key_calibration.h"
 #include "kernels/integer/outlier_keys.h"
 #include "kernels/integer/rotate.h"
-#include "kernels/integer/value_frame.h"
+#include "kernels/integer/value_calibration.h"
 
-/* No int32 sum can overflow. By Cauchy and Schwarz, a run's dot product is at most the product of
+/* No int32 sum can overflow. By Cauchy and Schwarz, a group's dot product is at most the product of
  * two 2-norms, to each of which rounding adds under 6. A sum of values is at most the largest of
  * them times the sum of the weights, to which rounding adds under 128. */
 #define LARGEST_INT16 32767.0f
@@ -33,10 +33,10 @@
 /* The factor that scales anything smaller would overflow. */
 #define LEAST_SCALED 0x1p-110f
 
-/* Rounds a run of each of up to four rows, so that no number passes `most`, nor with `by_norm`
+/* Rounds a group of each of up to four rows, so that no number passes `most`, nor with `by_norm`
  * their 2-norm LARGEST_NORM. A row's scale is NaN if one of its numbers is not finite. */
 TEMPLATE void quantise_four(const float *rows, size_t count, size_t pitch, size_t n, float most,
-                            bool by_norm, int16_t to[4][SCALE_RUN], float scales[4]) {
+                            bool by_norm, int16_t to[4][SCALE_GROUP], float scales[4]) {
     vec maxima[4] = FOUR_OF(vzero()), squares[4] = FOUR_OF(vzero());
     float peaks[4], factors[4], norms[4];
     for (size_t row = 0; row < count; row++) {
@@ -72,9 +72,9 @@ TEMPLATE void quantise_four(const float *rows, size_t count, size_t pitch, size_
     }
 }
 
-/* Puts one run of a token's integers into K. */
+/* Puts one group of a token's integers into K. */
 TEMPLATE void pack_key(size_t bytes, const int16_t *numbers, size_t n, char *to) {
-    uint8_t shifted[SCALE_RUN];
+    uint8_t shifted[SCALE_GROUP];
     for (size_t i = 0; bytes == 1 && i < round_up(n, WORD_BYTES); i++)
         shifted[i] = (uint8_t)(numbers[i] + KEY_ZERO_POINT);
     const char *words = bytes == 1 ? (const char *)shifted : (const char *)numbers;
@@ -84,16 +84,16 @@ TEMPLATE void pack_key(size_t bytes, const int16_t *numbers, size_t n, char *to)
 
 /* Likewise into V, where a token has a part of each word in its lines. */
 TEMPLATE void pack_value(size_t bytes, int16_t *numbers, size_t n, size_t slot, char *to,
-                         size_t group_bytes) {
+                         size_t band_bytes) {
     uint32_t shift = (uint32_t)(slot * bytes % WORD_BYTES * 8), own = (bytes == 1 ? 0xffu : 0xffffu)
                                                                       << shift;
-    for (size_t i = n; i % GROUP; i++)
+    for (size_t i = n; i % WORDS_PER_LINE; i++)
         numbers[i] = 0;
     to += slot * bytes / WORD_BYTES * CACHE_LINE;
-    for (size_t first = 0; first < n; first += GROUP, to += group_bytes) {
-        uint32_t words[GROUP];
+    for (size_t first = 0; first < n; first += WORDS_PER_LINE, to += band_bytes) {
+        uint32_t words[WORDS_PER_LINE];
         memcpy(words, to, sizeof words);
-        for (size_t i = 0; i < GROUP; i++)
+        for (size_t i = 0; i < WORDS_PER_LINE; i++)
             words[i] = (words[i] & ~own) | ((uint32_t)numbers[first + i] << shift & own);
         memcpy(to, words, sizeof words);
     }
@@ -107,22 +107,22 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
     for (size_t i = 0; (are_keys ? bytes == 1 : f->rotates_values) && i < count; i++)
         rotate(rows + i * pitch, dim);
     for (size_t first = 0; first < count; first += 4) {
-        for (size_t run = 0; run < runs_in(dim); run++) {
-            int16_t numbers[4][SCALE_RUN];
-            size_t n = run_length(dim, run), together = min_size(count - first, 4);
-            float *scales = are_keys ? key_scales(head, run) : value_scales(head, run);
-            quantise_four(rows + first * pitch + run * SCALE_RUN, together, pitch, n, most,
+        for (size_t group = 0; group < scale_groups_in(dim); group++) {
+            int16_t numbers[4][SCALE_GROUP];
+            size_t n = scale_group_length(dim, group), together = min_size(count - first, 4);
+            float *scales = are_keys ? key_scales(head, group) : value_scales(head, group);
+            quantise_four(rows + first * pitch + group * SCALE_GROUP, together, pitch, n, most,
                           are_keys && bytes == 2, numbers, scales + slot + first);
             for (size_t i = 0; i < together; i++) {
                 if (are_keys)
                     pack_key(bytes, numbers[i], n,
                              key_words(head, slot + first + i) +
-                                 words_in(run * SCALE_RUN, bytes) * CACHE_LINE);
+                                 words_in(group * SCALE_GROUP, bytes) * CACHE_LINE);
                 else
                     pack_value(bytes, numbers[i], n, slot + first + i,
                                head.data + f->values +
-                                   run * (SCALE_RUN / GROUP) * value_group_bytes(f),
-                               value_group_bytes(f));
+                                   group * (SCALE_GROUP / WORDS_PER_LINE) * value_band_bytes(f),
+                               value_band_bytes(f));
             }
         }
     }
@@ -130,7 +130,7 @@ TEMPLATE void store_rows(size_t bytes, bool are_keys, page_head head, size_t slo
 
 static void store_keys(page_head head, size_t slot, size_t count, float *keys, size_t pitch) {
     for (size_t i = 0; i < count; i++)
-        enter_frame(head, slot + i, keys + i * pitch);
+        calibrate(head, slot + i, keys + i * pitch);
     if (head.format->number_bytes == 1)
         store_rows(1, true, head, slot, count, keys, pitch);
     else
@@ -160,17 +160,17 @@ static bool read_outlier(page_head head, kv_side side, size_t slot, float *to) {
 TEMPLATE void read_key_as(size_t bytes, page_head head, size_t slot, float *key) {
     size_t dim = head.format->key_dim;
     const char *words = key_words(head, slot);
-    for (size_t run = 0; run < runs_in(dim); run++) {
+    for (size_t group = 0; group < scale_groups_in(dim); group++) {
         union {
-            uint8_t shifted[SCALE_RUN];
-            int16_t wide[SCALE_RUN];
+            uint8_t shifted[SCALE_GROUP];
+            int16_t wide[SCALE_GROUP];
         } numbers;
-        size_t n = run_length(dim, run);
+        size_t n = scale_group_length(dim, group);
         for (size_t word = 0; word < words_in(n, bytes); word++, words += CACHE_LINE)
             memcpy((char *)&numbers + word * WORD_BYTES, words, WORD_BYTES);
-        float scale = key_scales(head, run)[slot];
+        float scale = key_scales(head, group)[slot];
         for (size_t i = 0; i < n; i++)
-            key[run * SCALE_RUN + i] =
+            key[group * SCALE_GROUP + i] =
                 scale * (float)(bytes == 1 ? numbers.shifted[i] - KEY_ZERO_POINT : numbers.wide[i]);
     }
 }
@@ -182,7 +182,7 @@ static void read_key(page_head head, size_t slot, float *key) {
         return;
     if (slot < head.format->exact) {
         for (size_t i = 0; i < dim; i++)
-            key[i] = exact_key(head, slot)[i * GROUP];
+            key[i] = exact_key(head, slot)[i * WORDS_PER_LINE];
         return;
     }
     if (head.format->number_bytes == 1) {
@@ -191,7 +191,7 @@ static void read_key(page_head head, size_t slot, float *key) {
     } else {
         read_key_as(2, head, slot, key);
     }
-    leave_frame(head, slot, key);
+    undo_calibration(head, slot, key);
 }
 
 /* Takes a value, or a sum of values, from the integers' axes and units to the caller's. */
@@ -199,7 +199,7 @@ static void leave_units(page_head head, float *value) {
     const page_format *f = head.format;
     if (f->rotates_values)
         unrotate(value, f->value_dim);
-    for (size_t i = 0; value_frame_of(head)->epoch && i < f->value_dim; i += LANES)
+    for (size_t i = 0; value_calibration_of(head)->epoch && i < f->value_dim; i += LANES)
         vstore(value + i, vmul(vload(value + i), vload(floats_at(head, f->value_units) + i)));
 }
 
@@ -209,11 +209,12 @@ static void read_value(page_head head, size_t slot, float *value) {
     vstore(value + f->value_dim / LANES * LANES, vzero());
     if (read_outlier(head, VALUES, slot, value))
         return;
-    for (size_t first = 0; first < f->value_dim; first += GROUP) {
-        uint32_t words[GROUP];
+    for (size_t first = 0; first < f->value_dim; first += WORDS_PER_LINE) {
+        uint32_t words[WORDS_PER_LINE];
         memcpy(words, value_number(head, slot / in_word * in_word, first), sizeof words);
-        float scale = value_scales(head, first / SCALE_RUN)[slot];
-        for (size_t i = 0; i < GROUP; i++) /* The number goes to the word's top, for its sign. */
+        float scale = value_scales(head, first / SCALE_GROUP)[slot];
+        /* Each number goes to its word's top, for its sign. */
+        for (size_t i = 0; i < WORDS_PER_LINE; i++)
             value[first + i] =
                 scale *
                 (float)((int32_t)(words[i] << (32 - bits - slot % in_word * bits)) >> (32 - bits));
@@ -231,21 +232,22 @@ static void add_rotated_sums(page_head head, size_t rows, size_t pitch, float *r
 
 /* Queries */
 
-/* Writes a run of a query as it will meet int8 keys. Returns the offset that undoes their zero
+/* Writes a group of a query as it will meet int8 keys. Returns the offset that undoes their zero
  * point. */
-TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t run, char *row) {
+TEMPLATE int32_t pack_for_bytes(const int16_t *numbers, size_t n, size_t group, char *row) {
     int32_t sum = 0;
     n = round_up(n, WORD_BYTES);
     for (size_t i = 0; i < n; i++)
         sum += numbers[i];
 #if BYTE_PRODUCTS
     for (size_t i = 0; i < n; i++)
-        ((int8_t *)row)[run * SCALE_RUN + i] = (int8_t)numbers[i];
+        ((int8_t *)row)[group * SCALE_GROUP + i] = (int8_t)numbers[i];
 #else
     /* Widening takes a word's even bytes and then its odd ones, so the order is 0, 2, 1, 3. */
     for (size_t i = 0; i < n; i += 4)
         EACH(j, 4)
-            ((int16_t *)row)[run * SCALE_RUN + i + j] = numbers[i + (j == 1 || j == 2 ? 3 - j : j)];
+            ((int16_t *)row)[group * SCALE_GROUP + i + j] =
+                numbers[i + (j == 1 || j == 2 ? 3 - j : j)];
 #endif
     return FLIPS_BYTES ? 0 : -KEY_ZERO_POINT * sum;
 }
@@ -263,18 +265,18 @@ TEMPLATE void round_queries_as(size_t bytes, page_head head, const float *querie
         }
         for (size_t i = 0; bytes == 1 && i < together; i++)
             rotate(work + i * pitch, dim);
-        for (size_t run = 0; run < runs_in(dim); run++) {
-            int16_t numbers[4][SCALE_RUN];
-            size_t n = run_length(dim, run), place = run * to.run_pitch + first;
-            quantise_four(work + run * SCALE_RUN, together, pitch, n,
+        for (size_t group = 0; group < scale_groups_in(dim); group++) {
+            int16_t numbers[4][SCALE_GROUP];
+            size_t n = scale_group_length(dim, group), place = group * to.scale_pitch + first;
+            quantise_four(work + group * SCALE_GROUP, together, pitch, n,
                           bytes == 1 && BYTE_PRODUCTS ? LARGEST_INT8 : LARGEST_INT16, bytes == 2,
                           numbers, to.scales + place);
             for (size_t i = 0; i < together; i++) {
                 char *row = to.numbers + (first + i) * to.row_bytes;
                 if (bytes == 1)
-                    to.offsets[place + i] = pack_for_bytes(numbers[i], n, run, row);
+                    to.offsets[place + i] = pack_for_bytes(numbers[i], n, group, row);
                 for (size_t j = 0; bytes == 2 && j < n; j += LANES)
-                    memcpy(row + 2 * (run * SCALE_RUN + j), numbers[i] + j, 2 * LANES);
+                    memcpy(row + 2 * (group * SCALE_GROUP + j), numbers[i] + j, 2 * LANES);
             }
         }
     }

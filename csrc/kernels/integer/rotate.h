@@ -5,8 +5,8 @@
 
 #include "kernels/vector.h"
 
-static const uint16_t rotation_signs[SCALE_RUN / GROUP] = {0x6a09, 0xe667, 0xbb67, 0xae85,
-                                                           0x3c6e, 0xf372, 0xa54f, 0xf53a};
+static const uint16_t rotation_signs[SCALE_GROUP / WORDS_PER_LINE] = {
+    0x6a09, 0xe667, 0xbb67, 0xae85, 0x3c6e, 0xf372, 0xa54f, 0xf53a};
 
 /* The bits say which lanes are negative. */
 TEMPLATE vec with_signs(float size, uint32_t bits) {
@@ -18,13 +18,14 @@ TEMPLATE vec butterfly(vec a, int distance, uint32_t upper_lanes) {
 }
 
 TEMPLATE vec flip_signs(vec a, int n, int first) {
-    return vmul(a, with_signs(1 / sqrtf((float)n),
-                              (uint32_t)rotation_signs[first / GROUP] >> first % GROUP));
+    return vmul(a,
+                with_signs(1 / sqrtf((float)n), (uint32_t)rotation_signs[first / WORDS_PER_LINE] >>
+                                                    first % WORDS_PER_LINE));
 }
 
 /* With a constant n, the block stays in registers as far as they go. */
 TEMPLATE void rotate_block(bool back, int n, float *x) {
-    vec a[SCALE_RUN / LANES];
+    vec a[SCALE_GROUP / LANES];
     EACH(i, n / LANES) {
         a[i] = back ? vload(x + i * LANES) : flip_signs(vload(x + i * LANES), n, i * LANES);
         a[i] = butterfly(butterfly(a[i], 1, 0xaaaa), 2, 0xcccc);
@@ -45,8 +46,8 @@ TEMPLATE void rotate_block(bool back, int n, float *x) {
 }
 
 TEMPLATE void rotate_blocks(bool back, float *x, size_t dim) {
-    for (; dim >= SCALE_RUN; dim -= SCALE_RUN, x += SCALE_RUN)
-        rotate_block(back, SCALE_RUN, x);
+    for (; dim >= SCALE_GROUP; dim -= SCALE_GROUP, x += SCALE_GROUP)
+        rotate_block(back, SCALE_GROUP, x);
     if (dim & 64)
         rotate_block(back, 64, x);
     if (dim & 32)

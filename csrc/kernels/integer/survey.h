@@ -1,4 +1,5 @@
-/* Measures each channel of FRAME_SAMPLES keys or values, for a page to learn its frames from. */
+/* Measures each channel of CALIBRATION_SAMPLES keys or values, for a page to learn its calibrations
+ * from. */
 #pragma once
 
 #include "kernels/vector.h"
@@ -20,7 +21,7 @@ TEMPLATE vec vclamp(vec x, vec low, vec high) { return vmin(vmax(x, low), high);
 TEMPLATE vec median_of_three(vec a, vec b, vec c) { return vclamp(c, vmin(a, b), vmax(a, b)); }
 
 /* The median of medians of medians. A run of up to nine odd samples can't move it. */
-TEMPLATE vec rough_median(const vec x[FRAME_SAMPLES]) {
+TEMPLATE vec rough_median(const vec x[CALIBRATION_SAMPLES]) {
     vec nine[9], three[3];
     EACH(i, 9)
         nine[i] = median_of_three(x[i], x[i + 9], x[i + 18]);
@@ -30,7 +31,7 @@ TEMPLATE vec rough_median(const vec x[FRAME_SAMPLES]) {
 }
 
 /* The same run can't move this either, but unlike a median it is seldom 0 in a sparse channel. */
-TEMPLATE vec rough_maximum(const vec x[FRAME_SAMPLES]) {
+TEMPLATE vec rough_maximum(const vec x[CALIBRATION_SAMPLES]) {
     vec max = vzero();
     EACH(i, 9)
         max = vmax(max, median_of_three(x[i], x[i + 9], x[i + 18]));
@@ -58,7 +59,7 @@ static float median_of_positives(const float *sizes, size_t dim, float *work) {
 
 /* The mean square over the squared mean, which is 1.5 for normal numbers. A change in the course of
  * the samples would raise it too, but only in one of their thirds. */
-TEMPLATE vec tail_ratio(const vec distances[FRAME_SAMPLES], vec reach) {
+TEMPLATE vec tail_ratio(const vec distances[CALIBRATION_SAMPLES], vec reach) {
     const vec one = vsplat(1), inverse = vdiv(one, vmax(reach, vsplat(0x1p-100f)));
     vec ratios[3];
     for (size_t third = 0; third < 3; third++) {
@@ -74,9 +75,9 @@ TEMPLATE vec tail_ratio(const vec distances[FRAME_SAMPLES], vec reach) {
 }
 
 /* Returns each channel's largest, and raises each sample's. */
-static vec find_spikes(const vec distances[FRAME_SAMPLES], vec least, float *of_samples) {
+static vec find_spikes(const vec distances[CALIBRATION_SAMPLES], vec least, float *of_samples) {
     vec largest = vzero();
-    for (size_t i = 1; i + 1 < FRAME_SAMPLES; i++) {
+    for (size_t i = 1; i + 1 < CALIBRATION_SAMPLES; i++) {
         vec spikes = vzero_where(vless(least, vmax(distances[i - 1], distances[i + 1])),
                                  vkeep_where(vless(least, distances[i]), distances[i]));
         if (vany(vless(vsplat(of_samples[i]), spikes)))
@@ -93,24 +94,24 @@ TEMPLATE vec count_positives(vec counts, vec x) {
 /* Its results take the samples' first rows. Sinks, padding and hidden tokens may hold anything, so
  * samples are first pulled to within a few deviations of the median. */
 static survey survey_channels(float *samples, size_t pitch, size_t dim) {
-    const vec huge = vsplat(0x1p100f), share = vsplat(1.0f / FRAME_SAMPLES);
+    const vec huge = vsplat(0x1p100f), share = vsplat(1.0f / CALIBRATION_SAMPLES);
     survey s = {samples, samples + pitch, samples + 2 * pitch, samples + 3 * pitch, 0, 1};
     vec ratios = vzero(), varying = vzero(), spiky_channels = vzero();
     float spikes[2 * MAX_LANES] = {0}, work[3 * MAX_LANES];
     for (size_t channel = 0; channel < dim; channel += LANES) {
-        vec x[FRAME_SAMPLES], distances[FRAME_SAMPLES];
+        vec x[CALIBRATION_SAMPLES], distances[CALIBRATION_SAMPLES];
         vec shift = vzero(), deviation = vzero(), peak = vzero();
-        for (size_t i = 0; i < FRAME_SAMPLES; i++) {
+        for (size_t i = 0; i < CALIBRATION_SAMPLES; i++) {
             vec sample = vload(samples + i * pitch + channel);
             x[i] = vkeep_where(vless(vabs(sample), huge), sample);
         }
         vec median = rough_median(x);
-        for (size_t i = 0; i < FRAME_SAMPLES; i++)
+        for (size_t i = 0; i < CALIBRATION_SAMPLES; i++)
             peak = vmax(peak, distances[i] = vabs(x[i] = vsub(x[i], median)));
         vec reach = vmul(rough_maximum(distances), vsplat(SAMPLE_REACH));
-        for (size_t i = 0; i < FRAME_SAMPLES; i++)
+        for (size_t i = 0; i < CALIBRATION_SAMPLES; i++)
             shift = vfma(x[i] = vclamp(x[i], vsub(vzero(), reach), reach), share, shift);
-        for (size_t i = 0; i < FRAME_SAMPLES; i++)
+        for (size_t i = 0; i < CALIBRATION_SAMPLES; i++)
             deviation = vfma(vabs(vsub(x[i], shift)), share, deviation);
         vec least = vmul(deviation, vsplat(LEAST_SPIKE));
         if (vany(vless(least, peak)))
@@ -123,11 +124,11 @@ static survey survey_channels(float *samples, size_t pitch, size_t dim) {
     }
     float ratio = (float)(vsum_across(ratios) / fmax(vsum_across(varying), 1));
     size_t spiky_samples = 0;
-    for (size_t i = 0; i < FRAME_SAMPLES; i++)
+    for (size_t i = 0; i < CALIBRATION_SAMPLES; i++)
         spiky_samples += spikes[i] > 0;
     if (spiky_samples >= SPIKES_OF_PEAKED &&
         vsum_across(spiky_channels) >= (double)min_size(SPIKES_OF_PEAKED, dim / 2 + 1))
-        s.spike = median_of_positives(spikes, FRAME_SAMPLES, work);
+        s.spike = median_of_positives(spikes, CALIBRATION_SAMPLES, work);
     if (s.spike > 0 || ratio > TAIL_RATIO_OF_PEAKED)
         s.tails = fmaxf(ratio * ratio / (1.5f * 1.5f), s.spike > 0 ? 4 : 1);
     return s;

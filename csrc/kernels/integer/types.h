@@ -4,18 +4,18 @@
 #include "kernels/attention/types.h"
 #include "kernels/integer/page_format.h"
 
-/* Rows of integers, in the form in which this CPU multiplies them. For each run, a row has a scale,
- * and an offset that its sums start from. Those are [run][run_pitch]. */
+/* Rows of integers, in the form in which this CPU multiplies them. For each group, a row has a
+ * scale, and an offset that its sums start from. Those are [group][scale_pitch]. */
 typedef struct {
     char *numbers;
     float *scales;
     int32_t *offsets;
-    size_t row_bytes, run_pitch;
+    size_t row_bytes, scale_pitch;
 } rounded_rows;
 
 static inline rounded_rows rows_from(rounded_rows all, size_t row) {
     return (rounded_rows){all.numbers + row * all.row_bytes, all.scales + row, all.offsets + row,
-                          all.row_bytes, all.run_pitch};
+                          all.row_bytes, all.scale_pitch};
 }
 
 /* Like a decode query_block. */
@@ -42,17 +42,17 @@ typedef struct {
 /* The steps that keys and values both take. Their rows of floats are filled up with zeros to a
  * whole vector. Those that are not const may be overwritten. */
 typedef struct {
-    /* Sets a page's frame from FRAME_SAMPLES rows, or from none if that is null. It keeps the
-     * factors or units of `earlier`, which may have no data, while those fit; else it starts
-     * `epoch`. `rounded` says whether the samples bear that page's rounding error. */
-    void (*fit_frame)(page_head head, page_head earlier, uint32_t epoch, float *samples,
-                      size_t pitch, bool rounded);
-    /* The next two take up to GROUP slots from `slot` on, in order. This one returns a bit for each
-     * that must go to add_outlier before it is stored. `work` has room for a row. */
+    /* Sets a page's calibration from CALIBRATION_SAMPLES rows, or from none if that is null. It
+     * keeps the factors or units of `earlier`, which may have no data, while those fit; else it
+     * starts `epoch`. `rounded` says whether the samples bear that page's rounding error. */
+    void (*fit_calibration)(page_head head, page_head earlier, uint32_t epoch, float *samples,
+                            size_t pitch, bool rounded);
+    /* The next two take up to WORDS_PER_LINE slots from `slot` on, in order. This one returns a bit
+     * for each that must go to add_outlier before it is stored. `work` has room for a row. */
     uint32_t (*find_outliers)(page_head head, size_t slot, size_t count, const float *rows,
                               size_t pitch, float *work);
     void (*store)(page_head head, size_t slot, size_t count, float *rows, size_t pitch);
-    /* The row has room for GROUP numbers more. */
+    /* The row has room for WORDS_PER_LINE numbers more. */
     void (*read)(page_head head, size_t slot, float *row);
 } side_kernels;
 

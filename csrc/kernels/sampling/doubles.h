@@ -5,12 +5,12 @@
 
 /* Squares of floats can overflow. */
 moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) {
-    vec sum[ABREAST], squares[ABREAST];
-    EACH(j, ABREAST)
+    vec sum[INTERLEAVED], squares[INTERLEAVED];
+    EACH(j, INTERLEAVED)
         sum[j] = squares[j] = vzero();
     size_t i = 0;
-    for (; i + ABREAST * LANES <= n; i += ABREAST * LANES) {
-        EACH(j, ABREAST) {
+    for (; i + INTERLEAVED * LANES <= n; i += INTERLEAVED * LANES) {
+        EACH(j, INTERLEAVED) {
             vec logit = vload_as(PS_F32, (const char *)(x + i + j * LANES));
             vec d = vzero_where(vless(logit, vsplat(floor)), vsub(logit, vsplat(origin)));
             sum[j] = vadd(sum[j], d);
@@ -18,7 +18,7 @@ moments ISA(moments_from)(const float *x, size_t n, float floor, double origin) 
         }
     }
     moments total = {0, 0};
-    EACH(j, ABREAST) {
+    EACH(j, INTERLEAVED) {
         total.sum += vsum_across(sum[j]);
         total.squares += vsum_across(squares[j]);
     }

@@ -23,7 +23,7 @@ typedef struct {
 
 /* `whole` promises that every vector is full. */
 TEMPLATE void load_group(bool whole, int count, const lane_group *g, vec max[]) {
-    row_vector v[ABREAST];
+    row_vector v[INTERLEAVED];
     EACH(j, count) {
         v[j] = g->vectors[j];
         max[j] = vminus_inf();
@@ -40,7 +40,7 @@ TEMPLATE void load_group(bool whole, int count, const lane_group *g, vec max[]) 
 }
 
 TEMPLATE void store_group(bool whole, bool log, int count, const lane_group *g, const vec by[]) {
-    row_vector v[ABREAST];
+    row_vector v[INTERLEAVED];
     EACH(j, count)
         v[j] = g->vectors[j];
     for (size_t i = 0; i < g->n; i++) {
@@ -67,14 +67,14 @@ TEMPLATE void fetch_later_group(int count, const lane_group *g, size_t i) {
 TEMPLATE void sum_terms(ps_softmax_op op, bool simple, int count, const lane_group *g,
                         const shifter s[], size_t first, size_t step, bool paired,
                         lane_sums *sums) {
-    exact_sum sum[ABREAST], single[ABREAST];
-    vec side_sum[ABREAST];
+    exact_sum sum[INTERLEAVED], single[INTERLEAVED];
+    vec side_sum[INTERLEAVED];
     EACH(j, count) {
         sum[j] = single[j] = exact_zero();
         side_sum[j] = vzero();
     }
     for (size_t i = first; i < g->n; i += step) {
-        vec d[ABREAST], e[ABREAST];
+        vec d[INTERLEAVED], e[INTERLEAVED];
         real *kept = g->kept + i * g->pitch;
         if (!g->buffered)
             fetch_later_group(count, g, i);
@@ -123,7 +123,7 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
                                real *results, size_t first_row) {
     if (g.buffered)
         g.kept = (real *)g.vectors->x;
-    vec max[ABREAST];
+    vec max[INTERLEAVED];
     bool whole = count > 1;
     EACH(j, count)
         whole &= g.vectors[j].rows == LANES;
@@ -131,7 +131,7 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
         load_group(true, count, &g, max);
     else
         load_group(false, count, &g, max);
-    shifter s[ABREAST];
+    shifter s[INTERLEAVED];
     bool simple = t->value == 1 && !g.temperatures;
     EACH(j, count) {
         s[j] = g.temperatures ? make_lane_shifter(max[j], g.temperatures + first_row + j * LANES)
@@ -154,10 +154,10 @@ TEMPLATE void softmax_of_group(ps_softmax_op op, int count, lane_group g, const 
         for (size_t part = 0; part < half; part++)
             add_sums(count, &sums[part], &sums[part + half]);
 
-    vec by[ABREAST];
+    vec by[INTERLEAVED];
     EACH(j, count)
         sums->max[j] = max[j];
-    vec log_sums[ABREAST], lows[ABREAST];
+    vec log_sums[INTERLEAVED], lows[INTERLEAVED];
     if (op != PS_SOFTMAX) {
         EACH(j, count)
             lows[j] =
@@ -184,13 +184,13 @@ static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperatur
                           void *results) {
     assert(r->length <= LONGEST_IN_LANES);
     assert(!results || (r->runs == 1 && r->rows <= SHORT_BATCH));
-    row_vector vectors[ABREAST];
+    row_vector vectors[INTERLEAVED];
     lane_group g = {vectors,
                     r->x.element_stride,
                     r->to.element_stride,
                     r->length,
                     kept,
-                    kept ? ABREAST * LANES : (size_t)r->x.element_stride / sizeof(real),
+                    kept ? INTERLEAVED * LANES : (size_t)r->x.element_stride / sizeof(real),
                     !kept,
                     r->temperatures};
     assert(kept || r->runs == 1);
@@ -201,9 +201,9 @@ static void rows_in_lanes(ps_softmax_op op, const lane_rows *r, const temperatur
                 (row_vector){r->x.data + run * r->x.run_stride + row * sizeof(real),
                              r->to.data + run * r->to.run_stride + row * sizeof(real),
                              min_size(r->rows - row, LANES)};
-            if (waiting == ABREAST) {
-                softmax_of_group(op, ABREAST, g, t, results, done);
-                done += ABREAST * LANES;
+            if (waiting == INTERLEAVED) {
+                softmax_of_group(op, INTERLEAVED, g, t, results, done);
+                done += INTERLEAVED * LANES;
                 waiting = 0;
             }
         }

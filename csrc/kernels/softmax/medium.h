@@ -68,14 +68,14 @@ typedef struct {
     lookahead distance;
     real max[SHORT_BATCH], high[SHORT_BATCH], low[SHORT_BATCH], side_sum[SHORT_BATCH];
     real *results;
-} flight;
+} row_pipeline;
 
 /* A log is found for a vector of rows at once, so its rows wait longer. */
 TEMPLATE size_t lag_of(ps_softmax_op op) {
     return is_softmax(op) ? 2 : op == PS_LOG_SOFTMAX ? LANES + 1 : 1;
 }
 
-TEMPLATE real *kept_line(const flight *f, size_t row) {
+TEMPLATE real *kept_line(const row_pipeline *f, size_t row) {
     return (real *)f->job->kept + row % MEDIUM_LINES * f->job->pitch;
 }
 
@@ -110,22 +110,23 @@ typedef struct {
     real *to;
     shifter s;
     vec by;
-} outlet;
+} row_writer;
 
-TEMPLATE outlet outlet_of(ps_softmax_op op, const flight *f, size_t row) {
-    return (outlet){is_softmax(op) ? kept_line(f, row) : (real *)matrix_row(&f->job->x, row),
-                    (real *)matrix_row(&f->job->to, row), make_shifter(vsplat(f->max[row]), f->t),
-                    is_softmax(op) ? inverse_of_sum(vsplat(f->high[row]), vsplat(f->low[row]))
-                                   : vsplat(f->results[LOG_SUMS + row])};
+TEMPLATE row_writer writer_of(ps_softmax_op op, const row_pipeline *f, size_t row) {
+    return (row_writer){is_softmax(op) ? kept_line(f, row) : (real *)matrix_row(&f->job->x, row),
+                        (real *)matrix_row(&f->job->to, row),
+                        make_shifter(vsplat(f->max[row]), f->t),
+                        is_softmax(op) ? inverse_of_sum(vsplat(f->high[row]), vsplat(f->low[row]))
+                                       : vsplat(f->results[LOG_SUMS + row])};
 }
 
-TEMPLATE vec result_at(ps_softmax_op op, bool simple, const outlet *out, size_t i) {
+TEMPLATE vec result_at(ps_softmax_op op, bool simple, const row_writer *out, size_t i) {
     vec from = vload(out->from + i);
     return is_softmax(op) ? vmul(from, out->by) : vsub(shifted(&out->s, from, simple), out->by);
 }
 
 /* Takes these steps, each on its own row as the table above says. Those rows have n elements. */
-TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *f, size_t row,
+TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, row_pipeline *f, size_t row,
                         size_t n) {
     bool writes = steps & WRITE && op <= PS_LOG_SOFTMAX;
     bool streams = steps & STREAMING;
@@ -133,7 +134,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     const real *x = steps & EXPONENTIATE ? (real *)matrix_row(&f->job->x, row) : NULL;
     real *kept = kept_line(f, row), *to_sum = kept_line(f, row + MEDIUM_LINES - 1);
     shifter s = make_shifter(vsplat(steps & EXPONENTIATE ? f->max[row] : 0), f->t);
-    outlet out = writes ? outlet_of(op, f, row - lag_of(op)) : (outlet){0};
+    row_writer out = writes ? writer_of(op, f, row - lag_of(op)) : (row_writer){0};
     uintptr_t newest = (uintptr_t)(steps & FIND_MAX ? next : x);
     lookahead ahead = {newest + f->distance.x_to_l2, newest + f->distance.x,
                        (uintptr_t)out.to + f->distance.to};
@@ -145,7 +146,8 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
     EACH(j, 2)
         last[j] = writes ? result_at(op, simple, &out, end + j * LANES) : vzero();
 
-    outflow past_cache = streams ? start_outflow(out.from, out.to, n, out.by) : (outflow){0};
+    streamed_row past_cache =
+        streams ? start_streaming(out.from, out.to, n, out.by) : (streamed_row){0};
 
     exact_sum paired = exact_zero(), single = exact_zero();
     vec side_sum = vzero(), earlier_low = vzero(), earlier_side_sum = vzero();
@@ -177,7 +179,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
         f->max[row + 1] = vmax_across(vmax(max, max_of_pair(next + end)));
     }
     if (streams)
-        finish_outflow(&past_cache, i - PAIR);
+        finish_streaming(&past_cache, i - PAIR);
     EACH(j, 2) {
         if (writes && !streams)
             vstore(out.to + end + j * LANES, last[j]);
@@ -199,7 +201,7 @@ TEMPLATE void take_turn(ps_softmax_op op, bool simple, row_steps steps, flight *
 }
 
 /* Once a vector of rows has been summed, or the last row. */
-static void finish_rows(ps_softmax_op op, const flight *f, size_t last) {
+static void finish_rows(ps_softmax_op op, const row_pipeline *f, size_t last) {
     size_t first = last / LANES * LANES, count = last + 1 - first;
     finish_vector(op, MEDIUM_ROW, vload_up_to(f->max + first, count, vzero()),
                   vload_up_to(f->high + first, count, vzero()),
@@ -207,7 +209,7 @@ static void finish_rows(ps_softmax_op op, const flight *f, size_t last) {
                   vload_up_to(f->side_sum + first, count, vzero()), f->results + first);
 }
 
-TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {
+TEMPLATE void medium_rows_as(ps_softmax_op op, row_pipeline *f) {
     const size_t *lengths = f->job->lengths, rows = f->job->rows, lag = lag_of(op);
     bool streams = op == PS_SOFTMAX && f->job->streams, has_max = false;
     for (size_t row = 0; row < rows + lag; row++) {
@@ -250,7 +252,7 @@ TEMPLATE void medium_rows_as(ps_softmax_op op, flight *f) {
 static void medium_rows(ps_softmax_op op, const medium_job *job, const temperature *t,
                         void *results) {
     assert(job->rows <= SHORT_BATCH && is_c_array(&job->x, 0, REAL_DTYPE));
-    flight f; /* Its arrays are not worth zeroing. */
+    row_pipeline f; /* Its arrays are not worth zeroing. */
     f.job = job;
     f.t = t;
     f.results = results;

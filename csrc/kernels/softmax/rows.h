@@ -85,28 +85,28 @@ typedef struct {
     real *to;
     size_t n;
     vec factor;
-} outflow;
+} streamed_row;
 
-TEMPLATE void stream_out(const outflow *out, size_t first, size_t count) {
+TEMPLATE void stream_out(const streamed_row *out, size_t first, size_t count) {
     for (size_t i = 0; i < count; i += LANES)
         vstream(out->to + first + i, vmul(vload(out->from + first + i), out->factor));
 }
 
 /* Partial lines are streamed too: an ordinary store would have to wait for its line. */
-TEMPLATE void stream_singly(const outflow *out, size_t first, size_t end) {
+TEMPLATE void stream_singly(const streamed_row *out, size_t first, size_t end) {
     real factor = vmax_across(out->factor);
     for (size_t i = first; i < end; i++)
         vstream_one(out->to + i, out->from[i] * factor);
 }
 
-TEMPLATE outflow start_outflow(const real *from, real *to, size_t n, vec factor) {
+TEMPLATE streamed_row start_streaming(const real *from, real *to, size_t n, vec factor) {
     size_t head =
         min_size((0 - (uintptr_t)to) % min_size(CACHE_LINE, 2 * sizeof(vec)) / sizeof(real), n);
-    stream_singly(&(outflow){from, to, n, factor}, 0, head);
-    return (outflow){from + head, to + head, n - head, factor};
+    stream_singly(&(streamed_row){from, to, n, factor}, 0, head);
+    return (streamed_row){from + head, to + head, n - head, factor};
 }
 
-TEMPLATE void finish_outflow(const outflow *out, size_t done) {
+TEMPLATE void finish_streaming(const streamed_row *out, size_t done) {
     size_t vectors_end = out->n / LANES * LANES;
     stream_out(out, done, vectors_end - done);
     stream_singly(out, vectors_end, out->n);
@@ -114,7 +114,7 @@ TEMPLATE void finish_outflow(const outflow *out, size_t done) {
 
 TEMPLATE exp_sums exp_sum_as(exp_mode mode, bool simple, const real *x, size_t n, double max,
                              const temperature *t, real *to, const void *ahead, double *next_max,
-                             const outflow *out) {
+                             const streamed_row *out) {
     bool stores = mode == EXP_ENTROPY ? to != NULL : mode != EXP_SUM;
     shifter s = make_shifter(vsplat((real)max), t);
     bool pairs = mode == EXP_STORE || mode == EXP_STORE_AND_LOSS;
@@ -188,12 +188,13 @@ static exp_sums exp_sum_streaming(const void *x, size_t n, double max, const tem
                                   void *to, const deferred_write *earlier) {
     assert((uintptr_t)earlier->to % sizeof(real) == 0 && earlier->from != to);
     enum { STEP = 4 * LANES };
-    outflow out = start_outflow(earlier->from, earlier->to, n, vsplat((real)earlier->factor));
+    streamed_row out =
+        start_streaming(earlier->from, earlier->to, n, vsplat((real)earlier->factor));
     const void *ahead = (const void *)((uintptr_t)x + STREAM_AHEAD * sizeof(real));
     exp_sums sums = is_simple(t, max)
                         ? exp_sum_as(EXP_STORE, true, x, n, max, t, to, ahead, NULL, &out)
                         : exp_sum_as(EXP_STORE, false, x, n, max, t, to, ahead, NULL, &out);
-    finish_outflow(&out, n < STEP ? 0 : n / STEP * STEP - STEP);
+    finish_streaming(&out, n < STEP ? 0 : n / STEP * STEP - STEP);
     return sums;
 }
 

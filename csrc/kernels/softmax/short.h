@@ -20,7 +20,7 @@ TEMPLATE vec inverse_of_sum(vec high, vec low) {
 
 /* The sums of some vectors of rows. */
 typedef struct {
-    vec max[ABREAST], high[ABREAST], low[ABREAST], side_sum[ABREAST];
+    vec max[INTERLEAVED], high[INTERLEAVED], low[INTERLEAVED], side_sum[INTERLEAVED];
 } lane_sums;
 
 /* Stores MAXIMA, LOG_SUMS and REDUCED for the rows of vector j. */

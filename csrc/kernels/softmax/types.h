@@ -56,7 +56,7 @@ typedef enum {
 
 static inline bool is_softmax(int op) { return op == PS_SOFTMAX || op == PS_SOFTMAX_AND_LSE; }
 
-/* A double's exponential is so long that longer rows do better with four of them abreast. */
+/* A double's exponential is so long that longer rows do better with four of them interleaved. */
 static inline size_t longest_medium_row(ps_dtype real) {
     return real == PS_F32 ? MEDIUM_ROW : LONGEST_IN_LANES;
 }
@@ -72,7 +72,7 @@ typedef struct {
 enum { SHORT_BATCH = 128, LANE_PITCH = SHORT_BATCH + MAX_LANES };
 
 /* The most rows that take each step together. */
-enum { LANE_GROUP = ABREAST * MAX_LANES };
+enum { LANE_GROUP = INTERLEAVED * MAX_LANES };
 
 /* What a kernel finds for rows that it takes whole: three arrays of SHORT_BATCH numbers. The last
  * is the log-sum-exp or the entropy. */

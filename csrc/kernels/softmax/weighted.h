@@ -36,7 +36,7 @@ TEMPLATE void add_term(term_sums *sums, vec x, vec max, vec b, vec e) {
 /* Adds `count` vectors of terms, which lie `step` apart and have `lanes` terms each. */
 TEMPLATE void add_terms(int count, term_sums *sums, const real *x, ptrdiff_t x_step, const real *b,
                         ptrdiff_t b_step, size_t lanes, vec max) {
-    vec exponents[ABREAST], e[ABREAST];
+    vec exponents[INTERLEAVED], e[INTERLEAVED];
     EACH(j, count) {
         exponents[j] = load_exponents(x + j * x_step, b + j * b_step, lanes);
         e[j] = below_max(exponents[j], max);
@@ -55,8 +55,8 @@ TEMPLATE void weigh_vector_of_rows(const matrix *xs, const matrix *bs, size_t ro
     for (i = 0; i < n; i++)
         max = vmax(max, load_exponents(x + i * x_step, b + i * b_step, lanes));
     term_sums sums = {vzero(), vzero(), vzero()};
-    for (i = 0; i + ABREAST <= n; i += ABREAST)
-        add_terms(ABREAST, &sums, x + i * x_step, x_step, b + i * b_step, b_step, lanes, max);
+    for (i = 0; i + INTERLEAVED <= n; i += INTERLEAVED)
+        add_terms(INTERLEAVED, &sums, x + i * x_step, x_step, b + i * b_step, b_step, lanes, max);
     for (; i < n; i++)
         add_terms(1, &sums, x + i * x_step, 0, b + i * b_step, 0, lanes, max);
     vstore(to->max + row, max);
@@ -103,8 +103,8 @@ static void weigh_chunk(const double *x, const double *b, size_t n, weighted_sum
         to->low[row] += vmax_across(sums.low);
     } else {
         size_t i = 0;
-        for (; i + ABREAST * LANES <= n; i += ABREAST * LANES)
-            add_terms(ABREAST, &sums, x + i, LANES, b + i, LANES, LANES, max);
+        for (; i + INTERLEAVED * LANES <= n; i += INTERLEAVED * LANES)
+            add_terms(INTERLEAVED, &sums, x + i, LANES, b + i, LANES, LANES, max);
         for (; i < n; i += LANES)
             add_terms(1, &sums, x + i, 0, b + i, 0, n - i, max);
         to->high[row] += vsum_across(sums.high);

@@ -1,4 +1,4 @@
-/* Learns a page's frame of keys from samples. page_format.h says what a frame is. */
+/* Learns a page's calibration of keys from samples. page_format.h says what a calibration is. */
 #pragma once
 
 #include "kernels/integer/survey.h"
@@ -6,9 +6,9 @@
 /* Zeroes the deviations that are only the noise of rounding, be it of floats or of the earlier page
  * that the samples were read from. */
 static void drop_noise(const float *mean, float *deviation, const float *factors, size_t dim,
-                       float noise_in_frame) {
+                       float calibrated_noise) {
     for (size_t i = 0; i < dim; i += LANES) {
-        vec noise = vmax(vdiv(vsplat(noise_in_frame), vload(factors + i)),
+        vec noise = vmax(vdiv(vsplat(calibrated_noise), vload(factors + i)),
                          vmul(vabs(vload(mean + i)), vsplat(LEAST_VARIATION)));
         vstore(deviation + i,
                vkeep_where(vless(noise, vload(deviation + i)), vload(deviation + i)));
@@ -34,18 +34,19 @@ static void choose_factors(const float *mean, const float *deviation, size_t dim
     }
 }
 
-static void fit_key_frame(page_head head, page_head earlier, uint32_t epoch, float *samples,
-                          size_t pitch, bool rounded) {
+static void fit_key_calibration(page_head head, page_head earlier, uint32_t epoch, float *samples,
+                                size_t pitch, bool rounded) {
     const page_format *f = head.format;
     size_t dim = f->key_dim;
-    key_frame *frame = key_frame_of(head);
+    key_calibration *calibration = key_calibration_of(head);
     float *factors = floats_at(head, f->channel_factors),
           *direction = floats_at(head, f->direction);
-    for (size_t i = 0; i < round_up(dim, GROUP); i++) {
+    for (size_t i = 0; i < round_up(dim, WORDS_PER_LINE); i++) {
         factors[i] = earlier.data ? floats_at(earlier, earlier.format->channel_factors)[i] : 1;
         direction[i] = 0;
     }
-    *frame = (key_frame){.epoch = earlier.data ? key_frame_of(earlier)->epoch : 0};
+    *calibration =
+        (key_calibration){.epoch = earlier.data ? key_calibration_of(earlier)->epoch : 0};
     if (!samples)
         return;
 
@@ -61,19 +62,20 @@ static void fit_key_frame(page_head head, page_head earlier, uint32_t epoch, flo
         choose_factors(mean, deviation, dim, typical, work);
         if (!earlier.data || factors_are_stale(factors, work, dim, STALE_FACTORS)) {
             memcpy(factors, work, dim * sizeof(float));
-            frame->epoch = epoch;
+            calibration->epoch = epoch;
         }
     }
-    /* The direction has length 1 in the frame, or is zero if no float holds the mean's length. */
+    /* The direction has a calibrated length of 1, or 0 if no float holds the mean's length. */
     float offset = squared_length(mean, factors, dim);
     for (size_t i = 0; offset > 0 && offset < INFINITY && i < dim; i += LANES)
         vstore(direction + i, vmul(vload(mean + i), vsplat(1 / sqrtf(offset))));
 
     float variance = squared_length(deviation, factors, dim);
     float longer = f->number_bytes == 1 ? INT8_OUTLIER_LONGER : INT16_OUTLIER_LONGER;
-    frame->deviation = s.tails > 1 ? 0 : sqrtf(variance / (float)max_size(dim, 1));
-    frame->longest_residual =
+    calibration->deviation = s.tails > 1 ? 0 : sqrtf(variance / (float)max_size(dim, 1));
+    calibration->longest_residual =
         longer * longer * fmaxf(s.tails * variance, LEAST_VARIATION * LEAST_VARIATION * offset);
-    frame->shortest_key = (squared_length(mean, NULL, dim) + squared_length(deviation, NULL, dim)) /
-                          (OUTLIER_SHORTER * OUTLIER_SHORTER * s.tails * s.tails);
+    calibration->shortest_key =
+        (squared_length(mean, NULL, dim) + squared_length(deviation, NULL, dim)) /
+        (OUTLIER_SHORTER * OUTLIER_SHORTER * s.tails * s.tails);
 }

@@ -16,12 +16,12 @@
 static float bound_of_tile(panel *p, size_t first, size_t end) {
     const sequence_plan *plan = p->plan;
     size_t size = plan->path->tile_keys, tile = first / size;
-    if (!plan->bounded_tiles || p->stretch != WINDOW)
+    if (!plan->bounded_tiles || p->region != WINDOW)
         return plan->path->bound_keys(p, first, end);
-    atomic_uint *known = &p->tile_bounds[tile - plan->reach.first / size];
+    atomic_uint *known = &p->tile_bounds[tile - plan->window_keys.first / size];
     if (!*known) {
-        float bound = plan->path->bound_keys(p, max_size(tile * size, plan->reach.first),
-                                             min_size((tile + 1) * size, plan->reach.end));
+        float bound = plan->path->bound_keys(p, max_size(tile * size, plan->window_keys.first),
+                                             min_size((tile + 1) * size, plan->window_keys.end));
         *known = bits_of_float(fmaxf(bound, FLT_MIN));
     }
     return float_of_bits(*known);
@@ -53,17 +53,19 @@ static bool start_proof(panel *p, size_t key) {
     score_bound *b = &p->bound;
     *b = (score_bound){STARTED, key, key, query_norm(p), 0, 0};
     for (size_t row = 0, clear = SIZE_MAX; row < p->rows; row++) {
-        range reach = reach_of_row(p, row);
-        if (reach.first >= reach.end)
+        range window_keys = window_keys_of_row(p, row);
+        if (window_keys.first >= window_keys.end)
             continue;
         double slope = p->job->options->alibi_slopes.dtype ? p->row[row].slope : 0;
         if (!isfinite(slope))
             return false;
         b->alibi_range = fmax(b->alibi_range, 2 * fabs(slope) * (double)p->plan->keys);
         row_view mask = mask_row(p, row);
-        if (reach.first <= clear && clear < reach.end && mask_value(&mask, clear) > LEAST_CLEAR)
+        if (window_keys.first <= clear && clear < window_keys.end &&
+            mask_value(&mask, clear) > LEAST_CLEAR)
             continue; /* The key of the row before will do. */
-        if ((clear = first_above(p, row, LEAST_CLEAR, reach.first, reach.end)) == reach.end)
+        if ((clear = first_above(p, row, LEAST_CLEAR, window_keys.first, window_keys.end)) ==
+            window_keys.end)
             return false;
         look_at_keys(p, clear, clear + 1);
     }

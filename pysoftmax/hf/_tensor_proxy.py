@@ -10,7 +10,7 @@ _USED_ELSEWHERE = "a cache that code other than our attention uses, as in a mode
 _NOTHING = torch.empty(0, device="cpu")
 
 
-class StandIn(torch.Tensor):  # type: ignore[misc]
+class TensorProxy(torch.Tensor):  # type: ignore[misc]
     """Our attention reads the store behind it. To any other code it turns into the real tensor.
 
     Its layer then goes back to transformers for good, since that code will run at every step.
@@ -22,15 +22,15 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
     tokens: int
 
     @staticmethod
-    def of(layer: Any, side: int, tokens: int) -> "StandIn":
-        stand_in: StandIn = _NOTHING.as_subclass(StandIn)
-        stand_in.layer, stand_in.store = layer, layer.store
-        stand_in.side, stand_in.tokens = side, tokens
-        return stand_in
+    def of(layer: Any, side: int, tokens: int) -> "TensorProxy":
+        proxy: TensorProxy = _NOTHING.as_subclass(TensorProxy)
+        proxy.layer, proxy.store = layer, layer.store
+        proxy.side, proxy.tokens = side, tokens
+        return proxy
 
     def tensor(self, reason: str | None = _USED_ELSEWHERE) -> Any:
         if vars(self.layer).get("store") is self.store:
-            self.layer.hand_back(reason)
+            self.layer.revert_to_stock(reason)
         held = self.store.move_to_tensors()[self.side]
         # A full layer may have grown since, and a sliding one holds more than a step sees.
         return held[..., -self.tokens :, :] if self.store.window else held[..., : self.tokens, :]
@@ -49,15 +49,15 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
     shape = property(lambda self: self.store.shape(self.side, self.tokens))
     ndim = property(lambda self: len(self.shape))
-    dtype = property(lambda self: self.store.sample(self.side).dtype)
-    device = property(lambda self: self.store.sample(self.side).device)
+    dtype = property(lambda self: self.store.example_tensor(self.side).dtype)
+    device = property(lambda self: self.store.example_tensor(self.side).device)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        sample = self.store.sample(self.side)
-        return self if sample.to(*args, **kwargs) is sample else self.tensor().to(*args, **kwargs)
+        example = self.store.example_tensor(self.side)
+        return self if example.to(*args, **kwargs) is example else self.tensor().to(*args, **kwargs)
 
 
 def _with_tensors(value: Any) -> Any:
@@ -65,4 +65,4 @@ def _with_tensors(value: Any) -> Any:
         return type(value)(map(_with_tensors, value))
     if type(value) is dict:
         return {name: _with_tensors(item) for name, item in value.items()}
-    return value.tensor() if type(value) is StandIn else value
+    return value.tensor() if type(value) is TensorProxy else value

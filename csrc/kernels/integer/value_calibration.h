@@ -23,17 +23,17 @@ static void choose_units(const float *sizes, size_t dim, float typical, float *u
     }
 }
 
-static void fit_value_frame(page_head head, page_head earlier, uint32_t epoch, float *samples,
-                            size_t pitch, bool rounded) {
+static void fit_value_calibration(page_head head, page_head earlier, uint32_t epoch, float *samples,
+                                  size_t pitch, bool rounded) {
     size_t dim = head.format->value_dim;
-    value_frame *frame = value_frame_of(head);
-    *frame = (value_frame){0};
+    value_calibration *calibration = value_calibration_of(head);
+    *calibration = (value_calibration){0};
     if (!samples)
         return;
     float *units = floats_at(head, head.format->value_units);
-    frame->epoch = earlier.data ? value_frame_of(earlier)->epoch : 0;
-    for (size_t i = 0; i < round_up(dim, GROUP); i++)
-        units[i] = frame->epoch ? floats_at(earlier, earlier.format->value_units)[i] : 1;
+    calibration->epoch = earlier.data ? value_calibration_of(earlier)->epoch : 0;
+    for (size_t i = 0; i < round_up(dim, WORDS_PER_LINE); i++)
+        units[i] = calibration->epoch ? floats_at(earlier, earlier.format->value_units)[i] : 1;
 
     survey s = survey_channels(samples, pitch, dim);
     pool_deviations(&s, dim, VALUES, units, noise_of(head.format, rounded));
@@ -46,7 +46,7 @@ static void fit_value_frame(page_head head, page_head earlier, uint32_t epoch, f
         double most_error = head.format->rotates_values ? STALE_ROTATED_UNITS : STALE_FACTORS;
         if (factors_are_stale(units, s.work, dim, most_error)) {
             memcpy(units, s.work, dim * sizeof(float));
-            frame->epoch = epoch;
+            calibration->epoch = epoch;
         }
     }
 
@@ -56,8 +56,8 @@ static void fit_value_frame(page_head head, page_head earlier, uint32_t epoch, f
         sizes[i] /= units[i];
     }
     float shorter = VALUE_SHORTER * s.tails;
-    frame->shortest = squares / (float)max_size(dim, 1) / (shorter * shorter);
-    frame->longest = VALUE_LONGER * VALUE_LONGER * s.tails * squared_length(sizes, NULL, dim);
+    calibration->shortest = squares / (float)max_size(dim, 1) / (shorter * shorter);
+    calibration->longest = VALUE_LONGER * VALUE_LONGER * s.tails * squared_length(sizes, NULL, dim);
 }
 
 /* Those that are exactly zero say nothing, and are left out. */
@@ -87,19 +87,19 @@ TEMPLATE void divide_by_units(page_head head, const float *value, float *to) {
 
 static uint32_t find_outlier_values(page_head head, size_t slot, size_t count, const float *values,
                                     size_t pitch, float *work) {
-    value_frame *frame = value_frame_of(head);
+    value_calibration *calibration = value_calibration_of(head);
     size_t dim = head.format->value_dim;
-    forget_from(&frame->outliers, slot);
+    forget_from(&calibration->outliers, slot);
     uint32_t outliers = 0;
     for (size_t i = 0; i < count; i++, values += pitch) {
         float length = squared_length(values, NULL, dim), in_units = length;
-        if (frame->epoch) {
+        if (calibration->epoch) {
             divide_by_units(head, values, work);
             in_units = squared_length(work, NULL, dim);
         }
-        bool has_died = length < in_units * frame->shortest;
+        bool has_died = length < in_units * calibration->shortest;
         bool has_woken =
-            in_units > frame->longest && is_lopsided(frame->epoch ? work : values, dim);
+            in_units > calibration->longest && is_lopsided(calibration->epoch ? work : values, dim);
         /* One that is not finite gets a scale of NaN. */
         outliers |= (uint32_t)((has_died || has_woken) && length < INFINITY) << i;
     }
@@ -110,6 +110,6 @@ static uint32_t find_outlier_values(page_head head, size_t slot, size_t count, c
 TEMPLATE void enter_units(page_head head, size_t slot, float *value) {
     if (is_outlier(head, VALUES, slot))
         memset(value, 0, head.format->value_dim * sizeof(float));
-    else if (value_frame_of(head)->epoch)
+    else if (value_calibration_of(head)->epoch)
         divide_by_units(head, value, value);
 }
