@@ -1,5 +1,6 @@
 import logging
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 
 import hypothesis
 import numpy as np
@@ -15,11 +16,14 @@ FIRST_ROW, TWIN = lib.ps_get_isa(), "portable+twin"
 
 hypothesis.settings.register_profile(
     "quick",
-    max_examples=150,
+    max_examples=40,
     derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "exhaustive", hypothesis.settings.get_profile("quick"), max_examples=150
 )
 hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=3000, derandomize=False
@@ -31,6 +35,8 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run each case on all kernels")
+    parser.addoption("--the-rest", action="store_true", help="run what only --exhaustive would")
     parser.addoption("--twin", action="store_true", help="act as a CPU with AMX, through its twin")
     parser.addoption("--models", action="store_true", help="run tests that download models")
     parser.addoption("--architectures", action="store_true", help="try all of transformers' models")
@@ -43,10 +49,40 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"architectures {verdict}: {count}")
 
 
+def pytest_configure(config):
+    if config.getoption("--exhaustive") or config.getoption("--the-rest"):
+        hypothesis.settings.load_profile("exhaustive")
+
+
+def cases_left_out(items):
+    """A test's cases take turns on the rows of kernels. Each case runs, and so does each row."""
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        if "isa" in item.fixturenames:
+            tests[item.function][item.callspec.params["isa"]].append(item)
+    left_out = set()
+    for rows in tests.values():
+        for row, cases in enumerate(rows.values()):
+            # Dealt by chance, so that no row always meets the same type or shape.
+            cases = random.Random(0).sample(cases, len(cases))
+            turns = min(len(rows), len(cases))
+            left_out.update(case for i, case in enumerate(cases) if (i - row) % turns)
+    return left_out
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that the rows which it leaves share all cases
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("models") and not config.getoption("--models"):
             item.add_marker(pytest.mark.skip(reason="needs --models"))
+    if config.getoption("--exhaustive"):
+        return
+    dropped = cases_left_out(items)
+    if config.getoption("--the-rest"):
+        is_random = hypothesis.is_hypothesis_test
+        dropped = {item for item in items if item not in dropped and not is_random(item.function)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_generate_tests(metafunc):

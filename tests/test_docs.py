@@ -36,7 +36,7 @@ def programs_of(page):
     """A page's blocks run in turn, but the README's each stand alone."""
     blocks = blocks_of(page)
     for code in blocks if page.name == "README.md" else filter(None, ["".join(blocks)]):
-        marks = [pytest.mark.models] * ("from_pretrained" in code)
+        marks = [pytest.mark.models] * bool(re.search(r"from_pretrained|pipeline\(", code))
         yield pytest.param(code, marks=marks, id=page.name)
 
 

@@ -110,6 +110,28 @@ def generation(inputs, **options):
     return run
 
 
+def sampling(inputs):
+    options = {"top_k": 30, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}
+    options |= {"max_new_tokens": 3, "do_sample": True, "output_scores": True} | WITH_LOGITS
+
+    def run(model):
+        torch.manual_seed(2)
+        result = model.generate(**copy.deepcopy(inputs), **options)
+        return [torch.stack(result.logits), torch.stack(result.scores)]
+
+    return run
+
+
+def loss(inputs):
+    def run(model):
+        labels = inputs.get("decoder_input_ids", inputs["input_ids"]).clone()
+        labels[:, 1] = -100
+        torch.manual_seed(2)
+        return [model(**copy.deepcopy(inputs), labels=labels).loss.clone()]
+
+    return run
+
+
 @torch.no_grad()
 def test_generate(model_type, record_property):
     classes = architectures.registry(architectures.GENERATING)
@@ -117,8 +139,10 @@ def test_generate(model_type, record_property):
     if model_type in classes and (tiny := architectures.tiny_model(model_type, classes)):
         config, eager, cases = tiny
         runs = [generation(cases[0][0]), generation(cases[-1][0], num_beams=2)]
+        runs += [sampling(cases[0][0]), loss(cases[0][0])]
         outcome = compare_accelerated(stock_models(config, eager), runs)
-    assert outcome == GENERATE.get(model_type, outcome)
+    if model_type in GENERATE:
+        assert outcome == GENERATE[model_type]
     if not outcome:
         pytest.skip("no tiny model could generate")
     record_property("architectures", f"generating {outcome}")
