@@ -100,7 +100,7 @@ def test_the_library_exports_just_the_header():
 
 
 @native_only
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows links to an import library")
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the module needs Python's symbols")
 @pytest.mark.parametrize("compiler", [["cc", "-std=c99"], ["c++", "-x", "c++"]])
 def test_the_example_links_and_runs_without_python(tmp_path, compiler):
     if not shutil.which(compiler[0]):

@@ -88,12 +88,12 @@ TEMPLATE void split_vector(lane_split *s, vec x, float floor) {
 }
 
 static logit_split split_logits(const float *x, size_t n, float floor) {
-    enum { CHUNK = 1 << 24 }; /* A float counts no further. */
+    enum { MOST_TERMS = 1 << 24 }; /* A float counts no further. */
     assert(floor > -INFINITY);
     lane_split even = {vzero(), vminus_inf(), vminus_inf()}, odd = even;
     size_t count = 0;
     for (size_t i = 0; i < n; even.count = odd.count = vzero()) {
-        size_t end = min_size(i + CHUNK, n);
+        size_t end = min_size(i + MOST_TERMS, n);
         for (; i + 2 * LANES <= end; i += 2 * LANES) {
             split_vector(&even, vload(x + i), floor);
             split_vector(&odd, vload(x + i + LANES), floor);
@@ -172,11 +172,11 @@ static size_t find_equal(const float *x, size_t n, float value) {
 }
 
 static mass_split split_mass(const float *keys, const float *weights, size_t n, float pivot) {
-    enum { CHUNK = 4096 }; /* short enough for the float sums to stay exact */
+    enum { MOST_TERMS = 4096 }; /* short enough for the float sums to stay exact */
     mass_split split = {0, 0};
-    for (size_t start = 0; start < n; start += CHUNK) {
+    for (size_t start = 0; start < n; start += MOST_TERMS) {
         exact_sum above = exact_zero(), equal = exact_zero();
-        for (size_t i = start; i < min_size(start + CHUNK, n); i += LANES) {
+        for (size_t i = start; i < min_size(start + MOST_TERMS, n); i += LANES) {
             vec key = load_keys(keys + i, n - i);
             vec weight = weights ? vload_up_to(weights + i, n - i, vzero()) : vsplat(1);
             exact_add(&above, vkeep_where(vless(vsplat(pivot), key), weight));
