@@ -93,9 +93,9 @@ def random_text(model: Any, lengths: Any) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def generating(inputs: dict[str, Any], tokens: int) -> Callable[[Any], Any]:
-    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
-    return lambda model: model.generate(**inputs, **options)
+def generating(inputs: dict[str, Any], tokens: int, **sampling: float) -> Callable[[Any], Any]:
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": bool(sampling)}
+    return lambda model: model.generate(**inputs, **options, **sampling)
 
 
 def calling(inputs: dict[str, Any]) -> Callable[[Any], Any]:
@@ -109,6 +109,11 @@ def text_jobs(model: Any) -> Jobs:
             if prompt + new <= longest:
                 inputs = random_text(model, [prompt - 5 * row for row in range(rows)])
                 yield f"{rows} x {prompt:,} tokens, and {new} new ones", generating(inputs, new)
+        for rows in (1, 16):
+            inputs = random_text(model, [32] * rows)
+            yield f"{rows} x 16 tokens by top-p", generating(inputs, 16, top_p=0.9, top_k=0)
+        inputs = random_text(model, [length := min(longest, 1024)])
+        yield f"the loss of {length:,} tokens", calling(inputs | {"labels": inputs["input_ids"]})
     else:
         for rows, least, most in ((1, 12, 12), (32, 8, 40), (16, 20, 256)):
             if most <= longest:

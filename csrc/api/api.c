@@ -223,7 +223,7 @@ DEFINE_DRAWS(ps_categorical_f64, ps_sample_f64, double, PS_F64)
 int ps_categorical_for_numba(int bits, const void *weights, size_t rows, size_t n, const double *u,
                              size_t draws, int64_t *ids) {
     if (!n)
-        return PS_BAD_SHAPE;
+        return rows && draws ? PS_BAD_WEIGHTS : PS_OK;
     uint64_t callers_mode = fp_mode_enter(FP_IEEE);
     int status = PS_OK;
     for (size_t i = 0; i < rows * draws; i++)

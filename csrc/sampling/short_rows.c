@@ -71,10 +71,10 @@ static bool read_settings(const sample_job *job, const lane_scratch *s, size_t f
                           bool has_cuts) {
     read_setting(job, PS_TEMPERATURE, first, rows, s->temperatures);
     double unusual = 0;
-    for (size_t row = 0; row < SHORT_BATCH; row++) /* Compilers vectorise this. */
-        unusual = (s->temperatures[row] == 0) | is_extreme_temperature(s->temperatures[row])
-                      ? 1
-                      : unusual;
+    for (size_t row = 0; row < SHORT_BATCH; row++) { /* Compilers vectorise this. */
+        double t = s->temperatures[row];
+        unusual = ((t == 0) | is_extreme_temperature(t)) ? 1 : unusual;
+    }
     s->cuts->by_rank = s->cuts->by_drop = false;
     if (has_cuts || unusual)
         read_cuts(job, s->cuts, first, rows, s->temperatures);

@@ -60,22 +60,22 @@ void ISA(narrow_lanes)(const double *x, size_t rows, size_t n, float *to) {
 
 void ISA(draw_lanes)(const float *weights, size_t rows, size_t n, const double *u, double *totals,
                      double *places) {
-    enum { PAIR = 2 };
-    for (size_t row = 0; row < rows; row += PAIR * LANES) {
-        vec total[PAIR] = {vzero(), vzero()}, sum[PAIR] = {vzero(), vzero()},
-            place[PAIR] = {vzero(), vzero()};
+    enum { VECTORS = 2 };
+    for (size_t row = 0; row < rows; row += VECTORS * LANES) {
+        vec total[VECTORS] = {vzero(), vzero()}, sum[VECTORS] = {vzero(), vzero()},
+            place[VECTORS] = {vzero(), vzero()};
         for (size_t i = row; i < n * LANE_PITCH; i += LANE_PITCH)
-            EACH(j, PAIR)
+            EACH(j, VECTORS)
                 total[j] =
                     vadd(total[j], vload_as(PS_F32, (const char *)(weights + i + j * LANES)));
         for (size_t i = row; u && i < (n - 1) * LANE_PITCH; i += LANE_PITCH) {
-            EACH(j, PAIR) {
+            EACH(j, VECTORS) {
                 sum[j] = vadd(sum[j], vload_as(PS_F32, (const char *)(weights + i + j * LANES)));
                 vec target = vmul(vload(u + row + j * LANES), total[j]);
                 place[j] = vadd(place[j], vkeep_where(vat_least(target, sum[j]), vsplat(1)));
             }
         }
-        EACH(j, PAIR) {
+        EACH(j, VECTORS) {
             vstore(totals + row + j * LANES, total[j]);
             vstore(places + row + j * LANES, place[j]);
         }
