@@ -389,6 +389,18 @@ def test_the_samplers_own_keywords_reach_it():
     assert hf.generate(model, **inputs, do_sample=True, **steering)[0, 6:].tolist() == plain
 
 
+def test_top_h_exempt_tokens_and_adaptive_p_reach_the_sampler():
+    model, inputs = tiny("llama"), batch(6) | WITH_SCORES | {"output_logits": True}
+    prompt = inputs["input_ids"][0].tolist()
+    exempt = {"repetition_penalty": 3.0, "penalty_exempt": prompt[:3]}
+    for settings in ({"top_h": 0.4}, exempt, {"adaptive_target": 0.01}):
+        result = hf.generate(model, **inputs, do_sample=True, top_k=0, max_new_tokens=1, **settings)
+        sampler = ps.Sampler(**settings)
+        sampler.reset(prompt)
+        expected = torch.from_numpy(sampler.probs(result.logits[0][0]))
+        torch.testing.assert_close(result.scores[0][0].softmax(-1), expected, check_dtype=False)
+
+
 @pytest.mark.parametrize("own", [{"penalty_window": 1000}, {"logit_bias": {0: 0.0}}])
 @pytest.mark.parametrize(
     ("setting", "processor"),

@@ -157,6 +157,15 @@ def test_the_loss_is_stocks(dtype, extra):
     assert names == {"loss": 1}
 
 
+@torch.no_grad()
+def test_the_loss_follows_a_later_change_of_its_type():
+    (stock, ours), ids = twins(), batch(9)["input_ids"]
+    before = ours(ids, labels=ids).loss
+    stock.loss_type = ours.loss_type = "ForMaskedLM"
+    torch.testing.assert_close(ours(ids, labels=ids).loss, stock(ids, labels=ids).loss)
+    assert ours(ids, labels=ids).loss != before
+
+
 def test_gradients_bad_labels_and_a_models_own_loss_are_left_alone():
     (stock, ours), ids = twins(), batch(9)["input_ids"]
     assert profiled(lambda: ours(ids, labels=ids))[1]["loss"] == 1

@@ -8,20 +8,28 @@ import transformers
 from transformers.loss import loss_utils
 
 import pysoftmax as ps
+from pysoftmax.hf._override import Override
 from pysoftmax.torch import _kernel
 from pysoftmax.torch._threads import on_torch_threads
 
 
-def install(module: Any) -> None:
-    if isinstance(module, transformers.GenerationMixin) and not hasattr(module, "_loss_function"):
+class _Loss(Override):
+    method = "_loss_function"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's `loss_type` may change at any time."""
         stock = _stock_loss()
-        if loss_utils.LOSS_MAPPING.get(getattr(module, "loss_type", None), stock) is stock:
-            module._loss_function = causal_lm_loss
+        chosen = loss_utils.LOSS_MAPPING.get(getattr(self.model, "loss_type", None), stock)
+        return (causal_lm_loss if chosen is stock else chosen)(*args, **kwargs)
+
+
+def install(module: Any) -> None:
+    if isinstance(module, transformers.GenerationMixin) and not hasattr(module, _Loss.method):
+        _Loss.install(module)
 
 
 def uninstall(module: Any) -> None:
-    if vars(module).get("_loss_function") is causal_lm_loss:
-        del module._loss_function
+    _Loss.uninstall(module)
 
 
 def _stock_loss() -> Any:
@@ -52,12 +60,12 @@ def causal_lm_loss(
 
 
 def _is_plain_call(logits: Any, targets: Any, vocab_size: int) -> bool:
+    is_replaced = getattr(_stock_loss(), "__globals__", None) is not vars(loss_utils)
     return not (
         _kernel.needs_operator()
         or targets is None
         or _kernel.why_unsupported(logits, targets)
-        or getattr(_stock_loss(), "__globals__", None)
-        is not vars(loss_utils)  # Someone has put their own there.
+        or is_replaced
         or not targets.is_cpu
         or targets.dtype != torch.int64
         or logits.shape[-1] != vocab_size

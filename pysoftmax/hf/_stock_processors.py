@@ -55,7 +55,7 @@ def _top_p(stock: Any, scores: Array, mass: Any) -> Array | None:
     least = min(stock.min_tokens_to_keep, scores.shape[1])
     if not _can_cut(stock, scores) or not np.all((mass >= 0) & (mass <= 1)):
         return None
-    # Of tokens that tie at the edge, we keep the first, and stock's sort in practice the last.
+    # Of tokens that tie at the edge, we keep the first, and a stable sort would keep the last.
     backwards = torch.from_numpy(scores).flip(1).numpy()
     keeps = ps.sampling_probs(backwards, top_p=mass) > 0
     if least > 1:
@@ -75,7 +75,9 @@ def _min_p(stock: Any, scores: Array) -> Array | None:
 
 # Each takes the processor, the scores, and the ids so far or a setting for each request.
 _OURS: dict[type, Callable[[Any, Array, Any], Array | None]] = {
-    tf.TopKLogitsWarper: lambda stock, scores, _: _top_k(stock, scores, stock.top_k),
+    tf.TopKLogitsWarper: lambda stock, scores, _: _top_k(
+        stock, scores, min(stock.top_k, scores.shape[1])
+    ),
     tf.TopPLogitsWarper: lambda stock, scores, _: _top_p(stock, scores, stock.top_p),
     tf.MinPLogitsWarper: lambda stock, scores, _: _min_p(stock, scores),
     tf.SuppressTokensLogitsProcessor: lambda stock, scores, _: _banned(
