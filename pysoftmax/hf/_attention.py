@@ -6,6 +6,7 @@ the name "pysoftmax", that one is eager attention, which every model has.
 
 import functools
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -79,8 +80,9 @@ def _attention(
 def _is_too_short(q: Any, k: Any, v: Any) -> bool:
     if type(k) is not torch.Tensor or type(v) is not torch.Tensor or torch.compiler.is_compiling():
         return False
-    width = q.shape[1] * q.shape[-1]
-    return bool(width >= _LEAST_WIDTH and q.numel() * k.shape[-2] < _LEAST_PRODUCTS)
+    shape = q.shape
+    is_wide = shape[1] * shape[-1] >= _LEAST_WIDTH
+    return bool(is_wide and math.prod(shape) * k.shape[-2] < _LEAST_PRODUCTS)
 
 
 def _attend(

@@ -41,7 +41,7 @@ class LayerConfig:
     def _attn_implementation(self) -> Any:
         # A config's own way to its attributes is slow, and each layer asks at every call.
         read: Any = getattr if torch.compiler.is_compiling() else object.__getattribute__
-        stock = read(self, "model_config")._attn_implementation
+        stock = read(self, "_attn_implementation_internal")
         return type(self)._our_names.get(stock, stock)
 
     def __setattr__(self, name: str, value: Any) -> None:
