@@ -70,17 +70,18 @@ def cases_left_out(items):
     return left_out
 
 
-@pytest.hookimpl(trylast=True)  # after -k, so that the rows which it leaves share all cases
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    rest = cases_left_out(items)
+    yield  # to -k, after which the rows that it has left share all cases
     for item in items:
         if item.get_closest_marker("models") and not config.getoption("--models"):
             item.add_marker(pytest.mark.skip(reason="needs --models"))
-    if config.getoption("--exhaustive"):
-        return
-    dropped = cases_left_out(items)
     if config.getoption("--the-rest"):
         is_random = hypothesis.is_hypothesis_test
-        dropped = {item for item in items if item not in dropped and not is_random(item.function)}
+        dropped = {item for item in items if item not in rest and not is_random(item.function)}
+    else:
+        dropped = set() if config.getoption("--exhaustive") else cases_left_out(items)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -1,6 +1,7 @@
 """A call leaves its thread as it found it, and asks little of it."""
 
 import ctypes
+import gc
 import platform
 
 import numpy as np
@@ -28,7 +29,16 @@ def c_calls(x):
         yield lib.ps_attention_f32, row, row, row, out, 1, 1, len(x) // 3, len(x) // 3, 3, 0.3, 1
 
 
+@pytest.fixture
+def no_collections():
+    """Hypothesis times each collection of garbage, and that arithmetic raises flags."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @linux_only
+@pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("n", [3, 100, 5001])
 def test_the_floating_point_flags_stay_as_they_were(isa, rng, dtype, n):
