@@ -59,7 +59,7 @@ typedef struct sequence_plan {
     bool splits;           /* whether each segment is a task of its own */
     bool whole_heads;      /* whether one task takes all the panels of a head */
     /* Pages that the path packs: in each worker's own memory, and for each head in the team's. */
-    size_t page_bytes, own_pages, shared_pages;
+    size_t page_bytes, pages_of_a_worker, shared_pages;
     size_t saved_states;  /* for each panel, in the team's memory */
     size_t bounded_tiles; /* whose bound the team remembers, for skipping a finite mask */
     size_t round_heads, round_panels, round_segments, head_bytes; /* the most that a round takes */

@@ -21,7 +21,7 @@ range pages_of(const sequence_plan *plan, range keys) {
 }
 
 /* A worker holds the kept keys' pages, and right after them the window's. */
-static size_t own_place(const sequence_plan *plan, size_t page) {
+static size_t place_in_worker_store(const sequence_plan *plan, size_t page) {
     size_t kept = ceil_div(plan->kept_keys, PAGE_TOKENS);
     return page < kept ? page
                        : page + kept - max_size(pages_of(plan, plan->window_keys).first, kept);
@@ -29,7 +29,7 @@ static size_t own_place(const sequence_plan *plan, size_t page) {
 
 size_t pages_of_head(const sequence_plan *plan) {
     size_t kept = ceil_div(plan->kept_keys, PAGE_TOKENS);
-    return own_place(plan, max_size(pages_of(plan, plan->window_keys).end, kept));
+    return place_in_worker_store(plan, max_size(pages_of(plan, plan->window_keys).end, kept));
 }
 
 page_store allocate_store(const sequence_plan *plan, size_t pages, arena *a) {
@@ -59,7 +59,7 @@ static const page_store *find_slot(const panel *p, size_t page, size_t *slot) {
         return &p->shared_pages;
     }
     worker_pages *worker = p->worker_pages;
-    size_t place = own_place(p->plan, page), room = p->plan->own_pages;
+    size_t place = place_in_worker_store(p->plan, page), room = p->plan->pages_of_a_worker;
     if (worker->plan != p->plan || worker->kv_head != p->kv_head || !holds(&worker->store, place)) {
         worker->plan = p->plan;
         worker->kv_head = p->kv_head;

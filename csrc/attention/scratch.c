@@ -50,7 +50,7 @@ void need_scratch_for(scratch_size *size, const attention_job *job, const sequen
     if (plan->path->allocate_scratch)
         widen_path(size, plan);
     arena measured = {0};
-    allocate_store(plan, plan->own_pages, &measured);
+    allocate_store(plan, plan->pages_of_a_worker, &measured);
     size->page_bytes = max_size(size->page_bytes, measured.used);
 }
 

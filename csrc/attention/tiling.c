@@ -133,7 +133,7 @@ static void choose_rounds(const attention_job *job, sequence_plan *plan, size_t 
                                         plan->round_segments * plan->segment_keys / PAGE_TOKENS)
                              : 0;
     if (shares_pages) {
-        plan->own_pages = plan->kept_keys ? plan->own_pages : 0;
+        plan->pages_of_a_worker = plan->kept_keys ? plan->pages_of_a_worker : 0;
         trace(TRACE_SHARED_PACKING);
     }
     ps_dtype mask = job->options->mask.dtype;
@@ -216,7 +216,7 @@ void choose_tiling(const attention_job *job, sequence_plan *plan, size_t workers
         size_t bytes = size_product(pages, plan->page_bytes);
         plan->whole_heads = plan->panels > 1 && bytes <= budget / workers &&
                             (workers == 1 || heads_suffice(1 / (of_a_head * (double)workers)));
-        plan->own_pages = plan->whole_heads ? pages : min_size(pages, packer->chain_pages);
+        plan->pages_of_a_worker = plan->whole_heads ? pages : min_size(pages, packer->chain_pages);
         if (plan->panels > 1) { /* Large heads have a round to themselves. */
             of_a_head = fmax(of_a_head, fmin((double)bytes / (double)budget, 1));
             segments_at_once = segments_of_pages_fitting(budget, plan, segments);
